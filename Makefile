@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint benchmark
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/toposentry demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.installed .venv/peers
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/insertion.py
+	$(BIN)/python benchmarks/throughput.py
+
+# The peers stay off the product's path: giotto-ph is under the AGPL.
+.venv/peers: benchmarks/peers.txt | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target $@ --requirement $<
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ .venv/.installed

@@ -1,0 +1,41 @@
+"""toposentry tells the owner of a vision model which incoming images were crafted to fool it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from toposentry import stats as stats
+    from toposentry import topology as topology
+    from toposentry.attacks import attack as attack
+    from toposentry.errors import ToposentryError as ToposentryError
+    from toposentry.models import Model as Model
+    from toposentry.models import load_model as load_model
+    from toposentry.models import wrap as wrap
+    from toposentry.results import ImageResult as ImageResult
+    from toposentry.results import Report as Report
+    from toposentry.sentry import Sentry as Sentry
+
+# Names load on first use, so that `toposentry --help` never imports torch.
+_HOMES = {
+    "ImageResult": "results",
+    "Model": "models",
+    "Report": "results",
+    "Sentry": "sentry",
+    "ToposentryError": "errors",
+    "attack": "attacks",
+    "load_model": "models",
+    "wrap": "models",
+}
+__all__ = [*_HOMES, "stats", "topology"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

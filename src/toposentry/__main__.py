@@ -1,0 +1,3 @@
+from toposentry.cli import main
+
+main()

@@ -1,0 +1,12 @@
+"""The one exception that bad input raises."""
+
+
+class ToposentryError(ValueError):
+    """Input that toposentry cannot use. The message is one line that names the cause and the fix."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote inside a one-line message."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    lines = text.strip().splitlines()
+    return lines[0][:200].rstrip(".: ") if lines else type(error).__name__

@@ -1,0 +1,58 @@
+import gudhi
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from PIL import Image
+from torch import nn
+
+RESNET = "timm/resnet18.a1_in1k"
+CIFAR_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+
+
+def gudhi_deaths(points):
+    """Degree-0 deaths by gudhi, with the zero-length bars."""
+    tree = gudhi.RipsComplex(points=np.asarray(points, dtype=float)).create_simplex_tree(max_dimension=1)
+    tree.compute_persistence(min_persistence=-1, persistence_dim_max=True)
+    deaths = tree.persistence_intervals_in_dimension(0)[:, 1]
+    return np.sort(deaths[np.isfinite(deaths)])
+
+
+def clouds(columns, most=25):
+    """Clouds of one point or more. Those on the small grid are full of duplicates and ties."""
+    shape = st.tuples(st.integers(1, most), st.just(columns))
+    grid, anywhere = st.integers(-2, 2).map(float), st.integers(-(10**6), 10**6).map(lambda n: n / 997)
+    return st.one_of(*(arrays(float, shape, elements=kind, fill=st.nothing()) for kind in (grid, anywhere)))
+
+
+def noise_images(count, height=16, width=16, channels=3, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(count, height, width, channels), dtype=np.uint8)
+
+
+def save_images(folder, images, prefix=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{prefix}{row:03}.png" for row in range(len(images))]
+    for path, image in zip(paths, images, strict=True):
+        Image.fromarray(image.squeeze()).save(path)
+    return paths
+
+
+def tiny_network(seed=0, activation=nn.ReLU):
+    """An untrained colour classifier with four classes, left in training mode."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return nn.Sequential(
+            nn.Conv2d(3, 8, 3),
+            nn.BatchNorm2d(8),
+            activation(),
+            nn.Conv2d(8, 12, 3),
+            activation(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Dropout(),
+            nn.Linear(12, 4),
+        )
+
+
+def other_network():
+    return tiny_network(seed=1)
