@@ -1,0 +1,88 @@
+"""Point clouds, and their squared distances at the speed of a matrix product."""
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from toposentry.arrays import Floats
+from toposentry.errors import ToposentryError
+
+Points = ArrayLike | Tensor
+
+
+def as_cloud(points: Points, name: str = "points") -> Tensor:
+    """`points` as a finite (n, d) tensor. float32 and float64 are kept; halves widen to float32."""
+    cloud = points if isinstance(points, Tensor) else torch.from_numpy(np.array(points, order="C"))
+    if cloud.ndim != 2 or cloud.shape[1] == 0:
+        raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give (n, d), one point a row")
+    if cloud.dtype != torch.float64:
+        cloud = cloud.float() if cloud.is_floating_point() else cloud.double()
+    if not np.isfinite(to_numpy(cloud)).all():
+        raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
+    return cloud
+
+
+def to_numpy(tensor: Tensor) -> Floats:
+    return tensor.detach().contiguous().cpu().numpy()
+
+
+class Distances:
+    """Squared distances to a fixed, non-empty cloud.
+
+    |x - y|^2 = |x|^2 + |y|^2 - 2 x.y loses close pairs to cancellation. Centring keeps the norms small, and
+    the pairs that are still close beside their norms are computed again from their coordinates.
+    """
+
+    def __init__(self, cloud: Tensor) -> None:
+        cloud = cloud.detach()
+        self.points = to_numpy(cloud)
+        self._centre = cloud.mean(dim=0)
+        self._centred = cloud - self._centre
+        self._norms = _squared_norms(self._centred)
+
+    def squared(self, queries: Tensor) -> Floats:
+        """The (m, n) matrix for (m, d) `queries` of the cloud's dtype and device."""
+        centred = queries.detach() - self._centre
+        with torch.autocast(centred.device.type, enabled=False):
+            matrix = to_numpy(centred @ self._centred.T)
+        closeness = np.sqrt(np.finfo(matrix.dtype).eps)
+        _finish(matrix, _squared_norms(centred), self._norms, to_numpy(queries), self.points, closeness)
+        return matrix
+
+
+def _squared_norms(centred: Tensor) -> Floats:
+    norms = to_numpy(torch.linalg.vector_norm(centred, dim=1).square())
+    if not (norms < np.finfo(norms.dtype).max / 4).all():
+        raise ToposentryError(f"the squared distances overflow {norms.dtype}; scale the points down")
+    return norms
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def squared_distance(first: Floats, second: Floats) -> float:
+    total = 0.0
+    for axis in range(len(first)):
+        total += np.float64(first[axis] - second[axis]) ** 2
+    return total
+
+
+@numba.njit(cache=True, nogil=True)
+def _finish(
+    matrix: Floats, query_norms: Floats, norms: Floats, queries: Floats, points: Floats, closeness: float
+) -> None:
+    """Turn a matrix of inner products into squared distances, in place."""
+    for query in range(len(queries)):
+        row, query_norm = matrix[query], query_norms[query]
+        close = 0
+        # Counting first keeps this loop free of branches, so that it vectorises.
+        for point in range(len(points)):
+            both = query_norm + norms[point]
+            row[point] = both - (row[point] + row[point])
+            close += row[point] <= closeness * both
+        point = 0
+        while close and point < len(points):
+            if row[point] <= closeness * (query_norm + norms[point]):
+                row[point] = squared_distance(queries[query], points[point])
+                close -= 1
+            point += 1

@@ -1,0 +1,132 @@
+"""Exact insertion: how one more point changes a cloud's degree-0 total persistence."""
+
+import math
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from toposentry.arrays import Floats, Integers, Mask
+from toposentry.errors import ToposentryError
+from toposentry.topology.distances import Distances, Points, as_cloud, squared_distance, to_numpy
+from toposentry.topology.spanning_tree import spanning_tree
+
+_DISTANCES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Insertion:
+    """For each of m queries, the `change` (m,) in total persistence and its `gradient` (m, d)."""
+
+    change: Tensor
+    gradient: Tensor
+
+
+class ReferenceCloud:
+    """An (n, d) cloud with its minimum spanning tree, built once for any number of insertions."""
+
+    def __init__(self, points: Points) -> None:
+        cloud = as_cloud(points).detach()
+        tree = spanning_tree(cloud)
+        # Numbering the points as they joined the tree puts every parent before its children.
+        joined = np.concatenate([[0], tree.children])
+        self._parents = np.argsort(joined)[np.concatenate([[0], tree.parents])]
+        self._cloud = cloud[joined]
+        self._distances = Distances(self._cloud)
+        self._squared_lengths = _squared_lengths(self._distances.points, self._parents)
+
+    def insert(self, queries: Points, *, order: float = 1.0) -> Insertion:
+        """Insert each row y of the (m, d) `queries` alone into the cloud Z.
+
+        The change is Pers(Z + y) - Pers(Z), Pers being the sum of the bar lengths to the power `order`. Its
+        gradient is the sum, over y's neighbours z in the new tree, of order * |y - z|^(order - 2) * (y - z).
+        The new tree uses only old edges and edges at y (Chin and Houck, 1978), so a query costs O(n) after
+        its distances. Results have the cloud's dtype and device.
+        """
+        points = self._distances.points
+        rows = as_cloud(queries, "queries").detach().to(self._cloud)
+        if rows.shape[1] != points.shape[1]:
+            raise ToposentryError(
+                f"queries have {rows.shape[1]} columns and the cloud has {points.shape[1]}; "
+                "give points of the same space, one a row"
+            )
+        if not 0 < order < math.inf:
+            raise ToposentryError(f"order is {order}; give a positive number")
+        change, gradient = np.zeros(len(rows)), np.zeros(rows.shape)
+        step = max(1, _DISTANCES_AT_ONCE // len(points))
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            added, dropped = _exchange_edges(
+                self._distances.squared(rows[part]), self._parents, self._squared_lengths
+            )
+            _add_up(
+                to_numpy(rows[part]), points, self._squared_lengths, added, dropped, float(order),
+                change[part], gradient[part],
+            )  # fmt: skip
+        return Insertion(torch.from_numpy(change).to(rows), torch.from_numpy(gradient).to(rows))
+
+
+@numba.njit(cache=True, nogil=True)
+def _squared_lengths(points: Floats, parents: Integers) -> Floats:
+    squared = np.empty(len(points))
+    for child in range(len(points)):
+        squared[child] = squared_distance(points[child], points[parents[child]])
+    return squared
+
+
+@numba.njit(cache=True, nogil=True)
+def _exchange_edges(squared: Floats, parents: Integers, squared_lengths: Floats) -> tuple[Mask, Mask]:
+    """Per query, the points it joins and the points that lose the edge to their parent: two (m, n) masks."""
+    count = len(parents)
+    # Edge v runs from the query to point v, and edge count + v from point v to its parent.
+    in_tree = np.ones((len(squared), 2 * count), np.bool_)
+    heaviest_edge = np.empty(count, np.int64)
+    for query in range(len(squared)):
+        # For each point, the heaviest edge on its current route to the query. The row is overwritten.
+        heaviest, kept = squared[query], in_tree[query]
+        nearest = np.argmin(heaviest)
+        if heaviest[nearest] == 0:
+            # Every edge at a copy ties with one at its twin. Keeping the old ones makes the gradient zero.
+            kept[:count] = False
+            kept[nearest] = True
+            continue
+        for point in range(count):
+            heaviest_edge[point] = point
+        for child in range(count - 1, 0, -1):
+            parent = parents[child]
+            weight, edge = heaviest[child], heaviest_edge[child]
+            if squared_lengths[child] > weight:
+                weight, edge = squared_lengths[child], count + child
+            # The route through the child and the parent's own close a cycle, which loses its heaviest edge.
+            if weight < heaviest[parent]:
+                heaviest[parent] = weight
+                heaviest_edge[parent], edge = edge, heaviest_edge[parent]
+            kept[edge] = False
+    return in_tree[:, :count], ~in_tree[:, count:]
+
+
+@numba.njit(cache=True, nogil=True)
+def _add_up(
+    queries: Floats,
+    points: Floats,
+    squared_lengths: Floats,
+    added: Mask,
+    dropped: Mask,
+    order: float,
+    change: Floats,
+    gradient: Floats,
+) -> None:
+    """Fill `change` and `gradient`, measuring the new edges from their coordinates."""
+    for query in range(len(queries)):
+        for point in range(len(points)):
+            if dropped[query, point]:
+                change[query] -= squared_lengths[point] ** (order / 2)
+            squared = squared_distance(queries[query], points[point]) if added[query, point] else 0.0
+            if squared > 0:
+                persistence = squared ** (order / 2)
+                change[query] += persistence
+                slope = order * persistence / squared
+                for axis in range(points.shape[1]):
+                    gradient[query, axis] += slope * (queries[query, axis] - points[point, axis])
