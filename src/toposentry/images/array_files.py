@@ -1,0 +1,66 @@
+"""`.npy` and `.npz` files of images."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from toposentry.arrays import Array
+from toposentry.errors import ToposentryError, first_line
+from toposentry.images.tensors import as_batch
+
+SUFFIXES = (".npy", ".npz")
+MAX_NPZ_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Batch:
+    """N x C x H x W images, with their class indices and the names of the classes where known."""
+
+    images: Array | Tensor
+    labels: list[int] | None = None
+    classes: list[str] | None = None
+
+
+def read_array_file(path: Path) -> Batch:
+    """An `.npy` file is mapped, not loaded. An `.npz` holds `images`, and may hold `labels` and `classes`."""
+    if not path.is_file():
+        raise ToposentryError("it is not a regular file, or is a broken link")
+    try:
+        content = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return Batch(as_batch(content))
+        with content:
+            return _unpack(content)
+    except ToposentryError:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        # NumPy's advice on files it takes for pickles is to load them unsafely.
+        detail = "it holds something else" if "pickle" in str(error) else first_line(error)
+        raise ToposentryError(f"not a readable numeric array ({detail}); save it again with NumPy") from error
+
+
+def _unpack(archive: np.lib.npyio.NpzFile) -> Batch:
+    if "images" not in archive:
+        raise ToposentryError(f"it has no key 'images', only {archive.files}; use np.savez(path, images=...)")
+    assert archive.zip is not None
+    if sum(member.file_size for member in archive.zip.infolist()) > MAX_NPZ_BYTES:
+        raise ToposentryError(f"it unpacks to over {MAX_NPZ_BYTES >> 30} GiB; save the images as .npy")
+    images = as_batch(archive["images"])
+    labels, classes = _optional(archive, "labels", "iu"), _optional(archive, "classes", "U")
+    if labels is None or labels.size != len(images):
+        return Batch(images)
+    named = classes is not None and ((labels >= 0) & (labels < classes.size)).all()
+    return Batch(images, labels.tolist(), classes.tolist() if classes is not None and named else None)
+
+
+def _optional(archive: np.lib.npyio.NpzFile, key: str, kinds: str) -> Array | None:
+    """Labels serve only to print an accuracy, so any in another form are passed over."""
+    try:
+        values = archive[key]
+    except (KeyError, ValueError):
+        return None
+    return values.ravel() if values.dtype.kind in kinds else None

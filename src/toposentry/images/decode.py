@@ -1,0 +1,70 @@
+"""Image files and PIL images, to pixels."""
+
+import codecs
+import mimetypes
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from toposentry.errors import ToposentryError
+from toposentry.images.frames import check_size
+from toposentry.images.tensors import to_pixels
+
+MAX_FRAMES = 256
+# A list rather than all that Pillow knows, which includes handing PostScript to an interpreter.
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI", "ICO")
+_SIDECAR_NAMES = {".ds_store", "thumbs.db", "desktop.ini"}
+
+
+def decode_image(image: Image.Image) -> Tensor:
+    """The image's current frame: upright, alpha dropped, and 16 bits cut to their high 8."""
+    check_size(image.height, image.width)
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 0xFFFF:
+            raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
+        values = (values >> 8).astype(np.uint8)
+    elif image.mode in ("L", "RGB", "F"):
+        values = np.asarray(image)
+    else:
+        # Pillow warns when a palette with transparency goes straight to RGB.
+        image = image.convert("RGBA") if image.mode == "P" else image
+        values = np.asarray(image.convert("L" if image.mode in ("1", "LA") else "RGB"))
+    return to_pixels(np.atleast_3d(values).transpose(2, 0, 1))
+
+
+def decode_file(path: Path) -> Iterator[Tensor]:
+    """Every frame of a file, whatever its name. A file that is plainly no image, such as text, has none."""
+    if not path.is_file():
+        raise ToposentryError("it is not a regular file, or is a broken link")
+    try:
+        image = Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if _is_sidecar(path):
+            return
+        raise ToposentryError("it is damaged, or not in a supported image format") from None
+    with image:
+        count = getattr(image, "n_frames", 1)
+        if count > MAX_FRAMES:
+            raise ToposentryError(f"{count} frames is over the limit of {MAX_FRAMES}; split the file")
+        for frame in range(count):
+            if frame:
+                image.seek(frame)
+            yield decode_image(image)
+
+
+def _is_sidecar(path: Path) -> bool:
+    """Whether a file that Pillow cannot identify is text, a sentry or a file manager's record."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if path.name.lower() in _SIDECAR_NAMES or path.name.startswith("._"):
+        return True
+    suffix = path.suffix.lower()
+    if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
+        return False
+    is_text = b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return is_text or suffix == ".sentry"
