@@ -1,0 +1,120 @@
+"""Finding layers in an unmodified module, and reading them during a pass."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toposentry.errors import ToposentryError
+from toposentry.models.recipe import Layers
+
+_INPUT = ":input"
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Put `network` in evaluation mode, and afterwards give each of its modules its own mode back."""
+    training = [module for module in network.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def watching(network: nn.Module, names: list[str], record: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `record(name, value)` whenever this thread runs a named layer."""
+    thread = threading.get_ident()
+
+    def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
+        if threading.get_ident() == thread:
+            record(name, inputs if name.endswith(_INPUT) else output)
+
+    with ExitStack() as hooks:
+        for name in names:
+            layer = _layer(network, name.removesuffix(_INPUT))
+            add = layer.register_forward_pre_hook if name.endswith(_INPUT) else layer.register_forward_hook
+            hooks.enter_context(add(partial(hook, name)))
+        yield
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The tensor in a layer's result, which may be a tuple, or a mapping with `logits`."""
+    if isinstance(value, dict):
+        value = value.get("logits", next(iter(value.values()), None))
+    elif isinstance(value, tuple | list) and value:
+        value = value[0]
+    return value if isinstance(value, Tensor) else None
+
+
+def pool(activations: Tensor) -> Tensor:
+    """One float32 vector an image: a feature map's channel means, or a sequence's class token."""
+    if activations.ndim == 3:
+        # Tokens that fill a square grid have no class token before them, and are averaged instead.
+        is_grid = math.isqrt(activations.shape[1]) ** 2 == activations.shape[1]
+        activations = activations.mean(1, dtype=torch.float32) if is_grid else activations[:, 0]
+    elif activations.ndim > 3:
+        channels_last = activations.shape[1] == activations.shape[2] != activations.shape[3]
+        return activations.mean((1, 2) if channels_last else (2, 3), dtype=torch.float32).flatten(1)
+    # A copy, because an in-place activation may come next.
+    return activations.to(torch.float32, copy=True)
+
+
+def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden: str | None) -> Layers:
+    """Fill in the layers that were not named, from the order in which they run on `probe`.
+
+    The embedding is what the last weighted layer receives. The hidden layer is the block a third of the way
+    in or, in a network without repeated blocks, the weighted layer there.
+    """
+    if embedding is not None and hidden is not None:
+        return Layers(embedding, hidden)
+    modules = {name: module for name, module in network.named_modules() if name}
+    ran: dict[str, None] = {}
+
+    def record(name: str, value: Any) -> None:
+        tensor = first_tensor(value)
+        if tensor is not None and tensor.ndim > 1 and len(tensor) == len(probe):
+            ran[name] = None
+
+    with torch.no_grad(), evaluating(network), watching(network, list(modules), record):
+        network(probe)
+    weighted = [name for name in ran if isinstance(modules[name], nn.Linear | nn.Conv2d)]
+    if not weighted:
+        raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
+    blocks = _blocks(network, list(ran))
+    stages = blocks if len(blocks) >= 3 else weighted
+    return Layers(
+        weighted[-1] + _INPUT if embedding is None else embedding,
+        stages[max(0, round(len(stages) / 3) - 1)] if hidden is None else hidden,
+    )
+
+
+def _blocks(network: nn.Module, names: list[str]) -> list[str]:
+    """The innermost members of containers that have several weighted layers of their own."""
+
+    def is_block(name: str) -> bool:
+        module, parent = network.get_submodule(name), network.get_submodule(name.rpartition(".")[0])
+        weighted = sum(isinstance(part, nn.Linear | nn.Conv2d) for part in module.modules())
+        return isinstance(parent, _CONTAINERS) and not isinstance(module, _CONTAINERS) and weighted > 1
+
+    blocks = [name for name in names if is_block(name)]
+    return [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
+
+
+def _layer(network: nn.Module, name: str) -> nn.Module:
+    try:
+        return network.get_submodule(name)
+    except AttributeError:
+        names = [name for name, _ in network.named_modules() if name]
+        close = ", ".join(get_close_matches(name, names, n=5, cutoff=0))
+        raise ToposentryError(f"the model has no layer '{name}'; the closest names are {close}") from None

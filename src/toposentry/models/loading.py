@@ -1,0 +1,186 @@
+"""From a name to a model."""
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toposentry.errors import ToposentryError, first_line
+from toposentry.files import PathLike
+from toposentry.models.checkpoints import Checkpoint, find_checkpoint
+from toposentry.models.hardware import choose_device, choose_precision
+from toposentry.models.labels import Labels, read_labels
+from toposentry.models.layers import find_layers
+from toposentry.models.model import Model, probe_images
+from toposentry.models.recipe import ModelRecipe, Source
+from toposentry.models.wrapping import classifier, wrap
+
+DEFAULT_TEMPLATE = "a photo of a {}"
+_FUNCTION = re.compile(r"[\w.]+:\w+")
+
+
+def load_model(
+    name: PathLike,
+    *,
+    labels: Labels | None = None,
+    template: str | None = None,
+    revision: str | None = None,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    embedding: str | None = None,
+    hidden: str | None = None,
+    **preprocessing: Any,
+) -> Model:
+    """Load an open_clip or timm checkpoint by Hugging Face id or folder, or call `package.module:function`.
+
+    A zero-shot model needs `labels`, a list or a file with one a line; each replaces the `{}` in `template`.
+    The function returns a wrapped model, or a plain module that then needs `wrap`'s size, mean and std.
+    """
+    source, target = _parse(name, revision), choose_device(device)
+    choose_precision(precision, target)
+    names = None if labels is None else read_labels(labels)
+    if source.kind == "code":
+        made = _call(source.name)
+        options = {"labels": names, "embedding": embedding, "hidden": hidden, **preprocessing}
+        _refuse("a model made by a function", template=template, revision=revision)
+        if isinstance(made, Model):
+            _refuse("a model that is already wrapped", **options)
+            made.network.to(made.device if device == "auto" else target)
+            chosen = made.recipe.precision if precision == "auto" else choose_precision(precision, target)
+        elif not {"size", "mean", "std"} <= preprocessing.keys():
+            raise ToposentryError(
+                f"{name} returns a plain module, whose preprocessing cannot be guessed; "
+                "give --size, --mean and --std, or return toposentry.wrap(module, ...)"
+            )
+        else:
+            made = wrap(made.to(target), precision=precision, **options)
+            chosen = made.recipe.precision
+        return Model(made.network, replace(made.recipe, source=source, precision=chosen), made.class_vectors)
+
+    _refuse("a checkpoint, which brings its own preprocessing", **preprocessing)
+    checkpoint = find_checkpoint(source)
+    if checkpoint.library == "open_clip":
+        _refuse("a zero-shot model", embedding=embedding)
+        return _zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
+    _refuse("a classifier", template=template)
+    from toposentry.models.timm_models import describe
+
+    network = _network(checkpoint, target)
+    preprocess, own_names = describe(network)
+    return classifier(
+        network, checkpoint.source, preprocess, names or own_names, embedding, hidden, precision
+    )
+
+
+def restore_model(
+    recipe: ModelRecipe,
+    class_vectors: Tensor | None,
+    given: Model | nn.Module | PathLike | None,
+    device: str | torch.device,
+) -> Model:
+    """The model of a saved recipe, or the `given` one in its place. Only a given name is ever imported.
+
+    A wrapped model keeps its own recipe, for the caller to compare. Anything else takes the saved one.
+    """
+    if isinstance(given, str | os.PathLike) or given is None:
+        source = recipe.source if given is None else _parse(given, None)
+        if source.kind == "code" and given is None:
+            raise ToposentryError(
+                f"this sentry was fitted on your own code ({source.name}), which a file never imports; "
+                "give that model again with --model, or model= in Python"
+            )
+        target = choose_device(device)
+        if source.kind == "code":
+            given = _call(source.name)
+            if isinstance(given, nn.Module) or device != "auto":
+                (given.network if isinstance(given, Model) else given).to(target)
+        elif source.kind == "folder" and not Path(source.name).is_dir():
+            raise ToposentryError(
+                f"the model's folder {source.name} is gone; give its new place with --model"
+            )
+        else:
+            pinned = recipe.source if source.name == recipe.source.name else source
+            given = _network(find_checkpoint(pinned if pinned.kind == source.kind else source), target)
+    if isinstance(given, Model):
+        return given
+    if not isinstance(given, nn.Module):
+        raise ToposentryError(f"cannot use a {type(given).__name__} as the model; give a module or a name")
+    return Model(given, recipe, class_vectors)
+
+
+def _parse(name: PathLike, revision: str | None) -> Source:
+    if not isinstance(name, str | os.PathLike):
+        raise ToposentryError(f"cannot load a {type(name).__name__}; give a name, or use toposentry.wrap")
+    text, path = os.fspath(name), Path(name).expanduser()
+    if path.is_dir():
+        return Source("folder", str(path.resolve()))
+    if _FUNCTION.fullmatch(text):
+        return Source("code", text)
+    if path.is_file():
+        raise ToposentryError(f"the model {text} is a file; give its folder, or package.module:function")
+    return Source("hub", text.removeprefix("hf-hub:"), revision)
+
+
+def _refuse(what: str, **options: object) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ToposentryError(f"{', '.join(given)} cannot be set for {what}; leave that out")
+
+
+def _call(name: str) -> Model | nn.Module:
+    module, function = name.split(":")
+    # An installed command does not have the working folder on its path, where users' modules usually lie.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        made = getattr(importlib.import_module(module), function)()
+    except Exception as error:
+        raise ToposentryError(
+            f"cannot get a model from {name} ({type(error).__name__}: {first_line(error)}); "
+            "give package.module:function, for a function without arguments"
+        ) from error
+    if not isinstance(made, Model | nn.Module):
+        raise ToposentryError(f"{name} returned a {type(made).__name__}; make it return a torch.nn.Module")
+    return made
+
+
+def _network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:
+    if checkpoint.library == "open_clip":
+        from toposentry.models.open_clip_models import OpenClip
+
+        return OpenClip(checkpoint).network.to(device)
+    from toposentry.models.timm_models import load_network
+
+    return load_network(checkpoint).to(device)
+
+
+def _zero_shot(
+    checkpoint: Checkpoint,
+    labels: tuple[str, ...] | None,
+    template: str,
+    hidden: str | None,
+    device: torch.device,
+    precision: str,
+) -> Model:
+    if labels is None:
+        raise ToposentryError(
+            f"'{checkpoint.source.name}' is a zero-shot model and needs class names; "
+            "give --labels FILE with one a line, or labels=[...] in Python"
+        )
+    if "{}" not in template:
+        raise ToposentryError(f"the template '{template}' has no {{}}; put one where the class name goes")
+    from toposentry.models.open_clip_models import OpenClip
+
+    clip = OpenClip(checkpoint)
+    preprocess, network = clip.preprocess(), clip.network.to(device)
+    layers = find_layers(network, probe_images(preprocess).to(device), "", hidden)
+    recipe = ModelRecipe(
+        checkpoint.source, preprocess, layers, labels, template, choose_precision(precision, device)
+    )
+    vectors = clip.class_vectors([template.replace("{}", label) for label in labels], device)
+    return Model(network, recipe, vectors)

@@ -1,0 +1,82 @@
+"""Zero-shot image-text models from open_clip."""
+
+from typing import Any
+
+import open_clip
+import torch
+from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from toposentry.models.checkpoints import Checkpoint, building, for_inference
+from toposentry.models.preprocess import Preprocess
+
+
+class OpenClip:
+    """Both towers of a checkpoint. Once the prompts are embedded, only the image `network` is needed."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._name = checkpoint, f"local-dir:{checkpoint.folder}"
+        with building(checkpoint):
+            self._clip = open_clip.create_model(self._name, require_pretrained=True)
+        for_inference(self._clip)
+        self.network: nn.Module = self._clip.visual
+        _speed_up(self._clip.visual)
+
+    def preprocess(self) -> Preprocess:
+        config = self._clip.visual.preprocess_cfg
+        size, mode = config["size"], config["resize_mode"]
+        return Preprocess(
+            (size, size) if isinstance(size, int) else tuple(size),
+            tuple(config["mean"]),
+            tuple(config["std"]),
+            config["interpolation"],
+            "crop" if mode == "shortest" else mode,
+        )
+
+    @torch.no_grad()
+    def class_vectors(self, prompts: list[str], device: torch.device) -> Tensor:
+        """The prompts' unit embeddings, times the logit scale."""
+        with building(self._checkpoint):
+            tokens = open_clip.get_tokenizer(self._name)(prompts).to(device)
+        clip = self._clip.to(device)
+        if type(clip) is open_clip.CLIP and clip.attn_mask is not None and clip.text_pool_type == "argmax":
+            # Under a causal mask the padding cannot reach the end token, and it is most of the context.
+            length = int(tokens.argmax(dim=1).max()) + 1
+            tokens = tokens[:, :length]
+            clip.positional_embedding.data = clip.positional_embedding[:length]
+            clip.attn_mask = clip.attn_mask[:length, :length]
+        vectors = torch.cat([clip.encode_text(part, normalize=True) for part in tokens.split(64)])
+        scaled: Tensor = vectors * clip.logit_scale.exp()
+        return scaled
+
+
+class _QuickGELU(nn.Module):
+    """x * sigmoid(1.702 x), without temporaries when no gradient is wanted."""
+
+    def forward(self, activations: Tensor) -> Tensor:
+        if activations.requires_grad:
+            return silu(activations * 1.702) / 1.702
+        return silu(activations.mul_(1.702), inplace=True).mul_(1 / 1.702)
+
+
+class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
+    """A last block that computes only the class token, as nothing reads the others."""
+
+    def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
+        normed = self.ln_1(tokens)
+        token = tokens[:, :1] + self.ls_1(self.attention(normed[:, :1], normed, normed))
+        output: Tensor = token + self.ls_2(self.mlp(self.ln_2(token)))
+        return output
+
+
+def _speed_up(visual: Any) -> None:
+    """Do less work for the same outputs. The weights and their names stay as they are."""
+    if type(visual) is not VisionTransformer:
+        return
+    blocks = visual.transformer.resblocks
+    for block in blocks:
+        if isinstance(block.mlp.gelu, QuickGELU):
+            block.mlp.gelu = _QuickGELU().eval()
+    if type(blocks[-1]) is ResidualAttentionBlock and visual.pool_type == "tok" and visual.attn_pool is None:
+        blocks[-1].__class__ = _ClassTokenBlock

@@ -1,0 +1,110 @@
+"""A user's own classifier."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import nn
+
+from toposentry.errors import ToposentryError, first_line
+from toposentry.models.hardware import choose_precision
+from toposentry.models.labels import Labels, read_labels
+from toposentry.models.layers import evaluating, find_layers, first_tensor
+from toposentry.models.model import Model, as_logits, first_weight, probe_images
+from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
+from toposentry.models.recipe import ModelRecipe, Source
+
+
+def wrap(
+    module: nn.Module,
+    *,
+    size: int | tuple[int, int],
+    mean: ArrayLike,
+    std: ArrayLike,
+    embedding: str | None = None,
+    hidden: str | None = None,
+    labels: Labels | None = None,
+    interpolation: Interpolation = "bilinear",
+    resize_mode: ResizeMode = "crop",
+    crop_fraction: float = 1.0,
+    precision: str = "auto",
+) -> Model:
+    """Wrap a classifier that takes normalised (N, C, H, W) images. It stays on its device, unchanged.
+
+    `size` is one side or (height, width). `mean` and `std` apply to pixels in [0, 1], with one value a
+    channel; a module that takes such pixels as they are has mean 0 and std 1. `embedding` and `hidden` are
+    names from `module.named_modules()`, found automatically if left out.
+    """
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise ToposentryError(f"cannot read the layers of a {type(module).__name__}; give a torch.nn.Module")
+    sides, means, stds = (np.ravel(values).tolist() for values in (size, mean, std))
+    convolution = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    if len(means) == len(stds) == 1 and convolution is not None and convolution.in_channels == 3:
+        means, stds = means * 3, stds * 3
+    preprocess = Preprocess(
+        tuple(sides * 2 if len(sides) == 1 else sides),
+        tuple(map(float, means)),
+        tuple(map(float, stds)),
+        interpolation,
+        resize_mode,
+        crop_fraction,
+    )
+    source = Source("code", type(module).__name__)
+    names = None if labels is None else read_labels(labels)
+    return classifier(module, source, preprocess, names, embedding, hidden, precision)
+
+
+def classifier(
+    network: nn.Module,
+    source: Source,
+    preprocess: Preprocess,
+    labels: tuple[str, ...] | None,
+    embedding: str | None,
+    hidden: str | None,
+    precision: str,
+) -> Model:
+    """Run `network` on a probe to learn its classes and layers. Classes without labels go by number."""
+    weight, probe = first_weight(network), probe_images(preprocess)
+    inputs = preprocess.normalise(probe).to(weight)
+    try:
+        with torch.enable_grad(), evaluating(network):
+            output = network(inputs.clone().requires_grad_().clone())
+    except Exception as error:
+        raise ToposentryError(
+            f"the model failed on images of shape {tuple(inputs.shape[1:])} ({first_line(error)}); "
+            "check size, and give mean and std one value a channel"
+        ) from error
+    classes = as_logits(output).shape[1]
+    if labels is not None and len(labels) != classes:
+        raise ToposentryError(
+            f"got {len(labels)} labels for a model with {classes} classes; give one a class, in its order"
+        )
+    recipe = ModelRecipe(
+        source,
+        preprocess,
+        find_layers(network, inputs, embedding, hidden),
+        labels or tuple(map(str, range(classes))),
+        None,
+        choose_precision(precision, weight.device),
+        _are_probabilities(first_tensor(output)),
+    )
+    model = Model(network, recipe)
+    with torch.no_grad():
+        model(probe)  # A layer that was named wrongly fails here, rather than at the first real image.
+    return model
+
+
+def _ends_in_sigmoid(step: Any) -> bool:
+    while step is not None and step.name().startswith(("View", "Squeeze", "Unsqueeze", "Select", "Reshape")):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith("Sigmoid")
+
+
+def _are_probabilities(output: torch.Tensor | None) -> bool:
+    if output is None:
+        return False
+    if output[0].numel() == 1:
+        # One number could be either, so the operation that made it decides.
+        return _ends_in_sigmoid(output.grad_fn)
+    return bool((output >= 0).all() and ((output.flatten(1).sum(dim=1) - 1).abs() < 0.01).all())
