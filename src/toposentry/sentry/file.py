@@ -1,0 +1,125 @@
+"""The `.sentry` file: safetensors, with the recipe as JSON in its metadata."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from toposentry.arrays import Floats
+from toposentry.detectors import Arrays, ImageDetector, detector_class
+from toposentry.errors import ToposentryError, first_line
+from toposentry.files import PathLike, write_atomically
+from toposentry.models import ModelRecipe
+from toposentry.sentry.calibration import Calibration, Policy
+from toposentry.sentry.fingerprint import Fingerprint
+
+FORMAT_VERSION = 1
+_DETECTOR = "detector."
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Everything that a scan needs but the network itself."""
+
+    detector_name: str
+    detector: ImageDetector
+    calibration: Calibration
+    fingerprint: Fingerprint
+    class_vectors: Floats | None
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class _Header:
+    format_version: int
+    model: ModelRecipe
+    weights_sha256: str
+    detector: str
+    settings: dict[str, Any]
+    policy: Policy
+    key: str
+
+
+def write_sentry(path: PathLike, fitted: Fitted) -> None:
+    settings, learnt = fitted.detector.state()
+    fingerprint, calibration = fitted.fingerprint, fitted.calibration
+    header = _Header(
+        FORMAT_VERSION,
+        fingerprint.recipe,
+        fingerprint.weights,
+        fitted.detector_name,
+        settings,
+        calibration.policy,
+        fitted.key.hex(),
+    )
+    arrays = {
+        "calibration.attacked": calibration.attacked,
+        "calibration.altered": calibration.altered,
+        "model.probe": fingerprint.probe,
+        **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
+        **{_DETECTOR + name: values for name, values in learnt.items()},
+    }
+    arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
+    text = json.dumps(TypeAdapter(_Header).dump_python(header))
+    write_atomically(
+        path, save(arrays, {"toposentry": text, "sha256": _checksum(text, arrays)}), private=True
+    )
+
+
+def read_sentry(path: PathLike) -> Fitted:
+    text, arrays = _read(path)
+    try:
+        content = json.loads(text)
+        if (version := content["format_version"]) != FORMAT_VERSION:
+            raise ToposentryError(f"it has format version {version}; upgrade toposentry")
+        header = TypeAdapter(_Header).validate_python(content)
+        learnt = {name.removeprefix(_DETECTOR): arrays[name] for name in arrays if name.startswith(_DETECTOR)}
+        return Fitted(
+            header.detector,
+            detector_class(header.detector).restore(header.settings, learnt),
+            Calibration(arrays["calibration.attacked"], arrays["calibration.altered"], header.policy),
+            Fingerprint(header.model, header.weights_sha256, arrays["model.probe"]),
+            arrays.get("model.class_vectors"),
+            bytes.fromhex(header.key),
+        )
+    except ToposentryError as error:
+        raise ToposentryError(f"cannot use {path}: {error}") from error
+    except (ValueError, KeyError, TypeError):
+        # Not chained, since a validation error quotes the header and so the key.
+        raise ToposentryError(f"{path} holds an invalid recipe; fit again") from None
+
+
+def _read(path: PathLike) -> tuple[str, Arrays]:
+    source = Path(path).expanduser()
+    if not source.is_file():
+        raise ToposentryError(f"'{path}' is not a file; give the .sentry file that fit wrote")
+    try:
+        # safetensors reports every failure to open as a missing file.
+        source.open("rb").close()
+        with safe_open(source, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if "toposentry" not in metadata:
+                raise ToposentryError(f"{path} is not a .sentry file; give the file that fit wrote")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise ToposentryError(f"cannot read {path}: {first_line(error)}; check its permissions") from error
+    except (SafetensorError, TypeError, AttributeError) as error:
+        raise ToposentryError(
+            f"{path} is truncated or not a .sentry file; copy it again, or give the file that fit wrote"
+        ) from error
+    if metadata.get("sha256") != _checksum(metadata["toposentry"], arrays):
+        raise ToposentryError(f"{path} is damaged: its checksum does not match; copy it again, or fit again")
+    return metadata["toposentry"], arrays
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, values in sorted(arrays.items()):
+        digest.update(f"{name} {values.dtype.name} {list(values.shape)}".encode() + values.tobytes())
+    return digest.hexdigest()

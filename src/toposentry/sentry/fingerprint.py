@@ -1,0 +1,59 @@
+"""Telling whether a model is the one that a sentry was fitted on."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from toposentry.arrays import Floats
+from toposentry.errors import ToposentryError, first_line
+from toposentry.models import Model, ModelRecipe
+from toposentry.models.model import probe_images
+
+# Far above what devices differ by in float32, and far below what another activation function changes.
+_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """The weights' digest, and the features of two fixed images, which also depend on the model's code."""
+
+    recipe: ModelRecipe
+    weights: str
+    probe: Floats
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(model.recipe, model.weights_digest(), _probe(model))
+
+    def verify(self, model: Model) -> None:
+        if difference := self._difference(model):
+            raise ToposentryError(
+                f"this is another model than the fitted one ({self.recipe.source.name}): {difference}; "
+                "give the same model, or fit again"
+            )
+
+    def _difference(self, model: Model) -> str | None:
+        if model.weights_digest() != self.weights:
+            return "its weights differ"
+        # A classifier's labels only name its outputs, so one given without any takes the saved names.
+        unnamed = model.labels == tuple(map(str, range(len(self.recipe.labels))))
+        for field in ("preprocess", "layers", "template", *(() if unnamed else ("labels",))):
+            if getattr(model.recipe, field) != getattr(self.recipe, field):
+                return f"it differs in its {field.replace('preprocess', 'preprocessing')}"
+        try:
+            probe = _probe(model)
+        except Exception as error:
+            return f"it fails on the saved preprocessing ({first_line(error)})"
+        if probe.shape != self.probe.shape or not np.abs(probe - self.probe).max() <= _TOLERANCE:
+            return "the same weights give other outputs"
+        return None
+
+
+@torch.no_grad()
+def _probe(model: Model) -> Floats:
+    exact = Model(model.network, replace(model.recipe, precision="float32"), model.class_vectors)
+    features = exact(probe_images(model.preprocess))
+    parts = (part.nan_to_num(0, 0, 0) for part in (features.logits, features.embedding, features.hidden))
+    return torch.cat([part / (part.abs().max() + 1e-12) for part in parts], dim=1).cpu().numpy()

@@ -1,0 +1,72 @@
+"""From a stream of images to a detector's measurements."""
+
+import hashlib
+import hmac
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toposentry.arrays import Array
+from toposentry.detectors import Arrays, ImageDetector
+from toposentry.images import Frame, ImageStream
+from toposentry.images.convert import to_unit_range
+from toposentry.models import Model
+from toposentry.progress import progress_bar
+from toposentry.results import Unreadable
+
+_PASSES_AN_IMAGE = 4
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A few frames at the model's size, the digests of their pixels, and their measurements."""
+
+    frames: list[Frame]
+    digests: list[bytes]
+    arrays: Arrays
+
+
+def measure(
+    model: Model, detector: ImageDetector, key: bytes, stream: ImageStream, *, title: str, progress: bool
+) -> Iterator[Measured]:
+    """Measure the stream batch by batch. An image that the model cannot score joins `stream.unreadable`."""
+    size = max(1, model.batch_size // _PASSES_AN_IMAGE)
+    remaining = stream.frames(model.preprocess.resize, ahead=2 * size)
+    with progress_bar(title, stream.total, shown=progress) as show:
+        while frames := list(islice(remaining, size)):
+            images = [frame.pixels for frame in frames]
+            digests = [_digest(image) for image in images]
+            if any(image.is_floating_point() for image in images):
+                images = [to_unit_range(image) for image in images]
+            seeds = [hmac.digest(key, digest, "sha256") for digest in digests]
+            arrays = detector.measure(model, torch.stack(images), seeds)
+            finite = np.all(
+                [np.isfinite(values).reshape(len(frames), -1).all(1) for values in arrays.values()], 0
+            )
+            for row in np.flatnonzero(~finite):
+                stream.unreadable.append(
+                    Unreadable(frames[row].path, "the model gave NaN or infinity for it")
+                )
+            if len(rows := np.flatnonzero(finite)):
+                yield Measured(
+                    [frames[row] for row in rows], [digests[row] for row in rows], take(arrays, rows)
+                )
+            show(stream.done)
+        show(stream.done)
+
+
+def take(arrays: Arrays, rows: Array | slice) -> Arrays:
+    return {name: values[rows] for name, values in arrays.items()}
+
+
+def join(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _digest(pixels: Tensor) -> bytes:
+    """Identifies an image by what the model sees of it, whatever its name or file format."""
+    return hashlib.sha256(pixels.permute(1, 2, 0).contiguous().numpy().data).digest()

@@ -1,0 +1,86 @@
+"""Scanning a batch."""
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from toposentry.arrays import Array
+from toposentry.images import ImageStream
+from toposentry.images.convert import to_levels
+from toposentry.models import Model
+from toposentry.results import Exhibit, ImageResult, Report, suspicion
+from toposentry.sentry.file import Fitted
+from toposentry.sentry.measuring import Measured, measure
+
+MOST_EXHIBITS = 48
+_THUMBNAIL_SIDE = 224
+
+
+def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
+    calibration = fitted.calibration
+    images: list[ImageResult] = []
+    exhibits: list[Exhibit] = []
+    first_frames: list[tuple[float, float]] = []
+    digests: list[bytes] = []
+    for measured in measure(model, fitted.detector, fitted.key, stream, title="Scanning", progress=progress):
+        scores, start = fitted.detector.score(measured.arrays), len(images)
+        for row, judgement in enumerate(calibration.judge_images(scores.attacked, scores.altered)):
+            frame = measured.frames[row]
+            images.append(
+                ImageResult(
+                    path=frame.path,
+                    prediction=model.labels[measured.arrays["predictions"][row, 0]],
+                    verdict=judgement.verdict(alpha),
+                    p_value=judgement.p_value,
+                    score=float(scores.attacked[row]),
+                    frame=frame.frame,
+                    attacked_p_value=judgement.attacked_p_value,
+                    altered_p_value=judgement.altered_p_value,
+                    evidence={name: float(values[row]) for name, values in scores.evidence.items()},
+                )
+            )
+            # A file counts once in the batch test, as its frames are near copies.
+            if frame.frame == 0:
+                first_frames.append((scores.attacked[row], scores.altered[row]))
+                digests.append(measured.digests[row])
+        exhibits += _exhibits(model, fitted, measured, start)
+        exhibits = heapq.nsmallest(
+            MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
+        )
+
+    attacked, altered = np.array(first_frames).reshape(-1, 2).T
+    identities, worst = np.array(digests), np.full(len(digests), np.inf)
+    batch = calibration.judge_batch(attacked, altered, identities)
+    verdict = batch.verdict(alpha)
+    return Report(
+        verdict="incomplete" if verdict == "clean" and stream.unreadable else verdict,
+        p_value=batch.p_value,
+        alpha=alpha,
+        threshold=calibration.threshold(alpha),
+        model=model.recipe.source.name,
+        distinct=len(set(digests)),
+        too_small=calibration.judge_batch(worst, worst, identities).verdict(alpha) != "attacked",
+        unreadable=tuple(stream.unreadable),
+        skipped=tuple(stream.skipped),
+        images=tuple(images),
+        clean_scores=calibration.attacked.copy(),
+        exhibits=tuple(exhibits),
+    )
+
+
+def _exhibits(model: Model, fitted: Fitted, measured: Measured, start: int) -> Iterator[Exhibit]:
+    clouds, predictions = fitted.detector.cloud(measured.arrays), measured.arrays["predictions"]
+    for row, frame in enumerate(measured.frames):
+        others = tuple(model.labels[index] for index in predictions[row, 1:])
+        yield Exhibit(start + row, _thumbnail(frame.pixels), clouds[row], others)
+
+
+def _thumbnail(pixels: Tensor) -> Array:
+    pixels = to_levels(pixels)
+    if (scale := _THUMBNAIL_SIDE / max(pixels.shape[1:])) < 1:
+        size = [max(1, round(side * scale)) for side in pixels.shape[1:]]
+        pixels = interpolate(pixels[None], size, mode="bilinear", antialias=True)[0]
+    return pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()

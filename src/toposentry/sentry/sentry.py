@@ -1,0 +1,106 @@
+"""The public face: fit once, then scan."""
+
+import secrets
+from typing import Self
+
+import torch
+from torch import nn
+
+from toposentry.detectors import detector_class
+from toposentry.errors import ToposentryError
+from toposentry.files import PathLike
+from toposentry.images import Images, ImageStream
+from toposentry.models import Model, restore_model
+from toposentry.results import FitSummary, ImageResult, Report, suspicion
+from toposentry.sentry.calibration import DEFAULT_ALPHA
+from toposentry.sentry.file import Fitted, read_sentry, write_sentry
+from toposentry.sentry.fitting import fit
+from toposentry.sentry.scanning import scan
+
+
+class Sentry:
+    """Guards one model. `summary` describes the latest `fit`.
+
+    `seed` splits the clean images. `key` draws each image's views: leave it out, so that it is secret, except
+    in experiments that must repeat.
+    """
+
+    def __init__(self, model: Model, detector: str = "default", *, seed: int = 0, key: bytes | None = None):
+        if not isinstance(model, Model):
+            raise ToposentryError(
+                f"cannot guard a {type(model).__name__}; use load_model(name), "
+                "or wrap(module, size=..., mean=..., std=...)"
+            )
+        if seed < 0:
+            raise ToposentryError(f"seed is {seed}; give a whole number from 0 up")
+        if key is not None and not isinstance(key, bytes):
+            raise ToposentryError(f"key is a {type(key).__name__}; give bytes, or leave it out")
+        detector_class(detector)
+        self.model = model
+        self.detector = detector
+        self.summary: FitSummary | None = None
+        self._seed, self._key = seed, key
+        self._fitted: Fitted | None = None
+
+    def fit(self, images: Images | ImageStream, *, progress: bool = False) -> Self:
+        """Learn what clean images are like. Give at least 100, drawn as incoming images will be."""
+        key = secrets.token_bytes(32) if self._key is None else self._key
+        self._fitted, self.summary = fit(
+            self.model, self.detector, key, self._seed, _stream(images), progress=progress
+        )
+        return self
+
+    def scan(
+        self, images: Images | ImageStream, *, alpha: float = DEFAULT_ALPHA, progress: bool = False
+    ) -> Report:
+        """Judge each image and the batch. `alpha` bounds the chance that a clean one is not called clean."""
+        fitted = self._require_fit()
+        fitted.calibration.check_alpha(alpha)
+        return scan(self.model, fitted, _stream(images), float(alpha), progress=progress)
+
+    def check(self, image: Images, *, alpha: float = DEFAULT_ALPHA) -> ImageResult:
+        """Judge one image, or the most suspicious frame of an animated file. An unreadable one raises."""
+        report = self.scan(image, alpha=alpha)
+        if report.unreadable:
+            raise ToposentryError(f"cannot read {report.unreadable[0].path}: {report.unreadable[0].reason}")
+        if (count := sum(result.frame == 0 for result in report.images)) != 1:
+            raise ToposentryError(f"check takes one image and got {count}; use scan for several")
+        return min(report.images, key=suspicion)
+
+    @property
+    def smallest_alpha(self) -> float:
+        return self._require_fit().calibration.smallest_alpha
+
+    def save(self, path: PathLike) -> None:
+        """Write the file atomically, readable by its owner only, since it holds the key."""
+        write_sentry(path, self._require_fit())
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        model: Model | nn.Module | PathLike | None = None,
+        *,
+        device: str | torch.device = "auto",
+    ) -> Self:
+        """Open a saved sentry, which follows the recipe in its file, precision included.
+
+        Give `model` if it was your own module, or if its folder has moved. It must be the fitted one.
+        """
+        fitted = read_sentry(path)
+        recipe = fitted.fingerprint.recipe
+        vectors = None if fitted.class_vectors is None else torch.tensor(fitted.class_vectors)
+        found = restore_model(recipe, vectors, model, device)
+        fitted.fingerprint.verify(found)
+        sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name)
+        sentry._fitted = fitted
+        return sentry
+
+    def _require_fit(self) -> Fitted:
+        if self._fitted is None:
+            raise ToposentryError("this sentry is not fitted; call fit(clean_images) or Sentry.load(path)")
+        return self._fitted
+
+
+def _stream(images: Images | ImageStream) -> ImageStream:
+    return images if isinstance(images, ImageStream) else ImageStream(images)
