@@ -1,0 +1,73 @@
+"""Attacked images as a folder of lossless PNG files with a manifest."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from toposentry.arrays import Array
+from toposentry.attacks.run import AttackSettings, attack_stream
+from toposentry.errors import ToposentryError
+from toposentry.files import check_writable, write_atomically
+from toposentry.images import ImageStream
+from toposentry.images.convert import encode
+from toposentry.models import Model
+from toposentry.results import Unreadable
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class ManifestRow:
+    """`path` is relative to the folder, and None for an image that was not written."""
+
+    path: str | None
+    source: str
+    original_prediction: str
+    prediction: str
+    success: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: str
+    settings: AttackSettings
+    images: tuple[ManifestRow, ...]
+    unreadable: tuple[Unreadable, ...]
+
+
+def check_unused(folder: Path) -> None:
+    """Refuse a folder that holds files, which could be overwritten or be mistaken for this attack's."""
+    check_writable(folder / MANIFEST)
+    if folder.exists() and any(folder.iterdir()):
+        raise ToposentryError(f"the folder {folder} is not empty; choose a new or empty one")
+
+
+def png_bytes(image: Array) -> bytes:
+    return encode(torch.from_numpy(image).permute(2, 0, 1), "PNG", compress_level=1)
+
+
+def save_attacks(
+    model: Model,
+    stream: ImageStream,
+    settings: AttackSettings,
+    folder: Path,
+    *,
+    only_successful: bool = False,
+    progress: bool = False,
+) -> Manifest:
+    """Write each attacked image as it is made, numbered in input order, and the manifest last."""
+    check_unused(folder)
+    rows = []
+    for number, result in enumerate(attack_stream(model, stream, settings, progress=progress)):
+        name = None
+        if result.success or not only_successful:
+            name = f"{number:06}-{Path(result.source).stem[:50]}.png"
+            write_atomically(folder / name, png_bytes(result.image))
+        rows.append(
+            ManifestRow(name, result.source, result.original_prediction, result.prediction, result.success)
+        )
+    manifest = Manifest(model.recipe.source.name, settings, tuple(rows), tuple(stream.unreadable))
+    write_atomically(folder / MANIFEST, json.dumps(asdict(manifest), indent=2).encode() + b"\n")
+    return manifest

@@ -1,0 +1,81 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from helpers import noise_images, save_images, tiny_network
+from toposentry import ToposentryError, attack, wrap
+from toposentry.attacks import save_attacks
+from toposentry.attacks.gradient import ATTACKS
+from toposentry.attacks.run import AttackSettings, whole_levels
+from toposentry.images import ImageStream
+
+
+def predictions(model, images):
+    logits = model(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)).logits
+    return [model.labels[index] for index in logits.argmax(1)]
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_every_attack_keeps_the_contract(digits, clean, name):
+    results = attack(digits.model, clean[:40], attack=name, eps=0.1)
+    images = np.stack([result.image for result in results])
+    assert images.dtype == np.uint8
+    assert np.abs(images.astype(int) - clean[:40]).max() == 25
+    before, after = predictions(digits.model, clean[:40]), predictions(digits.model, images)
+    assert [(result.original_prediction, result.prediction) for result in results] == list(
+        zip(before, after, strict=True)
+    )
+    assert [result.success for result in results] == list(np.array(before) != np.array(after))
+    assert np.mean([result.success for result in results]) > 0.3
+    assert images[clean[:40] == 0].any()
+
+
+def test_fgsm_is_the_sign_of_the_cross_entropys_gradient():
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 5)).double()
+    images = noise_images(3)
+    pixels = (torch.from_numpy(images).permute(0, 3, 1, 2).double() / 255).requires_grad_()
+    logits = network(pixels)
+    cross_entropy(logits, logits.argmax(1)).backward()
+    expected = (images + 3 * pixels.grad.sign().permute(0, 2, 3, 1).numpy()).clip(0, 255)
+    model = wrap(network, size=16, mean=(0, 0, 0), std=(1, 1, 1), precision="float32")
+    with torch.inference_mode():
+        found = [result.image for result in attack(model, images, attack="fgsm", eps="3/255")]
+    assert np.mean(found != expected) < 1e-3
+
+
+def test_images_keep_their_own_size_unless_asked():
+    model = wrap(tiny_network(), size=16, mean=0.5, std=0.25)
+    images = [noise_images(1, 20, 30)[0], noise_images(1, 9, 9, channels=1)[0]]
+    assert [result.image.shape for result in attack(model, images)] == [(20, 30, 3), (9, 9, 3)]
+    assert [result.image.shape for result in attack(model, images, at_input_size=True)] == [(16, 16, 3)] * 2
+
+
+def test_the_seed_decides_the_random_start(digits, clean):
+    first, again, other = (attack(digits.model, clean[0], seed=seed, steps=3)[0].image for seed in (0, 0, 1))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+def test_the_folder_is_lossless_and_keeps_images_of_one_name_apart(digits, clean, tmp_path):
+    sources = [*save_images(tmp_path / "a", clean[:3]), *save_images(tmp_path / "b", clean[3:6])]
+    settings, folder = AttackSettings("pgd", 20, 10, at_input_size=False, seed=0), tmp_path / "out"
+    save_attacks(digits.model, ImageStream(sources), settings, folder)
+    rows = json.loads((folder / "manifest.json").read_text())["images"]
+    for row, result in zip(rows, attack(digits.model, sources, eps=20 / 255), strict=True):
+        np.testing.assert_array_equal(Image.open(folder / row["path"]), result.image[:, :, 0])
+        assert (row["source"], row["success"]) == (result.source, result.success)
+    with pytest.raises(ToposentryError, match="not empty"):
+        save_attacks(digits.model, ImageStream(sources), settings, folder)
+
+
+def test_budgets_are_floored_to_whole_levels():
+    assert [whole_levels(level / 255) for level in range(1, 255)] == list(range(1, 255))
+    assert [whole_levels(eps) for eps in ("4/255", "4 / 255", "0.03", "0.0157", 0.1)] == [4, 4, 7, 4, 25]
+    for eps in ("4", "0", "0.001", "-4/255", "1/0", "nan", "four"):
+        with pytest.raises(ToposentryError, match="such as 4/255"):
+            whole_levels(eps)
