@@ -1,0 +1,221 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toposentry.cli import options
+from toposentry.cli.status import ERROR, VERDICT_STATUS, exits
+from toposentry.errors import ToposentryError
+from toposentry.files import write_atomically
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode="markdown")
+
+
+class FailOn(StrEnum):
+    BATCH = "batch"
+    IMAGE = "image"
+
+
+def main() -> None:
+    app(prog_name="toposentry")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"toposentry {version('toposentry')}")
+        raise typer.Exit
+
+
+def _report_option(kind: str) -> Any:
+    return typer.Option(
+        metavar="OUT", help=f"Write {kind}; '-' is standard output.", rich_help_panel="Reports"
+    )
+
+
+@app.callback()
+def overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the images that were crafted to fool a vision model.
+
+    Fit once on clean images, then scan new ones. To see it work, run `toposentry demo`.
+    """
+
+
+@app.command()
+@exits
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = Path(
+        "toposentry-demo"
+    ),
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Download nothing: train a small CNN on digits instead of CLIP.")
+    ] = False,
+) -> int:
+    """Fit, attack and scan on built-in images, and write an HTML report."""
+    from toposentry.experiments.demo import run_demo
+    from toposentry.report.terminal import Terminal
+
+    run_demo(output.expanduser(), offline=offline, terminal=Terminal())
+    return 0
+
+
+@app.command()
+@exits
+def fit(
+    images: options.Images,
+    model: options.ModelName,
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The .sentry file to write.")],
+    labels: options.Labels = None,
+    detector: Annotated[str, typer.Option(metavar="NAME", help="The detector to fit.")] = "default",
+    seed: options.Seed = 0,
+    template: options.Template = None,
+    revision: options.Revision = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    embedding: options.Embedding = None,
+    hidden: options.Hidden = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    interpolation: options.Interpolation = None,
+    resize_mode: options.ResizeMode = None,
+    crop_fraction: options.CropFraction = None,
+) -> int:
+    """Learn what clean images are like, and save a sentry.
+
+    Give at least 100 clean images, and better 1,000 or more, from the same source as those you will scan.
+
+    Example: `toposentry fit photos/ --model timm/resnet18.a1_in1k -o photos.sentry`
+    """
+    arguments = dict(locals())
+    if output == "-":
+        raise ToposentryError(
+            "a sentry holds a secret key and is not written to standard output; give a file"
+        )
+    options.check_outputs([output], [*images, labels])
+    from toposentry.images import ImageStream
+    from toposentry.report.terminal import Terminal
+    from toposentry.sentry import Sentry
+
+    stream = ImageStream(images)
+    sentry = Sentry(options.model_from(arguments), detector, seed=seed).fit(stream, progress=True)
+    sentry.save(output)
+    assert sentry.summary is not None
+    Terminal().fit(sentry.summary, sentry.model.recipe, Path(output))
+    return 0
+
+
+@app.command()
+@exits
+def scan(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The .sentry file that fit wrote.")],
+    images: options.Images,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", metavar="MODEL", help="The fitted model, if it is your own code or has moved."
+        ),
+    ] = None,
+    alpha: Annotated[float, typer.Option(metavar="A", help="The false-alarm rate.")] = 0.05,
+    fail_on: Annotated[
+        FailOn,
+        typer.Option(help="Whether the batch's verdict alone, or any image's too, sets the exit status."),
+    ] = FailOn.BATCH,
+    json: Annotated[str | None, _report_option("the report as JSON")] = None,
+    csv: Annotated[str | None, _report_option("a row an image")] = None,
+    html: Annotated[str | None, _report_option("a self-contained page")] = None,
+    device: options.Device = "auto",
+) -> int:
+    """Judge each image, and the batch: clean, attacked or altered.
+
+    Exit status: 0 clean, 1 attacked, 2 error or unreadable files, 3 altered.
+
+    Example: `toposentry scan photos.sentry incoming/ --html report.html`
+    """
+    options.check_outputs([json, csv, html], [file, *images])
+    from toposentry.images import ImageStream
+    from toposentry.report.terminal import Terminal
+    from toposentry.sentry import Sentry
+
+    stream = ImageStream(images)
+    report = Sentry.load(file, model, device=device).scan(stream, alpha=alpha, progress=True)
+
+    def to_html() -> str:
+        from toposentry.report.html import render_html
+
+        return render_html(report)
+
+    for target, render in ((json, report.to_json), (csv, report.to_csv), (html, to_html)):
+        if target == "-":
+            sys.stdout.buffer.write(render().encode())
+            sys.stdout.buffer.flush()
+        elif target is not None:
+            write_atomically(target, render().encode())
+    Terminal(stderr="-" in (json, csv, html)).scan(report)
+    return VERDICT_STATUS[report.outcome(any_image=fail_on is FailOn.IMAGE)]
+
+
+@app.command()
+@exits
+def attack(
+    images: options.Images,
+    model: options.ModelName,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    labels: options.Labels = None,
+    attack: Annotated[str, typer.Option(metavar="NAME", help="fgsm, bim or pgd.")] = "pgd",
+    eps: Annotated[str, typer.Option(metavar="X", help="The most that any pixel may change.")] = "4/255",
+    steps: Annotated[int, typer.Option(metavar="N", help="Steps of bim and pgd.")] = 10,
+    at_input_size: Annotated[
+        bool, typer.Option("--at-input-size", help="Resize to the model's input first, and perturb there.")
+    ] = False,
+    only_successful: Annotated[
+        bool, typer.Option("--only-successful", help="Write only the images whose prediction changed.")
+    ] = False,
+    seed: options.Seed = 0,
+    template: options.Template = None,
+    revision: options.Revision = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    embedding: options.Embedding = None,
+    hidden: options.Hidden = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    interpolation: options.Interpolation = None,
+    resize_mode: options.ResizeMode = None,
+    crop_fraction: options.CropFraction = None,
+) -> int:
+    """Craft attacked images, to test your own set-up.
+
+    Writes lossless PNG files, and a manifest.json that says which of them changed the prediction.
+
+    Example: `toposentry attack spare/ --model timm/resnet18.a1_in1k --attack pgd --eps 4/255 -o attacked/`
+    """
+    arguments = dict(locals())
+    from toposentry.attacks.folder import check_unused, save_attacks
+    from toposentry.attacks.run import AttackSettings, whole_levels
+    from toposentry.images import ImageStream
+    from toposentry.report.terminal import Terminal
+
+    settings = AttackSettings(attack.lower(), whole_levels(eps), steps, at_input_size, seed)
+    folder, stream = output.expanduser(), ImageStream(images)
+    check_unused(folder)
+    manifest = save_attacks(
+        options.model_from(arguments),
+        stream,
+        settings,
+        folder,
+        only_successful=only_successful,
+        progress=True,
+    )
+    Terminal().attack(manifest, folder)
+    return ERROR if manifest.unreadable else 0

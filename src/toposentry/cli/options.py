@@ -1,0 +1,88 @@
+"""Arguments that several commands share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from toposentry.errors import ToposentryError
+from toposentry.files import check_writable
+
+if TYPE_CHECKING:
+    from toposentry.models import Model
+
+
+def _model_option(text: str, metavar: str, panel: str = "Model") -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+def _module_option(text: str, metavar: str) -> Any:
+    return _model_option(text, metavar, "Your own module (--model package.module:function)")
+
+
+Images = Annotated[
+    list[str],
+    typer.Argument(metavar="IMAGES...", help="Image files, folders (recursive), or .npy or .npz arrays."),
+]
+ModelName = Annotated[
+    str,
+    typer.Option(
+        "--model",
+        metavar="MODEL",
+        help="A Hugging Face id, a local folder, or package.module:function.",
+        rich_help_panel="Model",
+    ),
+]
+Labels = Annotated[str | None, _model_option("Class names, one a line. Zero-shot models need them.", "FILE")]
+Template = Annotated[str | None, _model_option("The zero-shot prompt. Default: 'a photo of a {}'.", "TEXT")]
+Revision = Annotated[str | None, _model_option("A Hugging Face branch, tag or commit.", "NAME")]
+Device = Annotated[str, _model_option("cpu, cuda, cuda:1, ... Default: CUDA if there is one.", "NAME")]
+Precision = Annotated[
+    str, _model_option("float32 or bfloat16. Default: bfloat16 where it is native.", "NAME")
+]
+Embedding = Annotated[str | None, _model_option("A classifier's embedding layer. Default: found.", "LAYER")]
+Hidden = Annotated[str | None, _model_option("The layer for hidden features. Default: found.", "LAYER")]
+Size = Annotated[str | None, _module_option("Input size: 224, or height and width as 240,320.", "N")]
+Mean = Annotated[str | None, _module_option("Channel means for pixels in 0 to 1: 0.485,0.456,0.406.", "LIST")]
+Std = Annotated[str | None, _module_option("Channel standard deviations: 0.229,0.224,0.225.", "LIST")]
+Interpolation = Annotated[str | None, _module_option("bilinear (default) or bicubic.", "NAME")]
+ResizeMode = Annotated[str | None, _module_option("crop (default) or squash.", "NAME")]
+CropFraction = Annotated[float | None, _module_option("The share kept by the centre crop. Default: 1.", "X")]
+Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Makes the run repeatable.")]
+
+_CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
+_MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
+
+
+def model_from(arguments: dict[str, Any]) -> "Model":
+    """The model that a command's parsed `arguments` describe."""
+    from toposentry.models import load_model
+
+    options = {name: arguments[name] for name in _CHECKPOINT + _MODULE if arguments.get(name) is not None}
+    for name, kind in (("size", int), ("mean", float), ("std", float)):
+        if name in options:
+            try:
+                parts = options[name].strip("()[]").replace(",", " ").replace("x", " ").split()
+                options[name] = [kind(part) for part in parts]
+            except ValueError:
+                raise ToposentryError(
+                    f"--{name} is '{options[name]}'; give numbers, with commas between"
+                ) from None
+    return load_model(arguments["model"], **options)
+
+
+def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
+    """Refuse, before any slow work, an output that is unwritable or would replace another file named."""
+    taken = {Path(name).expanduser().resolve() for name in inputs if name}
+    for name in outputs:
+        if name is None:
+            continue
+        place = Path(name) if name == "-" else Path(name).expanduser().resolve()
+        if place in taken:
+            raise ToposentryError(
+                f"the output '{name}' is also given as an input or another output; rename it"
+            )
+        taken.add(place)
+        if name != "-":
+            check_writable(name)

@@ -1,0 +1,1 @@
+"""Runs of the whole product: the demo."""

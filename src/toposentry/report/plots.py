@@ -1,0 +1,66 @@
+"""The report's figures, as SVG."""
+
+import io
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from toposentry.arrays import Floats
+from toposentry.results import Report
+from toposentry.topology import rips_diagrams
+
+COLOURS = {"attacked": "#c22f2f", "altered": "#b26a00", "clean": "#2b7a4b", "incomplete": "#b26a00"}
+_GREY = "#8a94a0"
+_MOST_DOTS = 2_000
+
+
+def score_plot(report: Report) -> bytes:
+    """The batch's scores as dots, under the histogram of the calibration images' scores."""
+    figure = Figure(figsize=(9.5, 3.4), layout="constrained")
+    top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=[3, 2])
+    top.hist(report.clean_scores, bins=30, color=_GREY, label="clean calibration images")
+    top.set_ylabel("clean images")
+    heights = np.random.default_rng(0)
+    for verdict in ("clean", "altered", "attacked"):
+        if scores := [image.score for image in report.images if image.verdict == verdict]:
+            bottom.scatter(
+                scores, heights.random(len(scores)), s=22, color=COLOURS[verdict], alpha=0.8, linewidths=0,
+                label=f"{verdict} ({len(scores):,})", rasterized=len(scores) > _MOST_DOTS,
+            )  # fmt: skip
+    bottom.set(ylabel="this batch", yticks=[], ylim=(-0.15, 1.15), xlabel="score (higher is more suspicious)")
+    for axes, label in ((top, "attacked above this"), (bottom, None)):
+        axes.axvline(report.threshold, color="black", linestyle="--", linewidth=1, label=label)
+    figure.legend(loc="outside right upper", frameon=False)
+    return _svg(figure)
+
+
+def persistence_plot(cloud: Floats, colour: str) -> bytes:
+    """The degree-0 diagram and barcode of an image's views, without and with the image (the first row)."""
+    without, within = (rips_diagrams(points)[0][:, 1].numpy() for points in (cloud[1:], cloud))
+    figure = Figure(figsize=(9.5, 3.2), layout="constrained")
+    diagram, barcode = figure.subplots(1, 2, width_ratios=[1, 2])
+    limit = 1.12 * max(within.max(), without.max(initial=1e-3))
+    diagram.plot([0, limit], [0, limit], color=_GREY, linewidth=1)
+    diagram.scatter(np.zeros_like(without), without, s=110, facecolors="none", edgecolors=_GREY, linewidths=2)
+    diagram.scatter(np.zeros_like(within), within, s=32, color=colour)
+    diagram.set(xlabel="birth", ylabel="death", xlim=(-0.08 * limit, limit), ylim=(0, limit), title="Diagram")
+    for start, deaths, shade, name in (
+        (0, without, _GREY, "views alone"),
+        (len(without) + 0.5, within, colour, "with the image"),
+    ):
+        rows = start + np.arange(len(deaths))
+        barcode.barh(rows, deaths, height=0.55, color=shade, label=f"{name}: total {deaths.sum():.2f}")
+    barcode.set(xlabel="distance between embeddings", yticks=[], xlim=(0, limit), title="The same bars")
+    barcode.invert_yaxis()
+    figure.legend(loc="outside right upper", frameon=False)
+    return _svg(figure)
+
+
+def _svg(figure: Figure) -> bytes:
+    axes: Axes
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    content = io.BytesIO()
+    figure.savefig(content, format="svg", metadata={"Date": None})
+    return content.getvalue()

@@ -1,0 +1,94 @@
+"""Summaries for the terminal. Users' text goes through `printable`, and is never read as markup."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from toposentry.attacks.folder import MANIFEST, Manifest
+from toposentry.models import ModelRecipe
+from toposentry.report.wording import HEADLINES, advice, image_name, plural, tally
+from toposentry.results import FitSummary, Report, Unreadable, printable
+from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
+
+_STYLES = {
+    "attacked": "bold red",
+    "altered": "bold yellow",
+    "clean": "bold green",
+    "incomplete": "bold yellow",
+}
+_MOST_ROWS = 20
+
+
+class Terminal:
+    def __init__(self, *, stderr: bool = False) -> None:
+        self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str = "") -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def scan(self, report: Report) -> None:
+        verdict = report.verdict.upper(), _STYLES[report.verdict]
+        self._console.print(Text.assemble(verdict, "  ", HEADLINES[report.verdict]), soft_wrap=True)
+        self.say(advice(report))
+        self.say(tally(report))
+        if flagged := report.flagged():
+            numbers = (Column(title, justify="right", no_wrap=True) for title in ("p-value", "score"))
+            texts = (Column(title, overflow="fold") for title in ("prediction", "image"))
+            table = Table(Column("verdict", no_wrap=True), *numbers, *texts, box=None, pad_edge=False)
+            if not self._console.is_terminal:
+                # A path folded over two lines could not be searched for in a log.
+                self._console.width = 10_000
+            for image in flagged[:_MOST_ROWS]:
+                table.add_row(
+                    Text(image.verdict, _STYLES[image.verdict]),
+                    f"{image.p_value:.2g}",
+                    f"{image.score:.1f}",
+                    Text(printable(image.prediction)),
+                    Text(image_name(image)),
+                )
+            self.say()
+            self._console.print(table)
+            if len(flagged) > _MOST_ROWS:
+                self.say(f"... and {len(flagged) - _MOST_ROWS:,} more; --csv or --json lists every image.")
+        self._left_out(report.unreadable, report.skipped)
+
+    def fit(self, summary: FitSummary, recipe: ModelRecipe, path: Path) -> None:
+        self.say(
+            f"Fitted on {summary.reference + summary.calibration:,} clean images "
+            f"({summary.reference:,} for reference, {summary.calibration:,} for calibration)."
+        )
+        self.say(
+            f"Model: {recipe.source.name}, {len(recipe.labels):,} classes, {recipe.precision}, "
+            f"hidden layer {recipe.layers.hidden}."
+        )
+        if summary.duplicates:
+            self.say(f"Left out {plural(summary.duplicates, 'repeated image')}.")
+        if summary.accuracy is not None:
+            self.say(f"The model's accuracy on these images: {summary.accuracy:.1%}.")
+        smallest = round_up(summary.smallest_alpha)
+        caution = f" The default is {DEFAULT_ALPHA}, so add images or give scan --alpha."
+        self.say(f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}")
+        self._left_out(summary.unreadable, summary.skipped)
+        self.say(f"Wrote {path}. It holds a secret key: keep it private.")
+
+    def attack(self, manifest: Manifest, folder: Path) -> None:
+        successes = sum(image.success for image in manifest.images)
+        written = sum(image.path is not None for image in manifest.images)
+        self.say(
+            f"{manifest.settings.attack.upper()} at {manifest.settings.levels}/255 changed the prediction "
+            f"for {successes:,} of {plural(len(manifest.images), 'image')}."
+        )
+        self.say(f"Wrote {plural(written, 'PNG file')} and {MANIFEST} to {folder}.")
+        self._left_out(manifest.unreadable, ())
+
+    def _left_out(self, unreadable: Sequence[Unreadable], skipped: Sequence[str]) -> None:
+        if unreadable:
+            self.say(f"Could not read {plural(len(unreadable), 'file')}:")
+        for file in unreadable:
+            self.say(f"  {file.path}: {file.reason}")
+        if skipped:
+            names = ", ".join(Path(path).name for path in skipped[:3]) + (", ..." if len(skipped) > 3 else "")
+            self.say(f"Skipped {plural(len(skipped), 'non-image file')} ({names}).")

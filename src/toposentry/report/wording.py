@@ -1,0 +1,43 @@
+"""What a verdict means, in the words that the terminal and the page share."""
+
+from toposentry.results import BatchVerdict, ImageResult, Report, printable
+
+HEADLINES: dict[BatchVerdict, str] = {
+    "attacked": "This batch holds images that look crafted to fool the model.",
+    "altered": "This batch is unlike the clean images that the sentry was fitted on.",
+    "clean": "This batch has no more flags than chance would give.",
+    "incomplete": "Some files could not be read, so this batch cannot be called clean.",
+}
+_NEXT_STEPS: dict[BatchVerdict, str] = {
+    "attacked": "Do not trust the predictions for the flagged images, and find out who sent them.",
+    "altered": "Look at their source. If it changed harmlessly, as with a new camera or codec, fit again; "
+    "otherwise treat this as an attack.",
+    "clean": "That does not clear each image: one attacked image among many shows only in its own row.",
+    "incomplete": "Keep those files from the model, or repair them and scan again.",
+}
+
+
+def advice(report: Report) -> str:
+    if report.verdict == "clean" and report.too_small:
+        return (
+            "It is too small for the batch test to call attacked with this sentry, so go by each image's own "
+            "verdict (--fail-on image)."
+        )
+    return _NEXT_STEPS[report.verdict]
+
+
+def tally(report: Report) -> str:
+    total = len(report.images)
+    counts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in ("attacked", "altered", "clean"))
+    return (
+        f"{plural(total, 'image')}: {counts}. At alpha {report.alpha:g}, chance alone flags about "
+        f"{report.alpha * total:,.1f}. Batch p-value {report.p_value:.2g}."
+    )
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def image_name(image: ImageResult) -> str:
+    return printable(image.path) + (f" (frame {image.frame})" if image.frame else "")

@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import helpers
+from toposentry import Sentry, attack, load_model
+from toposentry.experiments.digits import digit_scene
+from toposentry.experiments.photographs import MODEL
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real images, which is not part of the project."""
+    folder = Path(os.environ.get("TOPOSENTRY_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs real images; set TOPOSENTRY_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """A trained CNN, and 597 digits that it has not seen."""
+    return digit_scene(597)
+
+
+@pytest.fixture(scope="session")
+def sentry(digits):
+    return Sentry(digits.model, key=b"tests").fit(digits.images[:400])
+
+
+@pytest.fixture(scope="session")
+def clean(digits):
+    return digits.images[400:560]
+
+
+@pytest.fixture(scope="session")
+def attacked(digits):
+    return [
+        result.image for result in attack(digits.model, digits.images[560:], eps=digits.eps) if result.success
+    ]
+
+
+@pytest.fixture(scope="session")
+def clip():
+    return load_model(MODEL, labels=helpers.CIFAR_CLASSES, device="cpu", precision="float32")
+
+
+@pytest.fixture(scope="session")
+def resnet():
+    return load_model(helpers.RESNET, device="cpu", precision="float32")
