@@ -24,7 +24,8 @@ def write_atomically(path: PathLike, content: bytes, *, private: bool = False) -
     target = Path(path).expanduser()
     try:
         if _is_stream(target):
-            target.write_bytes(content)
+            with target.open("ab") as stream:
+                stream.write(content)
         else:
             _replace(target.resolve(), content, private)
     except OSError as error:
@@ -33,7 +34,7 @@ def write_atomically(path: PathLike, content: bytes, *, private: bool = False) -
 
 def _is_stream(path: Path) -> bool:
     # Renaming over a pipe or a device such as /dev/null would destroy it.
-    return path.is_fifo() or path.is_char_device()
+    return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
 
 
 def _replace(target: Path, content: bytes, private: bool) -> None:

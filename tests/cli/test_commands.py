@@ -62,7 +62,8 @@ def test_unreadable_files_exit_with_two_unless_attacked(clean):
     assert all("bad.png" in result.stdout for result in results)
 
 
-def test_a_report_on_standard_output_stands_alone():
+def test_a_report_on_standard_output_stands_alone(monkeypatch, digits):
+    monkeypatch.setattr(digits_module, "trained_model", lambda: print("Loaded") or digits.model)
     result = run(f"scan a.sentry attacked {DIGITS} --json - --csv out/a.csv --html out/a.html")
     assert [image["path"] for image in json.loads(result.stdout)["images"]][:1] == ["attacked/000.png"]
     assert "ATTACKED" in result.stderr

@@ -47,6 +47,8 @@ def test_only_plain_non_images_are_skipped(tmp_path):
     unreadable = {
         "cut.png": good.read_bytes()[:200],
         "empty.jpg": b"",
+        "upload": b"",
+        "header": good.read_bytes()[:8],
         "page.jpg": b"<html>404</html>",
         "drawing.svg": b"<svg/>",
         "photo.txt": b"\0\0\0\x18ftypheic\0\0",
@@ -62,6 +64,20 @@ def test_only_plain_non_images_are_skipped(tmp_path):
     assert set(stream.skipped) == {str(tmp_path / name) for name in skipped}
     expected = {str(tmp_path / name) for name in [*unreadable, "dangling.png", "pipe.png"]}
     assert {file.path for file in stream.unreadable} == expected
+
+
+def test_a_stray_array_does_not_stop_a_folder(tmp_path):
+    save_images(tmp_path, noise_images(2))
+    np.save(tmp_path / "embeddings.npy", np.zeros((50, 64)))
+    np.save(tmp_path / "normalised.npy", noise_images(1) / 64 - 2)
+    frames, stream = read(tmp_path)
+    assert (len(frames), len(stream.unreadable)) == (2, 2)
+
+
+def test_a_cameras_extra_pictures_are_not_frames(tmp_path):
+    first, second = map(Image.fromarray, noise_images(2))
+    first.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[second])
+    assert pixels_of(tmp_path / "a.jpg").shape == (16, 16, 3)
 
 
 def test_exif_rotation_is_undone(tmp_path):

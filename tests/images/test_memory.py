@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from helpers import noise_images
 from toposentry import ToposentryError
@@ -24,6 +24,14 @@ def reusing_one_buffer():
         yield buffer
 
 
+class Cyclic(Dataset):
+    def __len__(self):
+        return len(IMAGES)
+
+    def __getitem__(self, index):
+        return IMAGES[index % len(IMAGES)], "cat"
+
+
 FORMS = {
     "array": lambda: IMAGES,
     "array, channels first": lambda: TENSORS.numpy(),
@@ -34,6 +42,12 @@ FORMS = {
     "tensor": lambda: TENSORS,
     "tensor with gradient": lambda: (TENSORS / 255).requires_grad_(),
     "PIL": lambda: [Image.fromarray(image) for image in IMAGES],
+    "PIL with labels": lambda: ([Image.fromarray(image) for image in IMAGES], [0, 1, 2, 3, 4]),
+    "one-hot pair": lambda: (IMAGES, np.eye(5)),
+    "loader with one-hot labels": lambda: DataLoader(TensorDataset(TENSORS, torch.eye(5)), batch_size=2),
+    "loader with masks": lambda: DataLoader(TensorDataset(TENSORS, TENSORS[:, :1]), batch_size=2),
+    "loader of lists": lambda: DataLoader(list(IMAGES), batch_size=2, collate_fn=list),
+    "dataset that never raises IndexError": Cyclic,
     "generator": reusing_one_buffer,
     "dataset": lambda: LABELLED,
     "loader": lambda: DataLoader(LABELLED, batch_size=2),
@@ -60,6 +74,11 @@ def test_values_finer_than_eight_bits_are_kept():
 
 def test_grey_images_need_no_channel_axis():
     torch.testing.assert_close(torch.stack([frame.pixels for frame in read(IMAGES[..., 0])]), TENSORS[:, :1])
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_loaders_grey_images_are_not_one_colour_image(size):
+    assert len(read(DataLoader(TENSORS[:, 0], batch_size=size))) == 5
 
 
 def test_the_stream_reads_only_a_little_ahead():

@@ -72,6 +72,29 @@ def test_a_file_counts_once_but_each_frame_is_judged(sentry, clean, attacked, tm
     assert sentry.check(tmp_path / "a.tif").verdict == "attacked"
 
 
+def test_attacks_in_later_frames_reach_the_batch_test(sentry, clean, attacked, tmp_path):
+    for number in range(30):
+        first, second = (Image.fromarray(image[:, :, 0]) for image in (clean[number], attacked[number]))
+        first.save(tmp_path / f"{number}.tif", save_all=True, append_images=[second])
+    assert sentry.scan(tmp_path).verdict == "attacked"
+
+
+def test_an_image_that_recurs_among_the_clean_ones_is_not_flagged(digits, sentry, tmp_path):
+    placeholder = noise_images(1, 32, 32, channels=1)
+    assert sentry.check(placeholder).verdict != "clean"
+    Sentry(digits.model).fit([digits.images[:150], *[placeholder] * 30]).save(tmp_path / "a.sentry")
+    assert Sentry.load(tmp_path / "a.sentry", digits.model).check(placeholder).verdict == "clean"
+
+
+def test_a_model_that_is_random_is_refused():
+    class Noisy(nn.Module):
+        def forward(self, values):
+            return nn.functional.dropout(values)
+
+    with pytest.raises(ToposentryError, match="each time"):
+        Sentry(wrap(tiny_network().insert(5, Noisy()), size=16, mean=0, std=1)).fit(noise_images(30))
+
+
 def test_unreadable_files_are_never_clean(sentry, clean, tmp_path):
     save_images(tmp_path, clean[:5])
     (tmp_path / "bad.png").write_bytes(b"not an image")

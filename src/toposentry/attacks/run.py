@@ -15,6 +15,7 @@ from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
+from toposentry.models.model import require_model
 from toposentry.progress import progress_bar
 
 _BATCH_PIXELS = 8_000_000
@@ -75,6 +76,7 @@ def attack(
 
     Images are perturbed at their own size, through the model's resize, unless `at_input_size`.
     """
+    require_model(model)
     settings = AttackSettings(attack.lower(), whole_levels(eps), steps, at_input_size, seed)
     stream = ImageStream(images)
     attacked = list(attack_stream(model, stream, settings, progress=progress))

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
 import sys
+from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -76,7 +77,7 @@ def fit(
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The .sentry file to write.")],
     labels: options.Labels = None,
     detector: Annotated[str, typer.Option(metavar="NAME", help="The detector to fit.")] = "default",
-    seed: options.Seed = 0,
+    seed: Annotated[int, options.seed_option("Splits the images. The key is always secret.")] = 0,
     template: options.Template = None,
     revision: options.Revision = None,
     device: options.Device = "auto",
@@ -141,13 +142,15 @@ def scan(
 
     Example: `toposentry scan photos.sentry incoming/ --html report.html`
     """
+    json, csv, html = ("-" if name in ("/dev/stdout", "/dev/fd/1") else name for name in (json, csv, html))
     options.check_outputs([json, csv, html], [file, *images])
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
     from toposentry.sentry import Sentry
 
     stream = ImageStream(images)
-    report = Sentry.load(file, model, device=device).scan(stream, alpha=alpha, progress=True)
+    with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no part of the report.
+        report = Sentry.load(file, model, device=device).scan(stream, alpha=alpha, progress=True)
 
     def to_html() -> str:
         from toposentry.report.html import render_html
@@ -180,7 +183,7 @@ def attack(
     only_successful: Annotated[
         bool, typer.Option("--only-successful", help="Write only the images whose prediction changed.")
     ] = False,
-    seed: options.Seed = 0,
+    seed: Annotated[int, options.seed_option("Draws the random start of pgd.")] = 0,
     template: options.Template = None,
     revision: options.Revision = None,
     device: options.Device = "auto",

@@ -17,6 +17,10 @@ def _model_option(text: str, metavar: str, panel: str = "Model") -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
+def seed_option(text: str) -> Any:
+    return typer.Option(min=0, max=2**63 - 1, metavar="N", help=text)
+
+
 def _module_option(text: str, metavar: str) -> Any:
     return _model_option(text, metavar, "Your own module (--model package.module:function)")
 
@@ -49,7 +53,6 @@ Std = Annotated[str | None, _module_option("Channel standard deviations: 0.229,0
 Interpolation = Annotated[str | None, _module_option("bilinear (default) or bicubic.", "NAME")]
 ResizeMode = Annotated[str | None, _module_option("crop (default) or squash.", "NAME")]
 CropFraction = Annotated[float | None, _module_option("The share kept by the centre crop. Default: 1.", "X")]
-Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Makes the run repeatable.")]
 
 _CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
 _MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")

@@ -23,8 +23,9 @@ def exits(command: Callable[..., int]) -> Callable[..., None]:
             # Pillow warns of what is then refused or read anyway, such as a huge image or odd metadata.
             warnings.filterwarnings("ignore", module="PIL")
             status = command(**arguments)
-        except SystemExit:
-            # Rich answers a closed pipe by exiting with 1.
+        except SystemExit as stop:
+            # Users' code may exit with a message, and Rich answers a closed pipe by exiting with 1.
+            _complain(ToposentryError(stop.code if isinstance(stop.code, str) else "stopped before the end"))
             status = ERROR
         except Exception as error:
             if os.environ.get("TOPOSENTRY_DEBUG"):

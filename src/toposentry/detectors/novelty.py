@@ -43,8 +43,10 @@ class Novelty:
     def held_out(cls, reference: Floats) -> Floats:
         """The novelty of each reference point to a fit without it. To its own fit it would be zero."""
         folds = np.arange(len(reference)) % _FOLDS
-        parts = [cls.fit(reference[folds != fold])(reference[folds == fold]) for fold in range(_FOLDS)]
-        return np.concatenate(parts)
+        novelty = np.empty(len(reference))
+        for fold in range(_FOLDS):
+            novelty[folds == fold] = cls.fit(reference[folds != fold])(reference[folds == fold])
+        return novelty
 
     def __call__(self, features: Floats) -> Floats:
         change: Floats = self._cloud.insert(self._whiten(features)).change.numpy()

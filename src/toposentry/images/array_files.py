@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +22,7 @@ class Batch:
     """N x C x H x W images, with their class indices and the names of the classes where known."""
 
     images: Array | Tensor
-    labels: list[int] | None = None
+    labels: Sequence[int | None]
     classes: list[str] | None = None
 
 
@@ -32,7 +33,8 @@ def read_array_file(path: Path) -> Batch:
     try:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
-            return Batch(as_batch(content))
+            images = _images(content)
+            return Batch(images, [None] * len(images))
         with content:
             return _unpack(content)
     except ToposentryError:
@@ -43,16 +45,22 @@ def read_array_file(path: Path) -> Batch:
         raise ToposentryError(f"not a readable numeric array ({detail}); save it again with NumPy") from error
 
 
+def _images(array: Array) -> Array | Tensor:
+    if array.ndim < 3:
+        raise ToposentryError(f"shape {array.shape} is not that of images; save N x H x W x C")
+    return as_batch(array)
+
+
 def _unpack(archive: np.lib.npyio.NpzFile) -> Batch:
     if "images" not in archive:
         raise ToposentryError(f"it has no key 'images', only {archive.files}; use np.savez(path, images=...)")
     assert archive.zip is not None
     if sum(member.file_size for member in archive.zip.infolist()) > MAX_NPZ_BYTES:
         raise ToposentryError(f"it unpacks to over {MAX_NPZ_BYTES >> 30} GiB; save the images as .npy")
-    images = as_batch(archive["images"])
+    images = _images(archive["images"])
     labels, classes = _optional(archive, "labels", "iu"), _optional(archive, "classes", "U")
     if labels is None or labels.size != len(images):
-        return Batch(images)
+        return Batch(images, [None] * len(images))
     named = classes is not None and ((labels >= 0) & (labels < classes.size)).all()
     return Batch(images, labels.tolist(), classes.tolist() if classes is not None and named else None)
 

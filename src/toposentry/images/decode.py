@@ -2,6 +2,7 @@
 
 import codecs
 import mimetypes
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,21 +14,25 @@ from toposentry.errors import ToposentryError
 from toposentry.images.frames import check_size
 from toposentry.images.tensors import to_pixels
 
+Image.init()
+
 MAX_FRAMES = 256
-# A list rather than all that Pillow knows, which includes handing PostScript to an interpreter.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI", "ICO")
+# Pillow hands the first two to an interpreter, and takes ordinary text for the others.
+_SHUNNED_FORMATS = {"EPS", "WMF", "IM", "IMT"}
+_BINARY = re.compile(rb"^\xff|[\x00-\x08\x0e-\x1a]")
 _SIDECAR_NAMES = {".ds_store", "thumbs.db", "desktop.ini"}
 
 
 def decode_image(image: Image.Image) -> Tensor:
     """The image's current frame: upright, alpha dropped, and 16 bits cut to their high 8."""
     check_size(image.height, image.width)
+    is_deep = image.mode.startswith("I;16") or image.format == "PPM"
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         values = np.asarray(image)
         if values.min() < 0 or values.max() > 0xFFFF:
             raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
-        values = (values >> 8).astype(np.uint8)
+        values = (values >> 8 if is_deep or values.max() > 0xFF else values).astype(np.uint8)
     elif image.mode in ("L", "RGB", "F"):
         values = np.asarray(image)
     else:
@@ -42,13 +47,14 @@ def decode_file(path: Path) -> Iterator[Tensor]:
     if not path.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
-        image = Image.open(path, formats=_FORMATS)
+        image = Image.open(path, formats=[name for name in Image.ID if name not in _SHUNNED_FORMATS])
     except UnidentifiedImageError:
         if _is_sidecar(path):
             return
         raise ToposentryError("it is damaged, or not in a supported image format") from None
     with image:
-        count = getattr(image, "n_frames", 1)
+        # A camera's JPEG may carry a preview, depth map or gain map, which no model is shown.
+        count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
         if count > MAX_FRAMES:
             raise ToposentryError(f"{count} frames is over the limit of {MAX_FRAMES}; split the file")
         for frame in range(count):
@@ -66,5 +72,8 @@ def _is_sidecar(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
         return False
-    is_text = b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not head:
+        # An empty file may be an upload that has only begun, unless it is a marker such as .gitkeep.
+        return path.name.startswith(".")
+    is_text = not _BINARY.search(head) or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return is_text or suffix == ".sentry"

@@ -92,7 +92,7 @@ def _inspect(source: Source, folder: Path) -> Checkpoint:
 
 def for_inference(network: nn.Module) -> nn.Module:
     """Freeze a network of our own loading, with its convolutions in their faster layout."""
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)
     return network.eval().requires_grad_(False)
 
 
@@ -101,7 +101,8 @@ class _WithoutRandomWeights(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
+        # Not the tensor methods of these names: truncated initialisers loop on them until the values fit.
+        if func in (nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_):
             return args[0] if args else kwargs["tensor"]
         return func(*args, **kwargs)
 

@@ -68,6 +68,10 @@ class Model:
 
     def __call__(self, pixels: Tensor) -> Features:
         """One differentiable pass over (N, C, H, W) pixels of any size, in [0, 1] or uint8."""
+        if len(pixels) == 1 and self.recipe.source.kind == "code":
+            # Users' modules often call a bare `squeeze`, which takes away a batch axis of one.
+            pair = self(pixels.expand(2, -1, -1, -1))
+            return Features(pair.logits[:1], pair.embedding[:1], pair.hidden[:1])
         weight, layers = first_weight(self.network), self.recipe.layers
         pixels = to_unit_range(self.preprocess.resize(pixels).to(weight.device))
         # Plain layout, because users' modules call `view` on their activations.
@@ -104,6 +108,14 @@ class Model:
             if isinstance(value, Tensor):
                 digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise ToposentryError(
+            f"cannot use a {type(model).__name__} as the model; use load_model(name), "
+            "or wrap(module, size=..., mean=..., std=...)"
+        )
 
 
 def first_weight(network: nn.Module) -> Tensor:

@@ -1,5 +1,6 @@
 """A user's own classifier."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -38,14 +39,20 @@ def wrap(
     """
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise ToposentryError(f"cannot read the layers of a {type(module).__name__}; give a torch.nn.Module")
-    sides, means, stds = (np.ravel(values).tolist() for values in (size, mean, std))
+    try:
+        sides = [operator.index(side) for side in np.ravel(size)]
+        means, stds = ([float(value) for value in np.ravel(values)] for values in (mean, std))
+    except (TypeError, ValueError) as error:
+        raise ToposentryError("give whole numbers for size, and numbers for mean and std") from error
+    if len(sides) not in (1, 2):
+        raise ToposentryError(f"size is {size}; give one side, or height and width")
     convolution = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
     if len(means) == len(stds) == 1 and convolution is not None and convolution.in_channels == 3:
         means, stds = means * 3, stds * 3
     preprocess = Preprocess(
-        tuple(sides * 2 if len(sides) == 1 else sides),
-        tuple(map(float, means)),
-        tuple(map(float, stds)),
+        (sides[0], sides[-1]),
+        tuple(means),
+        tuple(stds),
         interpolation,
         resize_mode,
         crop_fraction,

@@ -5,7 +5,7 @@ from toposentry.results import BatchVerdict, ImageResult, Report, printable
 HEADLINES: dict[BatchVerdict, str] = {
     "attacked": "This batch holds images that look crafted to fool the model.",
     "altered": "This batch is unlike the clean images that the sentry was fitted on.",
-    "clean": "This batch has no more flags than chance would give.",
+    "clean": "The batch test finds no more flags than chance could give.",
     "incomplete": "Some files could not be read, so this batch cannot be called clean.",
 }
 _NEXT_STEPS: dict[BatchVerdict, str] = {
@@ -29,9 +29,11 @@ def advice(report: Report) -> str:
 def tally(report: Report) -> str:
     total = len(report.images)
     counts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in ("attacked", "altered", "clean"))
+    repeats = f" Copies and further frames aside, the batch test counts {report.distinct:,}."
     return (
         f"{plural(total, 'image')}: {counts}. At alpha {report.alpha:g}, chance alone flags about "
-        f"{report.alpha * total:,.1f}. Batch p-value {report.p_value:.2g}."
+        f"{report.alpha * total:,.1f}.{repeats if report.distinct < total else ''} "
+        f"Batch p-value {report.p_value:.2g}."
     )
 
 

@@ -25,13 +25,17 @@ _DETECTOR = "detector."
 
 @dataclass(frozen=True)
 class Fitted:
-    """Everything that a scan needs but the network itself."""
+    """Everything that a scan needs but the network itself.
+
+    `recurring` holds the keyed digests of images that came more than once among the clean ones.
+    """
 
     detector_name: str
     detector: ImageDetector
     calibration: Calibration
     fingerprint: Fingerprint
     class_vectors: Floats | None
+    recurring: frozenset[bytes]
     key: bytes = field(repr=False)
 
 
@@ -61,6 +65,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
     arrays = {
         "calibration.attacked": calibration.attacked,
         "calibration.altered": calibration.altered,
+        "calibration.recurring": np.array([list(digest) for digest in sorted(fitted.recurring)], np.uint8),
         "model.probe": fingerprint.probe,
         **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
         **{_DETECTOR + name: values for name, values in learnt.items()},
@@ -86,6 +91,7 @@ def read_sentry(path: PathLike) -> Fitted:
             Calibration(arrays["calibration.attacked"], arrays["calibration.altered"], header.policy),
             Fingerprint(header.model, header.weights_sha256, arrays["model.probe"]),
             arrays.get("model.class_vectors"),
+            frozenset(row.tobytes() for row in arrays["calibration.recurring"]),
             bytes.fromhex(header.key),
         )
     except ToposentryError as error:

@@ -25,7 +25,12 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        return cls(model.recipe, model.weights_digest(), _probe(model))
+        probe = _probe(model)
+        if np.abs(_probe(model) - probe).max() > _TOLERANCE:
+            raise ToposentryError(
+                "the model gives other outputs each time; make its dropout or noise depend on self.training"
+            )
+        return cls(model.recipe, model.weights_digest(), probe)
 
     def verify(self, model: Model) -> None:
         if difference := self._difference(model):

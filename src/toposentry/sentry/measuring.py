@@ -23,7 +23,7 @@ _PASSES_AN_IMAGE = 4
 
 @dataclass(frozen=True)
 class Measured:
-    """A few frames at the model's size, the digests of their pixels, and their measurements."""
+    """A few frames at the model's size, the keyed digests of their pixels, and their measurements."""
 
     frames: list[Frame]
     digests: list[bytes]
@@ -39,11 +39,10 @@ def measure(
     with progress_bar(title, stream.total, shown=progress) as show:
         while frames := list(islice(remaining, size)):
             images = [frame.pixels for frame in frames]
-            digests = [_digest(image) for image in images]
+            digests = [hmac.digest(key, content_digest(image), "sha256") for image in images]
             if any(image.is_floating_point() for image in images):
                 images = [to_unit_range(image) for image in images]
-            seeds = [hmac.digest(key, digest, "sha256") for digest in digests]
-            arrays = detector.measure(model, torch.stack(images), seeds)
+            arrays = detector.measure(model, torch.stack(images), digests)
             finite = np.all(
                 [np.isfinite(values).reshape(len(frames), -1).all(1) for values in arrays.values()], 0
             )
@@ -67,6 +66,18 @@ def join(parts: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _digest(pixels: Tensor) -> bytes:
+def one_frame_a_file(paths: Sequence[str], digests: Sequence[bytes]) -> list[int]:
+    """The row that stands for each file, whose frames are near copies and so no independent evidence.
+
+    It is the one with the smallest keyed digest, which an attacker cannot pick.
+    """
+    chosen: dict[str, int] = {}
+    for row, path in enumerate(paths):
+        if digests[row] <= digests[chosen.get(path, row)]:
+            chosen[path] = row
+    return list(chosen.values())
+
+
+def content_digest(pixels: Tensor) -> bytes:
     """Identifies an image by what the model sees of it, whatever its name or file format."""
     return hashlib.sha256(pixels.permute(1, 2, 0).contiguous().numpy().data).digest()

@@ -13,7 +13,7 @@ from toposentry.images.convert import to_levels
 from toposentry.models import Model
 from toposentry.results import Exhibit, ImageResult, Report, suspicion
 from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import Measured, measure
+from toposentry.sentry.measuring import Measured, measure, one_frame_a_file
 
 MOST_EXHIBITS = 48
 _THUMBNAIL_SIDE = 224
@@ -23,11 +23,16 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
     calibration = fitted.calibration
     images: list[ImageResult] = []
     exhibits: list[Exhibit] = []
-    first_frames: list[tuple[float, float]] = []
+    judged = [np.empty((2, 0))]
     digests: list[bytes] = []
     for measured in measure(model, fitted.detector, fitted.key, stream, title="Scanning", progress=progress):
         scores, start = fitted.detector.score(measured.arrays), len(images)
-        for row, judgement in enumerate(calibration.judge_images(scores.attacked, scores.altered)):
+        # An image that recurs in the source, such as a placeholder, counted once in the calibration. Were it
+        # flagged each time it came, it alone could break the false-alarm rate.
+        is_recurring = [digest in fitted.recurring for digest in measured.digests]
+        judged.append(np.where(is_recurring, -np.inf, [scores.attacked, scores.altered]))
+        digests += measured.digests
+        for row, judgement in enumerate(calibration.judge_images(*judged[-1])):
             frame = measured.frames[row]
             images.append(
                 ImageResult(
@@ -42,17 +47,14 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
                     evidence={name: float(values[row]) for name, values in scores.evidence.items()},
                 )
             )
-            # A file counts once in the batch test, as its frames are near copies.
-            if frame.frame == 0:
-                first_frames.append((scores.attacked[row], scores.altered[row]))
-                digests.append(measured.digests[row])
         exhibits += _exhibits(model, fitted, measured, start)
         exhibits = heapq.nsmallest(
             MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
         )
 
-    attacked, altered = np.array(first_frames).reshape(-1, 2).T
-    identities, worst = np.array(digests), np.full(len(digests), np.inf)
+    rows = one_frame_a_file([image.path for image in images], digests)
+    attacked, altered = np.concatenate(judged, axis=1)[:, rows]
+    identities, worst = np.array(digests)[rows], np.full(len(rows), np.inf)
     batch = calibration.judge_batch(attacked, altered, identities)
     verdict = batch.verdict(alpha)
     return Report(
@@ -61,7 +63,7 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
         alpha=alpha,
         threshold=calibration.threshold(alpha),
         model=model.recipe.source.name,
-        distinct=len(set(digests)),
+        distinct=len(set(identities)),
         too_small=calibration.judge_batch(worst, worst, identities).verdict(alpha) != "attacked",
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),

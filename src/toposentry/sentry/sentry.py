@@ -11,6 +11,7 @@ from toposentry.errors import ToposentryError
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
 from toposentry.models import Model, restore_model
+from toposentry.models.model import require_model
 from toposentry.results import FitSummary, ImageResult, Report, suspicion
 from toposentry.sentry.calibration import DEFAULT_ALPHA
 from toposentry.sentry.file import Fitted, read_sentry, write_sentry
@@ -26,11 +27,7 @@ class Sentry:
     """
 
     def __init__(self, model: Model, detector: str = "default", *, seed: int = 0, key: bytes | None = None):
-        if not isinstance(model, Model):
-            raise ToposentryError(
-                f"cannot guard a {type(model).__name__}; use load_model(name), "
-                "or wrap(module, size=..., mean=..., std=...)"
-            )
+        require_model(model)
         if seed < 0:
             raise ToposentryError(f"seed is {seed}; give a whole number from 0 up")
         if key is not None and not isinstance(key, bytes):

@@ -1,0 +1,176 @@
+"""Any mix of paths, images, arrays and loaders, flattened into one entry a file or image."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from toposentry.errors import ToposentryError, first_line
+from toposentry.files import PathLike
+from toposentry.images.array_files import SUFFIXES, Batch, read_array_file
+from toposentry.images.decode import decode_image
+from toposentry.images.folders import walk
+from toposentry.images.frames import Frame
+from toposentry.images.tensors import as_batch, to_pixels
+from toposentry.results import Unreadable
+
+_ARRAY = np.ndarray | Tensor
+
+
+@dataclass(frozen=True)
+class Single:
+    """One image file or PIL image."""
+
+    image: Path | Image.Image
+    class_index: int | None = None
+
+
+@dataclass(frozen=True)
+class _ArrayFile:
+    """Checked now and opened again when its turn comes, so that only one is held at a time."""
+
+    path: Path
+    size: int
+    in_folder: bool
+
+
+Source = Single | Batch | _ArrayFile | Unreadable | Iterable[Any]
+Entry = Single | Frame | Unreadable
+
+
+def survey(images: Any, labels: Any = None) -> Iterator[Source]:
+    """Flatten lists and folders into sources. Iterators and loaders are left unread."""
+    if isinstance(images, str | os.PathLike):
+        yield from _survey_path(images, _class_indices(labels, 1)[0])
+    elif isinstance(images, Image.Image):
+        yield Single(images, _class_indices(labels, 1)[0])
+    elif isinstance(images, np.ndarray) and images.dtype.kind in "OU":
+        yield from survey(images.tolist(), labels)
+    elif isinstance(images, _ARRAY):
+        batch = as_batch(images)
+        yield Batch(batch, _class_indices(labels, len(batch)))
+    elif isinstance(images, list | tuple) and len(images) == 2 and _are_labels(*images):
+        yield from survey(*images)
+    elif isinstance(images, list | tuple):
+        for item, label in zip(images, _class_indices(labels, len(images)), strict=True):
+            yield from survey(item, label)
+    elif isinstance(images, Dataset | DataLoader):
+        yield _records(images)
+    elif isinstance(images, Iterable) and not isinstance(images, bytes | bytearray | Mapping):
+        yield (source for item in images for source in survey(item))
+    else:
+        raise ToposentryError(
+            f"cannot read images from {type(images).__name__}; "
+            "give paths, PIL images, arrays, tensors, or a DataLoader of images or (images, labels)"
+        )
+
+
+def size_of(source: Source) -> int | None:
+    if isinstance(source, Batch):
+        return len(source.images)
+    if isinstance(source, _ArrayFile):
+        return source.size
+    return 1 if isinstance(source, Single | Unreadable) else None
+
+
+def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry]:
+    """Files are left to be decoded. Images in memory are copied now, as the caller may reuse buffers."""
+    for source in sources:
+        if isinstance(source, Single) and isinstance(source.image, Image.Image):
+            name = f"images[{next(numbers)}]"
+            try:
+                yield Frame(name, decode_image(source.image), class_index=source.class_index)
+            except Exception as error:  # PIL images are lazy, so a damaged file first fails here.
+                yield Unreadable(name, first_line(error))
+        elif isinstance(source, Single | Unreadable):
+            yield source
+        elif isinstance(source, _ArrayFile):
+            yield from _rows(read_array_file(source.path), str(source.path), count(), source.in_folder)
+        elif isinstance(source, Batch):
+            yield from _rows(source, "images", numbers, in_folder=False)
+        else:
+            yield from entries(source, numbers)
+
+
+def _survey_path(given: PathLike, class_index: int | None) -> Iterator[Source]:
+    root = Path(given).expanduser()
+    if not os.fspath(given) or not os.path.lexists(root):
+        raise ToposentryError(f"'{given}' does not exist; check the path")
+    found = list(walk(root)) if root.is_dir() else [root]
+    if not found:
+        raise ToposentryError(f"the folder {given} is empty; give one that holds images")
+    for path in found:
+        if isinstance(path, Unreadable):
+            yield path
+        elif path.suffix.lower() not in SUFFIXES:
+            yield Single(path, class_index)
+        else:
+            try:
+                yield _ArrayFile(path, len(read_array_file(path).images), in_folder=path != root)
+            except ToposentryError as error:
+                if path == root:
+                    raise ToposentryError(f"{path}: {error}") from error
+                yield Unreadable(str(path), str(error))
+
+
+def _records(loader: Dataset[Any] | DataLoader[Any]) -> Iterator[Source]:
+    """A record's images come first. What follows (labels, names, masks) is never more images."""
+    items: Any = loader
+    if not isinstance(loader, Iterable) and isinstance(loader, Sized):
+        items = (loader[index] for index in range(len(loader)))
+    is_batched = isinstance(loader, DataLoader) and loader.batch_sampler is not None
+    is_stacked = is_batched and getattr(loader, "collate_fn", None) is default_collate
+    for item in items:
+        is_record = isinstance(item, list | tuple) and len(item) > 0
+        if is_record and is_batched and not is_stacked and _are_alike_images(item):
+            is_record = False
+        images, labels = (*item, None)[:2] if is_record else (item, None)
+        if is_stacked and isinstance(images, Tensor) and images.ndim == 3:
+            # Three or four grey images would otherwise pass for one colour image.
+            images = images[:, None]
+        yield from survey(images, labels)
+
+
+def _are_alike_images(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether a custom `collate_fn` returned a plain list of images."""
+    if all(isinstance(item, _ARRAY) for item in items):
+        return len({item.ndim for item in items}) == 1 and items[0].ndim in (2, 3)
+    return all(isinstance(item, Image.Image | str | os.PathLike) for item in items)
+
+
+def _are_labels(first: Any, second: Any) -> bool:
+    """Whether a pair is images and their labels, rather than two lots of images."""
+    if isinstance(second, _ARRAY):
+        is_numeric = isinstance(second, Tensor) or second.dtype.kind not in "OU"
+        return is_numeric and second.ndim <= (2 if getattr(first, "ndim", None) == 4 else 1)
+    numbers = second if isinstance(second, list | tuple) else [second]
+    return len(numbers) > 0 and all(isinstance(number, int | np.integer) for number in numbers)
+
+
+def _class_indices(labels: Any, size: int) -> list[int | None]:
+    """Labels serve only to print an accuracy, so any but one whole number an image are passed over."""
+    values = labels.ravel().tolist() if isinstance(labels, _ARRAY) else labels
+    values = values if isinstance(values, list | tuple) else [values]
+    if len(values) == size and all(isinstance(value, int | np.integer) for value in values):
+        return list(map(int, values))
+    return [None] * size
+
+
+def _rows(batch: Batch, name: str, numbers: Iterator[int], in_folder: bool) -> Iterator[Frame | Unreadable]:
+    for row, index in enumerate(batch.labels):
+        path = f"{name}[{next(numbers)}]"
+        class_name = batch.classes[index] if batch.classes and index is not None else None
+        try:
+            yield Frame(path, to_pixels(batch.images[row]), class_index=index, class_name=class_name)
+        except ToposentryError as error:
+            # A stray file in a folder must not keep the others from being scanned.
+            if not in_folder:
+                raise ToposentryError(f"{path}: {error}") from error
+            yield Unreadable(path, str(error))
