@@ -39,10 +39,12 @@ def clean(digits):
 
 
 @pytest.fixture(scope="session")
-def attacked(digits):
-    return [
-        result.image for result in attack(digits.model, digits.images[560:], eps=digits.eps) if result.success
-    ]
+def attacked(digits, sentry):
+    """Every successful attack, plainest first: the trained weights differ a little between processors."""
+    results = attack(digits.model, digits.images[560:], eps=digits.eps)
+    return sorted(
+        (result.image for result in results if result.success), key=lambda image: -sentry.check(image).score
+    )
 
 
 @pytest.fixture(scope="session")

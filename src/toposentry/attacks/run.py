@@ -45,6 +45,8 @@ class AttackSettings:
     def __post_init__(self) -> None:
         if self.attack not in ATTACKS:
             raise ToposentryError(f"unknown attack '{self.attack}'; choose one of {', '.join(ATTACKS)}")
+        if not 0 <= self.seed < 2**63:
+            raise ToposentryError(f"seed is {self.seed}; give a whole number from 0 up, below 2**63")
         if self.steps < 1:
             raise ToposentryError(f"steps is {self.steps}; give at least 1")
 

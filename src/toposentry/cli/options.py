@@ -18,7 +18,7 @@ def _model_option(text: str, metavar: str, panel: str = "Model") -> Any:
 
 
 def seed_option(text: str) -> Any:
-    return typer.Option(min=0, max=2**63 - 1, metavar="N", help=text)
+    return typer.Option(metavar="N", help=text)
 
 
 def _module_option(text: str, metavar: str) -> Any:
@@ -27,7 +27,7 @@ def _module_option(text: str, metavar: str) -> Any:
 
 Images = Annotated[
     list[str],
-    typer.Argument(metavar="IMAGES...", help="Image files, folders (recursive), or .npy or .npz arrays."),
+    typer.Argument(metavar="IMAGES", help="Image files, folders (recursive), or .npy or .npz arrays."),
 ]
 ModelName = Annotated[
     str,

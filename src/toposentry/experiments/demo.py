@@ -17,7 +17,7 @@ from toposentry.results import Report
 from toposentry.sentry import Sentry
 
 _BATCH = 24
-_ATTACKED = 6
+_ATTACKED = 8
 _MARKER = "about-this-demo.txt"
 
 

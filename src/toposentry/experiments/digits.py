@@ -40,7 +40,9 @@ def trained_model() -> Model:
                 optimiser.zero_grad()
                 cross_entropy(network(inputs[rows]), labels[rows]).backward()
                 optimiser.step()
-    return wrap(network, size=_PREPROCESS.size, mean=_PREPROCESS.mean, std=_PREPROCESS.std)
+    return wrap(
+        network, size=_PREPROCESS.size, mean=_PREPROCESS.mean, std=_PREPROCESS.std, precision="float32"
+    )
 
 
 def _stage(inputs: int, outputs: int) -> list[nn.Module]:
