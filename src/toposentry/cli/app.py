@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
+import io
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
@@ -22,6 +23,9 @@ class FailOn(StrEnum):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not cost the verdict.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="toposentry")
 
 

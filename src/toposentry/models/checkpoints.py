@@ -48,8 +48,8 @@ def find_checkpoint(source: Source) -> Checkpoint:
             folder = Path(snapshot_download(source.name, revision=source.revision, allow_patterns=patterns))
     except Exception as error:  # The Hub client raises its HTTP library's errors as well as its own.
         raise ToposentryError(
-            f"cannot find the model '{source.name}' in a folder or on the Hugging Face Hub "
-            f"({type(error).__name__}); check the name and the connection"
+            f"cannot find the model '{source.name}' in a folder or on the Hugging Face Hub; "
+            "check the connection and the name, which has the form timm/resnet18.a1_in1k"
         ) from error
     source = Source("hub", source.name, folder.name)
     weights = _FILES[_library(source, folder)][1]
