@@ -4,6 +4,7 @@
 
 DATA is a folder with `cifar10-test.npz` (keys `images` and `classes`), or with `imagenet-val-3k.zip` and
 `imagenet-labels.txt`. Attacked images and measurements are cached in chunks, so a stopped run resumes.
+Delete the cache after changing an attack or what the detector measures.
 """
 
 import argparse
@@ -32,8 +33,9 @@ from toposentry.sentry.measuring import join, measure, take
 ALPHA = 0.05
 KEY = b"detection benchmark"
 CHUNK = 50
-IMAGENET_TUNING = 500  # The detector's settings were chosen on these, and on CIFAR-10's training images.
-POOL, FIT, ORIGINALS = 2_450, 1_400, 250
+# The detector's settings were chosen on this many images at the start of each data set, which are left out.
+TUNING = {"cifar10": 2_700, "imagenet": 500}
+POOL, ORIGINALS = 2_450, 250
 ATTACKS = {"PGD 4/255": ("pgd", 4, 250), "PGD 1/255": ("pgd", 1, 150), "FGSM 4/255": ("fgsm", 4, 250)}
 BATCH_SIZES = (10, 100, 1_000)
 
@@ -41,10 +43,10 @@ BATCH_SIZES = (10, 100, 1_000)
 def load_dataset(data: Path, name: str) -> tuple[np.ndarray, list[str] | Path]:
     if name == "cifar10":
         archive = np.load(data / "cifar10-test.npz")
-        return archive["images"][: POOL + ORIGINALS], archive["classes"].tolist()
+        return archive["images"][TUNING[name] :][: POOL + ORIGINALS], archive["classes"].tolist()
     with zipfile.ZipFile(data / "imagenet-val-3k.zip") as archive:
         names = sorted(name for name in archive.namelist() if not name.endswith("/"))
-        rows = np.random.default_rng(0).permutation(len(names))[IMAGENET_TUNING:][: POOL + ORIGINALS]
+        rows = np.random.default_rng(0).permutation(len(names))[TUNING[name] :][: POOL + ORIGINALS]
         images = [np.asarray(Image.open(archive.open(names[row])).convert("RGB")) for row in rows]
     return np.stack(images), data / "imagenet-labels.txt"
 
@@ -96,9 +98,9 @@ def measure_groups(model, images: np.ndarray, cache: Cache) -> tuple[dict, dict[
 class Refit:
     """A fit on a random part of the pool. The rest of the pool plays the incoming clean images."""
 
-    def __init__(self, pool: dict, seed: int) -> None:
+    def __init__(self, pool: dict, size: int, seed: int) -> None:
         self.random = np.random.default_rng([1, seed])
-        fitted, held_out = np.split(self.random.permutation(POOL), [FIT])
+        fitted, held_out = np.split(self.random.permutation(POOL), [size])
         self.detector = DefaultDetector()
         self.calibration = calibrate(self.detector, take(pool, fitted), seed)
         self.clean = self.scores(take(pool, held_out))
@@ -122,12 +124,11 @@ class Refit:
     def level(self, size: int, repeats: bool, trials: int) -> float:
         """The share of clean batches that are not called clean.
 
-        Batches are drawn with replacement and each draw counts as a new image, which is harsher than new
-        images would be. With `repeats`, a fifth as many draws fill the batch, in uneven numbers of copies.
+        With `repeats`, a fifth as many images fill the batch, in uneven numbers of copies.
         """
         alarms = 0
         for _ in range(trials):
-            draws = self.random.choice(self.clean, size)
+            draws = self.random.choice(self.clean, size, replace=False)
             identities = self.random.integers(size // 5, size=size) if repeats else np.arange(size)
             alarms += self.batch_verdict(draws[identities], identities) != "clean"
         return alarms / trials
@@ -149,8 +150,8 @@ def print_table(header: list[str], rows: list[list]) -> None:
     print()
 
 
-def report(pool: dict, groups: dict[str, dict], refits: int, trials: int) -> None:
-    fits = [Refit(pool, seed) for seed in range(refits)]
+def report(pool: dict, groups: dict[str, dict], size: int, refits: int, trials: int) -> None:
+    fits = [Refit(pool, size, seed) for seed in range(refits)]
     rows = []
     for title, measured in {"Clean": None, **groups}.items():
         scores = [fit.clean if measured is None else fit.scores(measured) for fit in fits]
@@ -165,9 +166,9 @@ def report(pool: dict, groups: dict[str, dict], refits: int, trials: int) -> Non
 
     rows = []
     for repeats in (False, True):
-        for size in BATCH_SIZES:
-            levels = np.array([fit.level(size, repeats, trials) for fit in fits])
-            title = f"{size:,}{', with repeats' if repeats else ''}"
+        for batch_size in (count for count in BATCH_SIZES if count <= POOL - size):
+            levels = np.array([fit.level(batch_size, repeats, trials) for fit in fits])
+            title = f"{batch_size:,}{', with repeats' if repeats else ''}"
             rows.append([title, f"{100 * levels.mean():.2f}", f"{np.sum(levels <= ALPHA)} of {refits}"])
     print_table(["Clean batch", "Mean % not `clean`", "Refits that keep 5%"], rows)
 
@@ -178,6 +179,7 @@ def main() -> None:
     parser.add_argument("--dataset", choices=["cifar10", "imagenet"], required=True)
     parser.add_argument("--model", default="timm/vit_base_patch32_clip_224.openai")
     parser.add_argument("--cache", type=Path, default=Path(".cache/detection"))
+    parser.add_argument("--fit", type=int, default=1_400, help="clean images in each fit")
     parser.add_argument("--refits", type=int, default=100)
     parser.add_argument("--trials", type=int, default=400, help="clean batches of each size, per refit")
     arguments = parser.parse_args()
@@ -185,7 +187,7 @@ def main() -> None:
     model = load_model(arguments.model, labels=labels)
     pool, groups = measure_groups(model, images, Cache(arguments.cache))
     print(f"{arguments.model} on {arguments.dataset}, {model.recipe.precision}\n")
-    report(pool, groups, arguments.refits, arguments.trials)
+    report(pool, groups, arguments.fit, arguments.refits, arguments.trials)
 
 
 if __name__ == "__main__":

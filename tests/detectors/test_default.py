@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
-from scipy.special import softmax
+from scipy.special import logit, softmax
 from scipy.stats import entropy
 from sklearn.covariance import ledoit_wolf
 from torch import tensor
 
 from helpers import gudhi_deaths
 from toposentry import Sentry, attack
-from toposentry.detectors.default import _divergence
+from toposentry.detectors.default import _divergence, _odds_drop
 from toposentry.detectors.novelty import Novelty
 
 
@@ -29,12 +29,18 @@ def test_novelty_with_constant_features_is_the_distance():
     np.testing.assert_allclose(found / found[0], cdist(queries, np.ones((1, 4)))[:, 0] / np.sqrt(6))
 
 
-def test_divergence_is_scipys():
-    logits = 5 * np.random.default_rng(0).normal(size=(6, 4, 10))
-    logits[:, :, 0] = -np.inf
-    chances = softmax(logits, axis=2)
-    expected = entropy(chances[:, 0], chances[:, 1:].mean(axis=1), axis=1)
-    np.testing.assert_allclose(_divergence(tensor(logits)), expected)
+CHANCES = softmax(3 * np.random.default_rng(0).normal(size=(6, 4, 10)), axis=2)
+
+
+def test_divergence_is_scipys_both_ways():
+    own, views = CHANCES[:, 0], CHANCES[:, 1:].mean(axis=1)
+    expected = entropy(own, views, axis=1) + entropy(views, own, axis=1)
+    np.testing.assert_allclose(_divergence(tensor(CHANCES).log()), expected)
+
+
+def test_odds_drop_is_that_of_the_predicted_class():
+    odds = logit([passes[:, passes[0].argmax()] for passes in CHANCES])
+    np.testing.assert_allclose(_odds_drop(tensor(CHANCES).log()), odds[:, 0] - odds[:, 1:].mean(axis=1))
 
 
 def test_clip_names_attacked_cifar_images_but_not_noisy_ones(clip, data):

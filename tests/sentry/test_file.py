@@ -58,7 +58,7 @@ def test_scan_follows_the_precision_of_the_fit(tmp_path):
 
 
 def test_new_defaults_do_not_change_an_old_file(fitted, path, monkeypatch):
-    changed = replace(default.DEFAULTS, views=(View(mirror=True),), prediction_weight=9)
+    changed = replace(default.DEFAULTS, views=(View(mirror=True),), weights=(9, 9, 9))
     monkeypatch.setattr(default.DefaultDetector.__init__, "__defaults__", (changed,))
     assert Sentry.load(path, tiny_network()).scan(INCOMING) == fitted.scan(INCOMING)
 

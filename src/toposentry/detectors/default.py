@@ -1,5 +1,6 @@
 """The default detector: an image against its own harmless views, and against the clean images."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -18,16 +19,16 @@ from toposentry.images.convert import to_levels, to_unit_range
 from toposentry.models import Model
 from toposentry.topology import ReferenceCloud
 
-EVIDENCE = ("view_insertion", "prediction_change", "novelty", "stability")
+EVIDENCE = ("view_insertion", "prediction_change", "confidence_drop", "novelty", "stability")
 _LEAST_SPREAD = 1e-3
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`prediction_weight` is that of `prediction_change` in the score, beside 1 for `view_insertion`."""
+    """`weights` are those of the first three kinds of evidence in the score for `attacked`."""
 
     views: tuple[View, ...]
-    prediction_weight: float
+    weights: tuple[float, float, float]
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.views) <= 32:
@@ -40,15 +41,15 @@ DEFAULTS = Settings(
         View(zoom=(0.75, 0.85)),
         View(jpeg_quality=40),
     ),
-    prediction_weight=0.5,
+    weights=(1.0, 0.5, 0.5),
 )
 
 
 class DefaultDetector:
-    """Four kinds of evidence, each in standard deviations from the clean reference's mean.
+    """Five kinds of evidence, each in standard deviations from the clean reference's mean.
 
-    `view_insertion` and `prediction_change` add up to the score for `attacked`. The larger of `novelty` and
-    `stability` is the score for `altered`.
+    `view_insertion`, `prediction_change` and `confidence_drop` add up to the score for `attacked`. The larger
+    of `novelty` and `stability` is the score for `altered`.
     """
 
     _offsets: Floats
@@ -71,10 +72,13 @@ class DefaultDetector:
             values.unflatten(0, (len(pixels), -1))
             for values in (features.logits, features.embedding, features.hidden)
         )
+        # The floor keeps a class that the model rules out with -inf from giving 0 * inf.
+        logs = logits.cpu().double().log_softmax(dim=2).clamp(min=-1e4)
         measured = {
             "predictions": logits.argmax(dim=2),
             "embeddings": embeddings,
-            "divergence": _divergence(logits.cpu()),
+            "divergence": _divergence(logs),
+            "odds_drop": _odds_drop(logs),
             "hidden": hidden[:, 0].clone(),
         }
         return {name: values.cpu().numpy() for name, values in measured.items()}
@@ -90,10 +94,9 @@ class DefaultDetector:
     def score(self, measured: Arrays) -> Scores:
         evidence = self._evidence(measured, self._novelty(measured["hidden"]))
         standard = (evidence - self._centres[:, None]) / self._spreads[:, None]
-        insertion, change, novelty, stability = standard
         return Scores(
-            attacked=insertion + self.settings.prediction_weight * change,
-            altered=np.maximum(novelty, stability),
+            attacked=np.array(self.settings.weights) @ standard[:3],
+            altered=standard[3:].max(axis=0),
             evidence=dict(zip(EVIDENCE, standard, strict=True)),
         )
 
@@ -103,14 +106,20 @@ class DefaultDetector:
         return centred
 
     def _evidence(self, measured: Arrays, novelty: Floats) -> Floats:
-        """(4, n) in the order of EVIDENCE, each on a scale where clean images spread about evenly."""
+        """(5, n) in the order of EVIDENCE, each on a scale where clean images spread about evenly."""
         insertion = [
             float(ReferenceCloud(cloud[1:]).insert(cloud[:1]).change) for cloud in self.cloud(measured)
         ]
         embeddings = measured["embeddings"]
         drift = np.linalg.norm(embeddings[:, 1:] - embeddings[:, :1], axis=2).mean(axis=1)
         return np.stack(
-            [insertion, np.sqrt(measured["divergence"]), np.arcsinh(novelty), -np.log(drift + 1e-3)]
+            [
+                insertion,
+                np.sqrt(measured["divergence"]),
+                measured["odds_drop"],
+                np.arcsinh(novelty),
+                -np.log(drift + 1e-3),
+            ]
         )
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
@@ -126,10 +135,20 @@ class DefaultDetector:
         return detector
 
 
-def _divergence(logits: Tensor) -> Tensor:
-    """The Kullback-Leibler divergence from each image's prediction to the mean of its views' predictions."""
-    # The floor keeps a class that the model rules out with -inf from giving 0 * inf.
-    logs = logits.double().log_softmax(dim=2).clamp(min=-1e4)
-    own, views = logs[:, 0], logs[:, 1:].logsumexp(dim=1) - np.log(logs.shape[1] - 1)
-    divergence: Tensor = (own.exp() * (own - views)).sum(dim=1).clamp(min=0)
-    return divergence
+def _divergence(logs: Tensor) -> Tensor:
+    """The Kullback-Leibler divergence, both ways added, between each image's prediction and its views' mean.
+
+    `logs` is (n, passes, classes) log-probabilities, the image's own first.
+    """
+    own, views = logs[:, 0], logs[:, 1:].logsumexp(dim=1) - math.log(logs.shape[1] - 1)
+    return ((own.exp() - views.exp()) * (own - views)).sum(dim=1).clamp(min=0)
+
+
+def _odds_drop(logs: Tensor) -> Tensor:
+    """How far the log-odds of each image's predicted class fall in its views, on average.
+
+    Iterative attacks overshoot, so this is large even where the wrong class survives the views.
+    """
+    predicted = logs[:, :1].argmax(dim=2, keepdim=True).expand(-1, logs.shape[1], 1)
+    odds = logs.gather(2, predicted)[:, :, 0] - logs.scatter(2, predicted, -math.inf).logsumexp(dim=2)
+    return odds[:, 0] - odds[:, 1:].mean(dim=1)

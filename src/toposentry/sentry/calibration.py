@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +24,7 @@ _SLACK = 1 + 1e-9
 
 @dataclass(frozen=True)
 class Policy:
-    """How alpha is spent. `risk` is the share of fits for which the batch test may not keep its level."""
+    """How alpha and `risk`, the share of fits whose batch test may not keep its level, are spent."""
 
     attacked_share: float = 0.75
     depths: tuple[float, ...] = DEPTHS
@@ -94,11 +95,12 @@ class Calibration:
     def judge_batch(self, attacked: Floats, altered: Floats, identities: Array) -> Judgement:
         """Images of one identity count once: the test needs independent images, which copies are not."""
         policy, rows = self.policy, np.unique(identities, return_index=True)[1]
-        tests = (
-            tail_test(scores, clean, depths=policy.depths, risk=policy.risk / 2, tolerance=policy.tolerance)
-            for scores, clean in ((attacked[rows], self.attacked), (altered[rows], self.altered))
+        test = partial(tail_test, depths=policy.depths, tolerance=policy.tolerance)
+        attacked_risk = policy.risk * policy.attacked_share
+        return self._judge(
+            test(attacked[rows], self.attacked, risk=attacked_risk).p_value,
+            test(altered[rows], self.altered, risk=policy.risk - attacked_risk).p_value,
         )
-        return self._judge(*(test.p_value for test in tests))
 
     def _judge(self, attacked: float, altered: float) -> Judgement:
         share = self.policy.attacked_share

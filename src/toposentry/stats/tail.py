@@ -10,7 +10,7 @@ from toposentry.errors import ToposentryError
 from toposentry.stats.conformal import Scores, as_scores
 
 DEPTHS = (0.0, 0.004, 0.015, 0.05)
-TOLERANCE = 0.001
+TOLERANCE = 0.0005
 
 
 @dataclass(frozen=True)
