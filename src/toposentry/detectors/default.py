@@ -41,7 +41,7 @@ DEFAULTS = Settings(
         View(zoom=(0.75, 0.85)),
         View(jpeg_quality=40),
     ),
-    weights=(1.0, 0.5, 0.5),
+    weights=(1.0, 0.75, 0.75),
 )
 
 
