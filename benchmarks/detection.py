@@ -157,12 +157,12 @@ def report(pool: dict, groups: dict[str, dict], size: int, refits: int, trials: 
         scores = [fit.clean if measured is None else fit.scores(measured) for fit in fits]
         verdicts = [fit.verdicts(values) for fit, values in zip(fits, scores, strict=True)]
         powers = [fit.power(values, trials // 4) for fit, values in zip(fits, scores, strict=True)]
-        first, rates = verdicts[0], [np.mean(verdict == "attacked") for verdict in verdicts]
-        batch = "" if measured is None else spread(powers)
-        rows.append(
-            [title, len(first), share(first == "attacked"), share(first != "clean"), spread(rates), batch]
-        )
-    print_table(["Images", "n", "`attacked`", "Not `clean`", "`attacked`, refits", "5 in 100, refits"], rows)
+        hits = [[verdict == "attacked" for verdict in verdicts], [verdict != "clean" for verdict in verdicts]]
+        first = [share(kind[0]) for kind in hits]
+        across = [spread([np.mean(fit_hits) for fit_hits in kind]) for kind in hits]
+        rows.append([title, len(verdicts[0]), *first, *across, "" if measured is None else spread(powers)])
+    kinds = ["`attacked`", "Not `clean`"]
+    print_table(["Images", "n", *kinds, *(f"{kind}, refits" for kind in (*kinds, "5 in 100"))], rows)
 
     rows = []
     for repeats in (False, True):
