@@ -46,11 +46,16 @@ class GradientAttack:
         return [image.round().to("cpu", torch.uint8) for image in images]
 
 
+def logits_of(model: Model, images: Sequence[Tensor]) -> Tensor:
+    """One pass over (C, H, W) images that may differ in size."""
+    return model(torch.stack([model.preprocess.resize(image) for image in images])).logits
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _gradients(model: Model, images: list[Tensor], own_classes: Tensor) -> list[Tensor]:
     images = [(image / 255).requires_grad_() for image in images]
-    logits = model(torch.stack([model.preprocess.resize(image) for image in images])).logits
+    logits = logits_of(model, images)
     if not logits.requires_grad:
         raise ToposentryError("the model passes no gradient; remove no_grad or detach from its forward")
     # The log-odds of a wrong class rise with the cross-entropy, but do not saturate on confident images.

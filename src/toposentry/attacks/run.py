@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Array
-from toposentry.attacks.gradient import ATTACKS, GradientAttack
+from toposentry.attacks.gradient import ATTACKS, GradientAttack, logits_of
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
@@ -134,5 +134,4 @@ def _attack_batch(
 
 @torch.no_grad()
 def _predict(model: Model, images: Sequence[Tensor]) -> list[str]:
-    logits = model(torch.stack([model.preprocess.resize(image) for image in images])).logits
-    return [model.labels[index] for index in logits.argmax(dim=1).tolist()]
+    return [model.labels[index] for index in logits_of(model, images).argmax(dim=1).tolist()]

@@ -56,7 +56,11 @@ class Novelty:
     def _cloud(self) -> ReferenceCloud:
         return ReferenceCloud(self._whiten(self.reference))
 
+    @cached_property
+    def _whitening(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.tensor(self.axes).double(), torch.tensor(self.gains).double()
+
     def _whiten(self, features: Floats) -> torch.Tensor:
         # In torch, because NumPy's BLAS threads would keep spinning through the model pass that follows.
-        points, axes, gains = (torch.tensor(array).double() for array in (features, self.axes, self.gains))
+        points, (axes, gains) = torch.tensor(features).double(), self._whitening
         return points * gains[-1] + (points @ axes.T * (gains[:-1] - gains[-1])) @ axes

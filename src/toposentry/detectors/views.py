@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from toposentry.errors import ToposentryError
-from toposentry.images.convert import encode, from_pil
+from toposentry.images.convert import encode, from_pil, rescale
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,7 @@ def _zoom(pixels: Tensor, factor: float, down: float, across: float) -> Tensor:
     top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
     window = slice(None), slice(top, top + rows), slice(left, left + columns)
     if factor > 1:
-        return _scale(pixels[window], height, width)
+        return rescale(pixels[window], height, width)
     canvas = torch.zeros_like(pixels)
-    canvas[window] = _scale(pixels, rows, columns)
+    canvas[window] = rescale(pixels, rows, columns)
     return canvas
-
-
-def _scale(pixels: Tensor, height: int, width: int) -> Tensor:
-    return interpolate(pixels[None], (height, width), mode="bilinear", antialias=True)[0]

@@ -13,7 +13,6 @@ from toposentry.experiments.scene import Scene
 from toposentry.files import write_atomically
 from toposentry.report.html import render_html
 from toposentry.report.terminal import Terminal
-from toposentry.results import Report
 from toposentry.sentry import Sentry
 
 _BATCH = 24
@@ -21,8 +20,8 @@ _ATTACKED = 8
 _MARKER = "about-this-demo.txt"
 
 
-def run_demo(folder: Path, *, offline: bool, terminal: Terminal) -> Report:
-    """Fit, attack, and scan a clean and a mixed batch. Returns the mixed batch's report."""
+def run_demo(folder: Path, *, offline: bool, terminal: Terminal) -> None:
+    """Fit, attack, and scan a clean and a mixed batch."""
     if not (folder / _MARKER).is_file():
         check_unused(folder)
     scene = _scene(offline, terminal)
@@ -62,7 +61,6 @@ def run_demo(folder: Path, *, offline: bool, terminal: Terminal) -> Report:
     )
     terminal.say(f"Open the report: {(folder / 'report.html').resolve().as_uri()}")
     terminal.say(f"Scan again yourself: toposentry scan {paths}{scene.scan_options}")
-    return report
 
 
 def _scene(offline: bool, terminal: Terminal) -> Scene:

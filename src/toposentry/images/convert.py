@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
@@ -14,6 +15,11 @@ def to_unit_range(pixels: Tensor) -> Tensor:
 
 def to_levels(pixels: Tensor) -> Tensor:
     return (pixels * 255).round().to(torch.uint8) if pixels.is_floating_point() else pixels
+
+
+def rescale(pixels: Tensor, height: int, width: int) -> Tensor:
+    """One (C, H, W) image at another size, for views and thumbnails. Models have their own resize."""
+    return interpolate(pixels[None], (height, width), mode="bilinear", antialias=True)[0]
 
 
 def to_pil(pixels: Tensor) -> Image.Image:

@@ -32,13 +32,18 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def watching(network: nn.Module, names: list[str], record: Callable[[str, Any], None]) -> Iterator[None]:
-    """Call `record(name, value)` whenever this thread runs a named layer."""
+def watching(
+    network: nn.Module, names: list[str], images: int, record: Callable[[str, Tensor], None]
+) -> Iterator[None]:
+    """Call `record(name, tensor)` whenever a named layer, run by this thread, gives a row an image."""
     thread = threading.get_ident()
 
     def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
-        if threading.get_ident() == thread:
-            record(name, inputs if name.endswith(_INPUT) else output)
+        if threading.get_ident() != thread:
+            return
+        tensor = first_tensor(inputs if name.endswith(_INPUT) else output)
+        if tensor is not None and tensor.ndim > 1 and len(tensor) == images:
+            record(name, tensor)
 
     with ExitStack() as hooks:
         for name in names:
@@ -81,12 +86,10 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
     modules = {name: module for name, module in network.named_modules() if name}
     ran: dict[str, None] = {}
 
-    def record(name: str, value: Any) -> None:
-        tensor = first_tensor(value)
-        if tensor is not None and tensor.ndim > 1 and len(tensor) == len(probe):
-            ran[name] = None
+    def record(name: str, _: Tensor) -> None:
+        ran[name] = None
 
-    with torch.no_grad(), evaluating(network), watching(network, list(modules), record):
+    with torch.no_grad(), evaluating(network), watching(network, list(modules), len(probe), record):
         network(probe)
     weighted = [name for name in ran if isinstance(modules[name], nn.Linear | nn.Conv2d)]
     if not weighted:

@@ -105,8 +105,9 @@ def restore_model(
                 f"the model's folder {source.name} is gone; give its new place with --model"
             )
         else:
-            pinned = recipe.source if source.name == recipe.source.name else source
-            given = _network(find_checkpoint(pinned if pinned.kind == source.kind else source), target)
+            # The fitted model, named again, keeps its pinned revision.
+            is_fitted = (source.kind, source.name) == (recipe.source.kind, recipe.source.name)
+            given = _network(find_checkpoint(recipe.source if is_fitted else source), target)
     if isinstance(given, Model):
         return given
     if not isinstance(given, nn.Module):

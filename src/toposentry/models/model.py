@@ -78,16 +78,14 @@ class Model:
         inputs = self.preprocess.normalise(pixels).to(weight.dtype).contiguous()
         pooled: dict[str, Tensor] = {}
 
-        def record(name: str, value: Any) -> None:
-            tensor = first_tensor(value)
-            if tensor is not None and tensor.ndim > 1 and len(tensor) == len(inputs):
-                pooled[name] = pool(tensor)
+        def record(name: str, tensor: Tensor) -> None:
+            pooled[name] = pool(tensor)
 
         names, is_half = [layers.embedding, layers.hidden], self.recipe.precision == "bfloat16"
         with (
             self._lock,
             evaluating(self.network),
-            watching(self.network, names, record),
+            watching(self.network, names, len(inputs), record),
             torch.autocast(weight.device.type, torch.bfloat16, enabled=is_half),
         ):
             output = self.network(inputs)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from toposentry.arrays import Array
 from toposentry.images import ImageStream
-from toposentry.images.convert import to_levels
+from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
 from toposentry.results import Exhibit, ImageResult, Report, suspicion
 from toposentry.sentry.file import Fitted
@@ -84,5 +83,5 @@ def _thumbnail(pixels: Tensor) -> Array:
     pixels = to_levels(pixels)
     if (scale := _THUMBNAIL_SIDE / max(pixels.shape[1:])) < 1:
         size = [max(1, round(side * scale)) for side in pixels.shape[1:]]
-        pixels = interpolate(pixels[None], size, mode="bilinear", antialias=True)[0]
+        pixels = rescale(pixels, *size)
     return pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()
