@@ -18,6 +18,16 @@ def gudhi_deaths(points):
     return np.sort(deaths[np.isfinite(deaths)])
 
 
+def gudhi_diagrams(points, max_dim):
+    """The finite bars of positive length in each degree, from the whole complex and not from Ripser."""
+    tree = gudhi.RipsComplex(points=np.asarray(points, dtype=float)).create_simplex_tree(max_dim + 1)
+    tree.compute_persistence(homology_coeff_field=2, min_persistence=1e-9)
+    diagrams = (
+        tree.persistence_intervals_in_dimension(degree).reshape(-1, 2) for degree in range(max_dim + 1)
+    )
+    return [bars[np.isfinite(bars[:, 1])] for bars in diagrams]
+
+
 def clouds(columns, most=25):
     """Clouds of one point or more. Those on the small grid are full of duplicates and ties."""
     shape = st.tuples(st.integers(1, most), st.just(columns))

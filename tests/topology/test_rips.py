@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import clouds, gudhi_deaths
+from helpers import clouds, gudhi_deaths, gudhi_diagrams
 from toposentry import ToposentryError
 from toposentry.topology import rips_diagrams
 
@@ -15,6 +15,48 @@ def test_diagram_equals_gudhis(points):
     assert bars.shape == (len(points) - 1, 2)
     assert not bars[:, 0].any()
     np.testing.assert_allclose(bars[:, 1], gudhi_deaths(points), rtol=1e-7)
+
+
+def assert_same_bars(found, expected):
+    found, expected = (
+        sorted(np.round(bars, 6).tolist())
+        for bars in (found[found[:, 1] - found[:, 0] > 1e-9].numpy(), expected)
+    )
+    np.testing.assert_allclose(found, expected, atol=2e-6)
+
+
+@given(st.integers(1, 4).flatmap(clouds), st.integers(1, 3))
+def test_higher_degrees_equal_gudhis(points, max_dim):
+    for pair in zip(rips_diagrams(points, max_dim=max_dim), gudhi_diagrams(points, max_dim), strict=True):
+        assert_same_bars(*pair)
+
+
+@pytest.mark.parametrize("dimension", [2, 3])
+def test_a_sphere_has_one_long_bar_that_outlives_every_birth(dimension):
+    points = np.random.default_rng(0).normal(size=(50, dimension))
+    points /= np.linalg.norm(points, axis=1, keepdims=True)
+    bars = rips_diagrams(points, max_dim=dimension - 1)[-1]
+    assert bars[-1, 1] > 1.6
+    assert_same_bars(bars, gudhi_diagrams(points, dimension - 1)[-1])
+
+
+def test_the_tree_spans_several_blocks_of_distances():
+    points = np.random.default_rng(0).normal(size=(450, 20))
+    np.testing.assert_allclose(rips_diagrams(points)[0][:, 1], gudhi_deaths(points), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("count", "max_dim", "message"),
+    [
+        (5_794, 1, "limit of 5,793 for degree 1"),
+        (467, 2, "limit of 466"),
+        (5, -1, "max_dim"),
+        (5, 0.5, "max_dim"),
+    ],
+)
+def test_a_cloud_too_large_for_its_degree_is_refused(count, max_dim, message):
+    with pytest.raises(ToposentryError, match=message):
+        rips_diagrams(np.zeros((count, 2)), max_dim=max_dim)
 
 
 def test_float32_keeps_near_duplicates_in_distant_clusters():

@@ -10,6 +10,7 @@ from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
 
 Points = ArrayLike | Tensor
+_ROWS_AT_ONCE = 192
 
 
 def as_cloud(points: Points, name: str = "points") -> Tensor:
@@ -22,6 +23,17 @@ def as_cloud(points: Points, name: str = "points") -> Tensor:
     if not np.isfinite(to_numpy(cloud)).all():
         raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
     return cloud
+
+
+def as_queries(queries: Points, cloud: Tensor) -> Tensor:
+    """`queries` as points in the space of `cloud`, with its dtype and device."""
+    rows = as_cloud(queries, "queries").detach().to(cloud)
+    if rows.shape[1] != cloud.shape[1]:
+        raise ToposentryError(
+            f"queries have {rows.shape[1]} columns and the cloud has {cloud.shape[1]}; "
+            "give points of the same space, one a row"
+        )
+    return rows
 
 
 def to_numpy(tensor: Tensor) -> Floats:
@@ -45,10 +57,22 @@ class Distances:
     def squared(self, queries: Tensor) -> Floats:
         """The (m, n) matrix for (m, d) `queries` of the cloud's dtype and device."""
         centred = queries.detach() - self._centre
+        return self._block(to_numpy(queries), centred, _squared_norms(centred), len(self.points))
+
+    def pairwise(self) -> Floats:
+        """The cloud's own (n, n) matrix, exactly symmetric. Only its lower half is computed."""
+        count = len(self.points)
+        matrix = np.empty((count, count), self.points.dtype)
+        for start in range(0, count, _ROWS_AT_ONCE):
+            rows = slice(start, min(start + _ROWS_AT_ONCE, count))
+            _mirror(self._block(self.points[rows], self._centred[rows], self._norms[rows], rows.stop), matrix)
+        return matrix
+
+    def _block(self, queries: Floats, centred: Tensor, norms: Floats, columns: int) -> Floats:
         with torch.autocast(centred.device.type, enabled=False):
-            matrix = to_numpy(centred @ self._centred.T)
+            matrix = to_numpy(centred @ self._centred[:columns].T)
         closeness = np.sqrt(np.finfo(matrix.dtype).eps)
-        _finish(matrix, _squared_norms(centred), self._norms, to_numpy(queries), self.points, closeness)
+        _finish(matrix, norms, self._norms, queries, self.points[:columns], closeness)
         return matrix
 
 
@@ -86,3 +110,18 @@ def _finish(
                 row[point] = squared_distance(queries[query], points[point])
                 close -= 1
             point += 1
+
+
+@numba.njit(cache=True, nogil=True)
+def _mirror(block: Floats, matrix: Floats) -> None:
+    """Write the last rows of a lower triangle into `matrix`, and into the columns that mirror them."""
+    rows, stop = block.shape
+    start = stop - rows
+    for row in range(rows):
+        source, target = block[row], matrix[start + row]
+        for column in range(start + row + 1):
+            target[column] = source[column]
+    for column in range(stop):
+        target = matrix[column, start:]
+        for row in range(max(0, column - start), rows):
+            target[row] = block[row, column]

@@ -1,6 +1,6 @@
 """Exact insertion: how one more point changes a cloud's degree-0 total persistence."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numba
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers, Mask
-from toposentry.errors import ToposentryError
-from toposentry.topology.distances import Distances, Points, as_cloud, squared_distance, to_numpy
-from toposentry.topology.spanning_tree import spanning_tree
+from toposentry.topology.cycles import check_size
+from toposentry.topology.distances import Distances, Points, as_cloud, as_queries, squared_distance, to_numpy
+from toposentry.topology.losses import check_order
+from toposentry.topology.spanning_tree import prim
 
 _DISTANCES_AT_ONCE = 1 << 22
 
@@ -29,11 +30,11 @@ class ReferenceCloud:
 
     def __init__(self, points: Points) -> None:
         cloud = as_cloud(points).detach()
-        tree = spanning_tree(cloud)
+        check_size(len(cloud), 0)
+        tree = prim(Distances(cloud).pairwise())
         # Numbering the points as they joined the tree puts every parent before its children.
-        joined = np.concatenate([[0], tree.children])
-        self._parents = np.argsort(joined)[np.concatenate([[0], tree.parents])]
-        self._cloud = cloud[joined]
+        self._parents = np.argsort(tree.joined)[tree.parent_of[tree.joined]]
+        self._cloud = cloud[tree.joined]
         self._distances = Distances(self._cloud)
         self._squared_lengths = _squared_lengths(self._distances.points, self._parents)
 
@@ -45,27 +46,31 @@ class ReferenceCloud:
         The new tree uses only old edges and edges at y (Chin and Houck, 1978), so a query costs O(n) after
         its distances. Results have the cloud's dtype and device.
         """
-        points = self._distances.points
-        rows = as_cloud(queries, "queries").detach().to(self._cloud)
-        if rows.shape[1] != points.shape[1]:
-            raise ToposentryError(
-                f"queries have {rows.shape[1]} columns and the cloud has {points.shape[1]}; "
-                "give points of the same space, one a row"
-            )
-        if not 0 < order < math.inf:
-            raise ToposentryError(f"order is {order}; give a positive number")
+        check_order(order)
+        rows = as_queries(queries, self._cloud)
         change, gradient = np.zeros(len(rows)), np.zeros(rows.shape)
-        step = max(1, _DISTANCES_AT_ONCE // len(points))
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
-            added, dropped = _exchange_edges(
-                self._distances.squared(rows[part]), self._parents, self._squared_lengths
-            )
+        for part, added, dropped in self._exchanges(rows):
             _add_up(
-                to_numpy(rows[part]), points, self._squared_lengths, added, dropped, float(order),
-                change[part], gradient[part],
+                to_numpy(rows[part]), self._distances.points, self._squared_lengths, added, dropped,
+                float(order), change[part], gradient[part],
             )  # fmt: skip
         return Insertion(torch.from_numpy(change).to(rows), torch.from_numpy(gradient).to(rows))
+
+    def new_edges(self, queries: Points) -> tuple[Tensor, Tensor]:
+        """Every edge by which a query y, inserted alone, joins a point z: y's row (e,), and y - z (e, d)."""
+        rows = as_queries(queries, self._cloud)
+        found = [np.argwhere(added) + np.array([part.start, 0]) for part, added, _ in self._exchanges(rows)]
+        owners, points = (
+            torch.from_numpy(np.concatenate([np.empty((0, 2), np.int64), *found])).to(rows.device).T
+        )
+        return owners, rows[owners] - self._cloud[points]
+
+    def _exchanges(self, rows: Tensor) -> Iterator[tuple[slice, Mask, Mask]]:
+        step = max(1, _DISTANCES_AT_ONCE // len(self._cloud))
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            squared = self._distances.squared(rows[part])
+            yield part, *_exchange_edges(squared, self._parents, self._squared_lengths)
 
 
 @numba.njit(cache=True, nogil=True)

@@ -1,25 +1,65 @@
 """Vietoris-Rips persistence diagrams."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import embedding_bag
 
-from toposentry.errors import ToposentryError
-from toposentry.topology.distances import Points, as_cloud
-from toposentry.topology.spanning_tree import spanning_tree
+from toposentry.arrays import Integers
+from toposentry.topology.cycles import check_size, critical_edges
+from toposentry.topology.distances import Distances, Points, as_cloud
+from toposentry.topology.spanning_tree import prim
 
 
 def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
-    """The finite bars of the Rips filtration by edge length: one (bars, 2) tensor per degree.
+    """The finite bars of the Rips filtration by edge length: one (bars, 2) tensor per degree, by death.
 
-    `points` is (n, d). Degree 0 has n - 1 bars, sorted by death: each is born at 0 and dies at the length of
-    an edge of the minimum spanning tree. Those lengths are computed from `points`, so gradients reach it. A
-    repeated point gives a bar of length zero, whose gradient is zero.
+    `points` is (n, d). Degree 0 has n - 1 bars: each is born at 0 and dies at the length of an edge of the
+    minimum spanning tree. Above degree 0, coefficients are modulo 2 and bars of length zero are left out.
+
+    Each end of a bar is the length of one edge, computed from `points`, so gradients reach it. An edge
+    between repeated points has gradient zero.
     """
-    if max_dim != 0:
-        raise ToposentryError(f"max_dim is {max_dim}, but only degree 0 is available; pass max_dim=0")
     cloud = as_cloud(points)
-    tree = spanning_tree(cloud)
-    children, parents = (torch.from_numpy(ends).to(cloud.device) for ends in (tree.children, tree.parents))
-    edges = cloud.index_select(0, children) - cloud.index_select(0, parents)
-    deaths = torch.linalg.vector_norm(edges, dim=1).sort().values
-    return [torch.stack([torch.zeros_like(deaths), deaths], dim=1)]
+    check_size(len(cloud), max_dim)
+    squared = Distances(cloud).pairwise()
+    tree = prim(squared)
+    children = tree.joined[1:]
+    deaths = _lengths(cloud, np.stack([children, tree.parent_of[children]], axis=1)).sort().values
+    diagrams = [torch.stack([torch.zeros_like(deaths), deaths], dim=1)]
+    for edges in critical_edges(squared, max_dim):
+        bars = _lengths(cloud, edges.reshape(-1, 2)).view(-1, 2)
+        bars = bars[bars[:, 1] > bars[:, 0]]
+        diagrams.append(bars[bars[:, 1].argsort()])
+    return diagrams
+
+
+def _lengths(cloud: Tensor, edges: Integers) -> Tensor:
+    lengths: Tensor = _EdgeLengths.apply(cloud, *torch.from_numpy(edges).to(cloud.device).T.contiguous())
+    return lengths
+
+
+class _EdgeLengths(torch.autograd.Function):
+    """Autograd's own backward pass takes several times the memory traffic, and as long as the tree does."""
+
+    @staticmethod
+    def forward(context: Any, cloud: Tensor, heads: Tensor, tails: Tensor) -> Tensor:
+        vectors = cloud.index_select(0, heads).sub_(cloud.index_select(0, tails))
+        lengths: Tensor = torch.linalg.vector_norm(vectors, dim=1)
+        context.save_for_backward(vectors, lengths, heads, tails)
+        context.count = len(cloud)
+        return lengths
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        vectors, lengths, heads, tails = context.saved_tensors
+        slopes = torch.where(lengths > 0, upstream / lengths, 0)
+        # Each point's gradient is a weighted sum of the edges at it.
+        points, order = torch.cat([heads, tails]).sort()
+        starts = torch.searchsorted(points, torch.arange(context.count, device=points.device))
+        edges, weights = order % max(1, len(heads)), torch.cat([slopes, -slopes])[order]
+        return embedding_bag(edges, vectors, starts, mode="sum", per_sample_weights=weights), None, None
