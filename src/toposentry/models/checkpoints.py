@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, on the Hugging Face Hub or in a folder."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,12 +15,16 @@ from torch.overrides import TorchFunctionMode
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models.recipe import Source
 
-Library = Literal["open_clip", "timm"]
-# A repository may serve both libraries, and only open_clip's files hold the text tower.
-_FILES: dict[Library, tuple[str, str]] = {
-    "open_clip": ("open_clip_config.json", "open_clip_model.safetensors"),
-    "timm": ("config.json", "model.safetensors"),
+Library = Literal["open_clip", "timm", "transformers"]
+# Each library's configuration, a key that only it has there, and its weights. A repository may serve
+# several, and beside timm's files only open_clip's hold the text tower.
+_FILES: dict[Library, tuple[str, str, str]] = {
+    "open_clip": ("open_clip_config.json", "model_cfg", "open_clip_model.safetensors"),
+    "timm": ("config.json", "architecture", "model.safetensors"),
+    "transformers": ("config.json", "model_type", "model.safetensors"),
 }
+# An `attn_implementation` of the form owner/name is code that transformers would fetch and run.
+_OWN_CODE = re.compile(r'trust_remote_code|implementation\w*": (\{[^}]*|"[^"]*)/')
 
 
 @dataclass(frozen=True)
@@ -27,21 +32,39 @@ class Checkpoint:
     source: Source
     folder: Path
     library: Library
+    config: dict[str, Any]
+
+    @property
+    def is_zero_shot(self) -> bool:
+        if self.library != "transformers":
+            return self.library == "open_clip"
+        has_classes = "ForImageClassification" in str(self.config.get("architectures"))
+        return self.config["model_type"] in ("clip", "siglip", "blip") and not has_classes
+
+    @property
+    def weights(self) -> list[str]:
+        """The names of the weights' files, of which a large model has several."""
+        name = _FILES[self.library][2]
+        index = _read_json(self.folder / f"{name}.index.json")
+        if self.library != "transformers" or "weight_map" not in index or (self.folder / name).is_file():
+            return [name]
+        shards = sorted(set(map(str, index["weight_map"].values())))
+        return shards if all(shard.endswith(".safetensors") for shard in shards) else [name]
 
 
 def find_checkpoint(source: Source) -> Checkpoint:
     """The local files of `source`, downloaded if need be. A Hub source comes back pinned to its commit."""
     if source.kind == "folder":
-        return _inspect(source, Path(source.name))
+        return _with_weights(_inspect(source, Path(source.name)))
     from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    for _, weights in _FILES.values() if source.revision else ():
+    for name, _, _ in _FILES.values() if source.revision else ():
         # A pinned model that is already here needs no network.
         with suppress(ValueError):
-            cached = try_to_load_from_cache(source.name, weights, revision=source.revision)
+            cached = try_to_load_from_cache(source.name, name, revision=source.revision)
             if isinstance(cached, str):
-                return _inspect(source, Path(cached).parent)
+                return _with_weights(_inspect(source, Path(cached).parent))
     try:
         patterns = ["*.json", "*.txt", "*.model"]
         with disable_progress_bars():
@@ -51,43 +74,49 @@ def find_checkpoint(source: Source) -> Checkpoint:
             f"cannot find the model '{source.name}' in a folder or on the Hugging Face Hub; "
             "check the connection and the name, which has the form timm/resnet18.a1_in1k"
         ) from error
-    source = Source("hub", source.name, folder.name)
-    weights = _FILES[_library(source, folder)][1]
-    try:
-        hf_hub_download(source.name, weights, revision=source.revision)
-    except Exception as error:
-        raise ToposentryError(
-            f"cannot download {weights} of '{source.name}' ({type(error).__name__}); "
-            "check the connection, and that the model has safetensors weights"
-        ) from error
-    return _inspect(source, folder)
-
-
-def _library(source: Source, folder: Path) -> Library:
-    for library, (name, _) in _FILES.items():
+    checkpoint = _inspect(Source("hub", source.name, folder.name), folder)
+    for weights in checkpoint.weights:
         try:
-            text = (folder / name).read_text(encoding="utf-8")
-            config = json.loads(text)
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError) as error:
-            raise ToposentryError(f"cannot read {folder / name} ({first_line(error)}); restore it") from error
-        if "trust_remote_code" in json.dumps(config):
-            raise ToposentryError(f"'{source.name}' asks to run its own code; load it yourself and wrap it")
-        if isinstance(config, dict) and ("model_cfg" in config or "architecture" in config):
-            return library
-    raise ToposentryError(
-        f"'{source.name}' is not an open_clip or timm checkpoint; check the name, or for another kind of "
-        "model give package.module:function"
-    )
+            hf_hub_download(source.name, weights, revision=folder.name)
+        except Exception as error:
+            raise ToposentryError(
+                f"cannot download {weights} of '{source.name}' ({type(error).__name__}); "
+                "check the connection, and that the model has safetensors weights"
+            ) from error
+    return _with_weights(checkpoint)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ToposentryError(f"cannot read {path} ({first_line(error)}); restore it") from error
+    return content if isinstance(content, dict) else {}
 
 
 def _inspect(source: Source, folder: Path) -> Checkpoint:
-    library = _library(source, folder)
-    weights = _FILES[library][1]
-    if not (folder / weights).is_file():
-        raise ToposentryError(f"'{source.name}' has no {weights}; save its weights as safetensors")
-    return Checkpoint(source, folder, library)
+    for library, (name, key, _) in _FILES.items():
+        config = _read_json(folder / name)
+        if _OWN_CODE.search(json.dumps(config)):
+            raise ToposentryError(f"'{source.name}' asks to run its own code; load it yourself and wrap it")
+        if key in config:
+            return Checkpoint(source, folder, library, config)
+    raise ToposentryError(
+        f"'{source.name}' is not an open_clip, timm or transformers checkpoint; check the name, or for "
+        "another kind of model give package.module:function"
+    )
+
+
+def _with_weights(checkpoint: Checkpoint) -> Checkpoint:
+    for weights in checkpoint.weights:
+        if not (checkpoint.folder / weights).is_file():
+            raise ToposentryError(
+                f"'{checkpoint.source.name}' has no {weights}; save its weights as safetensors"
+            )
+    return checkpoint
 
 
 def for_inference(network: nn.Module) -> nn.Module:

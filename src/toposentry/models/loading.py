@@ -6,7 +6,8 @@ import re
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,10 @@ from toposentry.models.model import Model, probe_images
 from toposentry.models.recipe import ModelRecipe, Source
 from toposentry.models.wrapping import classifier, wrap
 
+if TYPE_CHECKING:
+    from toposentry.models.open_clip_models import OpenClip
+    from toposentry.models.transformers_models import TransformersTowers
+
 DEFAULT_TEMPLATE = "a photo of a {}"
 _FUNCTION = re.compile(r"[\w.]+:\w+")
 
@@ -29,6 +34,7 @@ def load_model(
     name: PathLike,
     *,
     labels: Labels | None = None,
+    default_labels: Labels | None = None,
     template: str | None = None,
     revision: str | None = None,
     device: str | torch.device = "auto",
@@ -37,9 +43,10 @@ def load_model(
     hidden: str | None = None,
     **preprocessing: Any,
 ) -> Model:
-    """Load an open_clip or timm checkpoint by Hugging Face id or folder, or call `package.module:function`.
+    """Load a checkpoint by Hugging Face id or folder, or call `package.module:function`.
 
     A zero-shot model needs `labels`, a list or a file with one a line; each replaces the `{}` in `template`.
+    `default_labels` serve a zero-shot model that was given no `labels`, and other models ignore them.
     The function returns a wrapped model, or a plain module that then needs `wrap`'s size, mean and std.
     """
     source, target = _parse(name, revision), choose_device(device)
@@ -65,14 +72,13 @@ def load_model(
 
     _refuse("a checkpoint, which brings its own preprocessing", **preprocessing)
     checkpoint = find_checkpoint(source)
-    if checkpoint.library == "open_clip":
+    if checkpoint.is_zero_shot:
         _refuse("a zero-shot model", embedding=embedding)
+        names = read_labels(default_labels) if names is None and default_labels else names
         return _zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
     _refuse("a classifier", template=template)
-    from toposentry.models.timm_models import describe
-
     network = _network(checkpoint, target)
-    preprocess, own_names = describe(network)
+    preprocess, own_names = _classifiers(checkpoint).describe(checkpoint, network)
     return classifier(
         network, checkpoint.source, preprocess, names or own_names, embedding, hidden, precision
     )
@@ -151,13 +157,25 @@ def _call(name: str) -> Model | nn.Module:
 
 
 def _network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:
+    if checkpoint.is_zero_shot:
+        return _towers(checkpoint).network.to(device)
+    network: nn.Module = _classifiers(checkpoint).load_network(checkpoint)
+    return network.to(device)
+
+
+def _classifiers(checkpoint: Checkpoint) -> ModuleType:
+    """The module for the checkpoint's library. Each takes seconds to import, so only that one is."""
+    return importlib.import_module(f"toposentry.models.{checkpoint.library}_models")
+
+
+def _towers(checkpoint: Checkpoint) -> "OpenClip | TransformersTowers":
     if checkpoint.library == "open_clip":
         from toposentry.models.open_clip_models import OpenClip
 
-        return OpenClip(checkpoint).network.to(device)
-    from toposentry.models.timm_models import load_network
+        return OpenClip(checkpoint)
+    from toposentry.models.transformers_models import TransformersTowers
 
-    return load_network(checkpoint).to(device)
+    return TransformersTowers(checkpoint)
 
 
 def _zero_shot(
@@ -175,13 +193,12 @@ def _zero_shot(
         )
     if "{}" not in template:
         raise ToposentryError(f"the template '{template}' has no {{}}; put one where the class name goes")
-    from toposentry.models.open_clip_models import OpenClip
-
-    clip = OpenClip(checkpoint)
+    clip = _towers(checkpoint)
     preprocess, network = clip.preprocess(), clip.network.to(device)
     layers = find_layers(network, probe_images(preprocess).to(device), "", hidden)
+    chosen = choose_precision(precision, device)
     recipe = ModelRecipe(
-        checkpoint.source, preprocess, layers, labels, template, choose_precision(precision, device)
+        checkpoint.source, preprocess, layers, labels, template, chosen, logit_bias=clip.logit_bias
     )
     vectors = clip.class_vectors([template.replace("{}", label) for label in labels], device)
     return Model(network, recipe, vectors)

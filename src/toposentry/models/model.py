@@ -96,7 +96,7 @@ class Model:
             if self.class_vectors is None:
                 logits = as_logits(output, probabilities=self.recipe.probabilities)
             else:
-                logits = embedding @ self.class_vectors.to(weight.device).T
+                logits = embedding @ self.class_vectors.to(weight.device).T + self.recipe.logit_bias
         return Features(logits, embedding, pooled[layers.hidden])
 
     def weights_digest(self) -> str:

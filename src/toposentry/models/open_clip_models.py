@@ -21,6 +21,7 @@ class OpenClip:
             self._clip = open_clip.create_model(self._name, require_pretrained=True)
         for_inference(self._clip)
         self.network: nn.Module = self._clip.visual
+        self.logit_bias = 0.0 if self._clip.logit_bias is None else float(self._clip.logit_bias)
         _speed_up(self._clip.visual)
 
     def preprocess(self) -> Preprocess:

@@ -23,7 +23,8 @@ class Preprocess:
     """`size` is (height, width). `mean` and `std` have one entry a channel, for pixels in [0, 1].
 
     An image is scaled to `size / crop_fraction`, keeping its shape (`crop`) or not (`squash`), and its centre
-    is cut out. An image that already has the model's size is taken as it is.
+    is cut out. An image that already has the model's size is taken as it is. A cut that cannot be
+    centred exactly is placed as torchvision does, or with `floors_offset` as transformers does.
     """
 
     size: tuple[int, int]
@@ -32,6 +33,7 @@ class Preprocess:
     interpolation: Interpolation = "bilinear"
     resize_mode: ResizeMode = "crop"
     crop_fraction: float = 1.0
+    floors_offset: bool = False
 
     def __post_init__(self) -> None:
         if len(self.size) != 2 or not all(4 <= side <= _MAX_SIDE for side in self.size):
@@ -86,7 +88,8 @@ class Preprocess:
             scaled = torch.stack(
                 [from_pil(to_pil(image).resize((columns, rows), method)) for image in pixels]
             )
-        top, left = round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
+        whole = math.floor if self.floors_offset else round
+        top, left = whole((rows - self.size[0]) / 2), whole((columns - self.size[1]) / 2)
         cut = scaled[:, :, top : top + self.size[0], left : left + self.size[1]]
         if not cut.is_floating_point():
             return cut

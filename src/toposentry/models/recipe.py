@@ -29,7 +29,8 @@ class Layers:
 class ModelRecipe:
     """All that decides a model's features, but its weights.
 
-    Only zero-shot models have a `template`. `probabilities` says that the network ends in softmax or sigmoid.
+    Only zero-shot models have a `template` and a `logit_bias`. `probabilities` says that the network ends in
+    softmax or sigmoid.
     """
 
     source: Source
@@ -39,3 +40,4 @@ class ModelRecipe:
     template: str | None
     precision: Precision
     probabilities: bool = False
+    logit_bias: float = 0.0

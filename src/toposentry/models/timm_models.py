@@ -16,7 +16,7 @@ def load_network(checkpoint: Checkpoint) -> nn.Module:
     return for_inference(network)
 
 
-def describe(network: Any) -> tuple[Preprocess, tuple[str, ...] | None]:
+def describe(checkpoint: Checkpoint, network: Any) -> tuple[Preprocess, tuple[str, ...] | None]:
     """The checkpoint's own preprocessing, and its class names if it has any."""
     config = network.pretrained_cfg
     mode = config.get("crop_mode", "center")

@@ -1,0 +1,146 @@
+import json
+import string
+
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from skimage import data as photographs
+
+from helpers import noise_images
+from toposentry import Sentry, ToposentryError, load_model
+
+# The first leaves an odd margin, which libraries split differently.
+PHOTOGRAPHS = [photographs.chelsea()[:, :440].copy(), photographs.rocket()]
+LABELS = ["cat", "rocket on its launch pad", "dog"]
+PROMPTS = [f"a photo of a {label}" for label in LABELS]
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
+VISION = {**TOWER, "image_size": 32, "patch_size": 8, "initializer_range": 0.2}
+
+
+def save_clip(folder):
+    pieces = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
+    vocabulary = {piece: number for number, piece in enumerate([*pieces, "<|startoftext|>", "<|endoftext|>"])}
+    text = {**TOWER, "vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53}
+    hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=VISION)).save_pretrained(folder)
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 35}, crop_size=32)
+    hf.CLIPProcessor(images, hf.CLIPTokenizer(vocab=vocabulary, merges=[])).save_pretrained(folder)
+
+
+def save_blip(folder, kind=hf.BlipForImageTextRetrieval):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(PROMPTS).split()))]
+    text = {**TOWER, "vocab_size": len(words), "bos_token_id": 2, "sep_token_id": 3, "initializer_range": 0.2}
+    kind(hf.BlipConfig(text_config=text, vision_config=VISION, initializer_range=0.2)).save_pretrained(folder)
+    tokenizer = hf.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    hf.BlipProcessor(hf.BlipImageProcessor(size={"height": 32, "width": 32}), tokenizer).save_pretrained(
+        folder
+    )
+
+
+def save_classifier(folder, **options):
+    hf.ViTForImageClassification(hf.ViTConfig(**VISION, num_labels=3)).save_pretrained(folder, **options)
+    hf.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+
+
+@pytest.fixture(autouse=True)
+def seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def own_logits(name, **options):
+    model = load_model(name, device="cpu", precision="float32", **options)
+    return model, torch.cat(
+        [model(torch.from_numpy(image).permute(2, 0, 1)[None]).logits for image in PHOTOGRAPHS]
+    )
+
+
+def their_pixels(name):
+    processor = hf.AutoImageProcessor.from_pretrained(name, backend="pil")
+    return processor([Image.fromarray(image) for image in PHOTOGRAPHS], return_tensors="pt")
+
+
+def their_inputs(name, padding=True):
+    return {
+        **their_pixels(name),
+        **hf.AutoProcessor.from_pretrained(name)(text=PROMPTS, padding=padding, return_tensors="pt"),
+    }
+
+
+def test_siglips_logits_equal_the_librarys():
+    name = "google/siglip-base-patch16-224"
+    expected = hf.SiglipModel.from_pretrained(name)(**their_inputs(name, "max_length")).logits_per_image
+    torch.testing.assert_close(own_logits(name, labels=LABELS)[1], expected, atol=2e-3, rtol=0)
+    assert expected.argmax(dim=1).tolist() == [0, 1]
+
+
+def test_clips_logits_equal_the_librarys(tmp_path):
+    save_clip(tmp_path)
+    expected = hf.CLIPModel.from_pretrained(tmp_path)(**their_inputs(tmp_path)).logits_per_image
+    torch.testing.assert_close(own_logits(tmp_path, labels=LABELS)[1], expected, atol=1e-4, rtol=0)
+    assert expected.std(dim=1).min() > 0.01
+
+
+def test_blips_logits_equal_the_librarys(tmp_path):
+    save_blip(tmp_path)
+    expected = hf.BlipForImageTextRetrieval.from_pretrained(tmp_path)(
+        **their_inputs(tmp_path), use_itm_head=False
+    )[0]
+    torch.testing.assert_close(own_logits(tmp_path, labels=LABELS)[1], expected, atol=1e-5, rtol=0)
+    assert expected.std(dim=1).min() > 0.001
+
+
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "shards"])
+def test_a_classifiers_logits_equal_the_librarys(name, tmp_path):
+    if name == "shards":
+        save_classifier(name := tmp_path, max_shard_size="50KB")
+    network = hf.AutoModelForImageClassification.from_pretrained(name)
+    expected, (model, logits) = network(**their_pixels(name)).logits, own_logits(name)
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+    assert network.config.id2label[2].startswith(model.labels[2])
+
+
+@pytest.mark.parametrize(
+    ("save", "detector"), [(save_clip, "default"), (save_blip, "tpsammd"), (save_classifier, "mmd")]
+)
+def test_a_saved_sentry_finds_its_model_again(save, detector, tmp_path):
+    save(tmp_path / "model")
+    sentry = Sentry(load_model(tmp_path / "model", labels=LABELS), detector).fit(noise_images(100))
+    sentry.save(tmp_path / "a.sentry")
+    incoming = noise_images(6, seed=1)
+    assert Sentry.load(tmp_path / "a.sentry").scan(incoming) == sentry.scan(incoming)
+
+
+def test_missing_weights_are_an_error(tmp_path):
+    save_blip(tmp_path / "captions", hf.BlipForConditionalGeneration)
+    save_classifier(tmp_path / "headless")
+    weights = load_file(path := tmp_path / "headless" / "model.safetensors")
+    save_file({name: values for name, values in weights.items() if "classifier" not in name}, path)
+    for name in ("captions", "headless"):
+        with pytest.raises(ToposentryError, match="lacks"):
+            load_model(tmp_path / name, labels=LABELS)
+
+
+def test_a_missing_tokenizer_is_an_error(tmp_path):
+    save_clip(tmp_path)
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(ToposentryError, match="tokenizer"):
+        load_model(tmp_path, labels=LABELS)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("preprocessor_config.json", {"rescale_factor": 1 / 127.5}, "cannot repeat"),
+        ("preprocessor_config.json", {"resample": 0}, "cannot repeat"),
+        ("config.json", {"_attn_implementation_internal": "someone/kernels"}, "its own code"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_followed_is_refused(tmp_path, file, change, message):
+    save_classifier(tmp_path)
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
+    with pytest.raises(ToposentryError, match=message):
+        load_model(tmp_path)
