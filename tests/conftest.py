@@ -1,11 +1,13 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from torch.nn.functional import normalize
 
 import helpers
-from toposentry import Sentry, attack, load_model
+from toposentry import Model, Sentry, attack, load_model
 from toposentry.experiments.digits import digit_scene
 from toposentry.experiments.photographs import MODEL
 
@@ -26,6 +28,14 @@ def data():
 def digits():
     """A trained CNN, and 597 digits that it has not seen."""
     return digit_scene(597)
+
+
+@pytest.fixture(scope="session")
+def zero_shot(digits):
+    """The digits' CNN in the form of a zero-shot model, its last layer's rows standing in for prompts."""
+    network, recipe = digits.model.network, digits.model.recipe
+    recipe = replace(recipe, layers=replace(recipe.layers, embedding=""), template="{}")
+    return Model(network[:-1], recipe, 30 * normalize(network[-1].weight.detach()))
 
 
 @pytest.fixture(scope="session")

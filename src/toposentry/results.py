@@ -25,18 +25,19 @@ class ImageResult:
     """One image, or one frame of a file.
 
     `verdict` is other than `clean` exactly when `p_value` is at most alpha. `score` is the evidence for
-    `attacked`, and `evidence` holds the detector's separate measurements.
+    `attacked`, and `evidence` holds the detector's separate measurements. A batch detector judges no single
+    image, and leaves them None and empty.
     """
 
     path: str
     prediction: str
-    verdict: Verdict
-    p_value: float
-    score: float
-    frame: int
-    attacked_p_value: float
-    altered_p_value: float
-    evidence: Mapping[str, float]
+    verdict: Verdict | None = None
+    p_value: float | None = None
+    score: float | None = None
+    frame: int = 0
+    attacked_p_value: float | None = None
+    altered_p_value: float | None = None
+    evidence: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,16 @@ class Report:
     An image is `attacked` when its score is above `threshold`. `distinct` is the number of images in the
     batch test, and `too_small` says that so few could not have been called attacked whatever their scores.
     `exhibits` covers the most suspicious images only.
+
+    A batch detector has a `statistic` and no `threshold`, and its `clean_scores` are the permuted statistics.
     """
 
     verdict: BatchVerdict
     p_value: float
     alpha: float
-    threshold: float
+    detector: str
+    threshold: float | None
+    statistic: float | None
     model: str
     distinct: int
     too_small: bool
@@ -74,12 +79,16 @@ class Report:
     clean_scores: Floats = field(repr=False, compare=False)
     exhibits: tuple[Exhibit, ...] = field(repr=False, compare=False)
 
+    @property
+    def judges_images(self) -> bool:
+        return self.threshold is not None
+
     def count(self, verdict: Verdict) -> int:
         return sum(image.verdict == verdict for image in self.images)
 
     def flagged(self) -> list[ImageResult]:
-        """The images that are not `clean`, most suspicious first."""
-        return sorted((image for image in self.images if image.verdict != "clean"), key=suspicion)
+        """The images that are `attacked` or `altered`, most suspicious first."""
+        return sorted((image for image in self.images if image.verdict not in ("clean", None)), key=suspicion)
 
     def outcome(self, *, any_image: bool = False) -> BatchVerdict:
         """What to act on: the batch's verdict or, with `any_image`, the gravest of it and the images'.
@@ -98,7 +107,9 @@ class Report:
             "verdict": self.verdict,
             "p_value": self.p_value,
             "alpha": self.alpha,
+            "detector": self.detector,
             "threshold": self.threshold,
+            "statistic": self.statistic,
             "model": self.model,
             "distinct": self.distinct,
             "too_small": self.too_small,
@@ -125,11 +136,18 @@ class Report:
 
 @dataclass(frozen=True)
 class FitSummary:
-    """How the clean images were used. `accuracy` is None unless they carried labels."""
+    """How the clean images were used. `accuracy` is None unless they carried labels.
+
+    `training` images each met one attacked example. With `keeps_pixels`, the file holds the reference images.
+    """
 
     reference: int
     calibration: int
+    holdout: int
+    training: int
+    unused: int
     duplicates: int
+    keeps_pixels: bool
     smallest_alpha: float
     accuracy: float | None
     unreadable: tuple[Unreadable, ...]
@@ -138,7 +156,11 @@ class FitSummary:
 
 def suspicion(image: ImageResult) -> tuple[int, float, float]:
     """A sort key that puts the most suspicious image first."""
-    return ("attacked", "altered", "clean").index(image.verdict), image.p_value, -image.score
+    return (
+        ("attacked", "altered", "clean", None).index(image.verdict),
+        image.p_value or 0,
+        -(image.score or 0),
+    )
 
 
 def printable(text: str) -> str:

@@ -1,16 +1,19 @@
 import json
+import sys
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
+from pyautoattack.square import SquareAttack
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from helpers import noise_images, save_images, tiny_network
 from toposentry import ToposentryError, attack, wrap
 from toposentry.attacks import save_attacks
-from toposentry.attacks.gradient import ATTACKS
+from toposentry.attacks.registry import ATTACKS
 from toposentry.attacks.run import AttackSettings, whole_levels
 from toposentry.images import ImageStream
 
@@ -22,17 +25,67 @@ def predictions(model, images):
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_every_attack_keeps_the_contract(digits, clean, name):
-    results = attack(digits.model, clean[:40], attack=name, eps=0.1)
+    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30}.get(name)
+    # Every image that survives AutoAttack's first parts would cost 5,000 queries.
+    eps, levels = (0.3, 76) if name == "autoattack" else (0.1, 25)
+    results = attack(digits.model, clean[:40], attack=name, eps=eps, steps=steps)
     images = np.stack([result.image for result in results])
     assert images.dtype == np.uint8
-    assert np.abs(images.astype(int) - clean[:40]).max() == 25
+    assert np.abs(images.astype(int) - clean[:40]).max() == levels
     before, after = predictions(digits.model, clean[:40]), predictions(digits.model, images)
     assert [(result.original_prediction, result.prediction) for result in results] == list(
         zip(before, after, strict=True)
     )
     assert [result.success for result in results] == list(np.array(before) != np.array(after))
     assert np.mean([result.success for result in results]) > 0.3
-    assert images[clean[:40] == 0].any()
+    # Carlini and Wagner's change of variables puts black infinitely far away.
+    assert name == "cw" or images[clean[:40] == 0].any()
+
+
+@pytest.mark.parametrize("name", ["apgd", "autoattack", "square", "cw"])
+def test_libraries_take_mixed_sizes_and_two_names_and_leave_no_trace(name):
+    network = tiny_network()
+    with torch.no_grad():
+        # Close to a tie between the two names, so that every attack ends soon.
+        network[-1].bias -= network.eval()(torch.rand(8, 3, 16, 16) * 4 - 2).mean(0)
+    model = wrap(network.train(), size=16, mean=0.5, std=0.25, labels=list("abab"))
+    images, state = [*noise_images(2, 20, 30), noise_images(1)[0]], torch.get_rng_state()
+    with torch.inference_mode():
+        results = attack(model, images, attack=name, eps=0.3, steps=400 if name == "cw" else 20)
+    assert [result.image.shape for result in results] == [image.shape for image in images]
+    assert any(result.success for result in results)
+    # What a library counts as a success is one in the saved file, and a failure is the original.
+    assert [result.success for result in results] == [
+        (r.image != i).any() for r, i in zip(results, images, strict=True)
+    ]
+    assert network.training
+    assert all(parameter.grad is None for parameter in network.parameters())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_autoattack_goes_on_to_its_later_parts(digits, clean, monkeypatch):
+    monkeypatch.setattr(APGDAttack, "perturb", lambda _, images, classes: images)
+    assert all(
+        result.success for result in attack(digits.model, clean[:4], attack="autoattack", eps=0.3, steps=10)
+    )
+    monkeypatch.setattr(APGDAttack_targeted, "perturb", lambda _, images, classes: images)
+    monkeypatch.setattr(SquareAttack, "perturb", lambda _, images, classes: images)
+    assert all(
+        result.success for result in attack(digits.model, clean[:4], attack="autoattack", eps=0.3, steps=10)
+    )
+
+
+def test_carlini_wagner_changes_less_than_pgd(digits, clean):
+    cw, pgd = (attack(digits.model, clean[:8], attack=name, eps=0.2, steps=60) for name in ("cw", "pgd"))
+    sizes = [np.linalg.norm([r.image.astype(int) for r in results] - clean[:8]) for results in (cw, pgd)]
+    assert np.mean([result.success for result in cw]) > 0.5
+    assert sizes[0] < sizes[1] / 2
+
+
+def test_a_missing_library_gives_the_command(digits, clean, monkeypatch):
+    monkeypatch.setitem(sys.modules, "foolbox", None)
+    with pytest.raises(ToposentryError, match="pip install foolbox"):
+        attack(digits.model, clean[:1], attack="cw")
 
 
 def test_fgsm_is_the_sign_of_the_cross_entropys_gradient():

@@ -88,6 +88,25 @@ def test_attack_writes_what_scan_then_names():
     ]
 
 
+def test_a_batch_detector_from_fit_to_report(digits, attacked):
+    np.save("fit.npy", digits.images[:200])
+    np.save("examples.npy", attacked[12:])
+    fitted = run(f"fit fit.npy {DIGITS} --detector sammd --attacked examples.npy -o b.sentry")
+    assert "pixels of the reference images" in fitted.stdout
+    assert "to train against" in fitted.stdout
+    result = run(f"scan b.sentry attacked {DIGITS} --json - --csv a.csv --html a.html")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["verdict"], report["detector"]) == (3, "altered", "sammd")
+    assert {(image["verdict"], image["p_value"], image["score"]) for image in report["images"]} == {
+        (None,) * 3
+    }
+    assert all("attacked/011.png" in Path(name).read_text() for name in ("a.csv", "a.html"))
+    for line in ("attacked/000.png", "clean --fail-on image"):
+        refused = run(f"scan b.sentry {line} {DIGITS}")
+        assert refused.exit_code == 2
+        assert "default detector" in refused.stderr
+
+
 def test_a_downloaded_classifier_from_fit_to_scan():
     crops, _ = random_crops(36)
     np.save("fit.npy", crops[:32])
@@ -106,9 +125,18 @@ def test_a_downloaded_classifier_from_fit_to_scan():
         (f"fit clean {DIGITS} -o clean", "also given"),
         (f"fit clean {DIGITS} -o empty", "is a folder"),
         (f"fit clean {DIGITS} --detector psychic -o new", "unknown detector"),
+        (f"fit clean {DIGITS} --detector tpsammd -o new", "default detector"),
+        (f"fit clean {DIGITS} --detector mmd --max-dim 1 -o new", "max_dim cannot be set"),
+        (f"fit clean {DIGITS} --detector mksammd --sigma 0 -o new", "sigma is 0"),
+        (f"fit clean {DIGITS} --attacked attacked -o new", "clean images alone"),
+        ("reproduce everything --cache new", "unknown result"),
+        ("reproduce power --cache new", "needs images"),
+        ("reproduce power --data absent --cache new", "no data set"),
+        ("reproduce power --data clean --batch-size 5,ten --cache new", "--batch-size"),
+        (f"reproduce power --data clean {DIGITS} --cache new", "smaller --holdout"),
         (f"fit clean --model {MODEL} -o new", "--labels"),
         (f"fit normalised.npy {TINY} -o new", "already normalised"),
-        ("fit clean --model empty -o new", "not an open_clip or timm checkpoint"),
+        ("fit clean --model empty -o new", "not an open_clip, timm or transformers"),
         ("fit clean --model absent:make -o new", "ModuleNotFoundError"),
         ("fit clean --model helpers:tiny_network -o new", "--size"),
         (f"fit clean {TINY} --mean half -o new", "--mean"),

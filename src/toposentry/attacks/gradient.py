@@ -15,6 +15,10 @@ class GradientAttack:
     iterative: bool
     random_start: bool
 
+    @property
+    def default_steps(self) -> int:
+        return 10 if self.iterative else 1
+
     def __call__(
         self,
         model: Model,
@@ -51,21 +55,18 @@ def logits_of(model: Model, images: Sequence[Tensor]) -> Tensor:
     return model(torch.stack([model.preprocess.resize(image) for image in images])).logits
 
 
+def require_gradient(logits: Tensor) -> None:
+    if not logits.requires_grad:
+        raise ToposentryError("the model passes no gradient; remove no_grad or detach from its forward")
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _gradients(model: Model, images: list[Tensor], own_classes: Tensor) -> list[Tensor]:
     images = [(image / 255).requires_grad_() for image in images]
     logits = logits_of(model, images)
-    if not logits.requires_grad:
-        raise ToposentryError("the model passes no gradient; remove no_grad or detach from its forward")
+    require_gradient(logits)
     # The log-odds of a wrong class rise with the cross-entropy, but do not saturate on confident images.
     wrong, right = (logits.masked_fill(mask, -torch.inf) for mask in (own_classes.clone(), ~own_classes))
     loss = (wrong.logsumexp(dim=1) - right.logsumexp(dim=1)).sum()
     return [gradient.nan_to_num() for gradient in torch.autograd.grad(loss, images)]
-
-
-ATTACKS = {
-    "fgsm": GradientAttack(iterative=False, random_start=False),
-    "bim": GradientAttack(iterative=True, random_start=False),
-    "pgd": GradientAttack(iterative=True, random_start=True),
-}

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Array
-from toposentry.attacks.gradient import ATTACKS, GradientAttack, logits_of
+from toposentry.attacks.gradient import logits_of
+from toposentry.attacks.registry import find_attack
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
@@ -43,12 +45,24 @@ class AttackSettings:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.attack not in ATTACKS:
-            raise ToposentryError(f"unknown attack '{self.attack}'; choose one of {', '.join(ATTACKS)}")
+        find_attack(self.attack)
         if not 0 <= self.seed < 2**63:
             raise ToposentryError(f"seed is {self.seed}; give a whole number from 0 up, below 2**63")
         if self.steps < 1:
             raise ToposentryError(f"steps is {self.steps}; give at least 1")
+
+    @classmethod
+    def parse(
+        cls, attack: str, eps: float | str, steps: int | None, *, at_input_size: bool, seed: int
+    ) -> Self:
+        """Settings as users give them. Without `steps`, the attack takes its usual number."""
+        name = attack.lower()
+        steps = find_attack(name).default_steps if steps is None else steps
+        return cls(name, whole_levels(eps), steps, at_input_size, seed)
+
+    @property
+    def title(self) -> str:
+        return f"{self.attack.upper()} {self.levels}/255"
 
 
 def whole_levels(eps: float | str) -> int:
@@ -69,17 +83,18 @@ def attack(
     *,
     attack: str = "pgd",
     eps: float | str = "4/255",
-    steps: int = 10,
+    steps: int | None = None,
     at_input_size: bool = False,
     seed: int = 0,
     progress: bool = False,
 ) -> list[AttackedImage]:
-    """Attack each image's own prediction with `fgsm`, `bim` or `pgd`, moving no pixel by more than `eps`.
+    """Attack each image's own prediction, moving no pixel by more than `eps`.
 
+    `attack` is `fgsm`, `bim`, `pgd`, `apgd`, `autoattack`, `square` or `cw`.
     Images are perturbed at their own size, through the model's resize, unless `at_input_size`.
     """
     require_model(model)
-    settings = AttackSettings(attack.lower(), whole_levels(eps), steps, at_input_size, seed)
+    settings = AttackSettings.parse(attack, eps, steps, at_input_size=at_input_size, seed=seed)
     stream = ImageStream(images)
     attacked = list(attack_stream(model, stream, settings, progress=progress))
     for file in stream.unreadable:
@@ -97,7 +112,7 @@ def attack_stream(
     generator = torch.Generator().manual_seed(settings.seed)
     with progress_bar("Attacking", stream.total, shown=progress) as show:
         for frames in _batches(stream.frames(prepare, ahead=2), model.batch_size // 2):
-            yield from _attack_batch(model, frames, ATTACKS[settings.attack], settings, generator)
+            yield from _attack_batch(model, frames, settings, generator)
             show(stream.done)
         show(stream.done)
 
@@ -117,19 +132,29 @@ def _batches(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
 def _attack_batch(
     model: Model,
     frames: list[Frame],
-    method: GradientAttack,
     settings: AttackSettings,
     generator: torch.Generator,
 ) -> Iterator[AttackedImage]:
     originals = [frame.pixels for frame in frames]
     before = _predict(model, originals)
-    # Classes go by name, so that moving between two copies of one label is no success.
-    own = torch.from_numpy(np.array(before)[:, None] == np.array(model.labels)).to(model.device)
-    attacked = method(
-        model, originals, own, levels=settings.levels, steps=settings.steps, generator=generator
-    )
+    attacked = perturb(model, originals, before, settings, generator)
     for frame, pixels, old, new in zip(frames, attacked, before, _predict(model, attacked), strict=True):
         yield AttackedImage(frame.path, old, new, new != old, pixels.permute(1, 2, 0).contiguous().numpy())
+
+
+def perturb(
+    model: Model,
+    originals: Sequence[Tensor],
+    predictions: Sequence[str],
+    settings: AttackSettings,
+    generator: torch.Generator,
+) -> list[Tensor]:
+    """One batch of uint8 (C, H, W) images, each moved away from its prediction."""
+    # Classes go by name, so that moving between two copies of one label is no success.
+    own = torch.from_numpy(np.array(predictions)[:, None] == np.array(model.labels)).to(model.device)
+    return find_attack(settings.attack)(
+        model, originals, own, levels=settings.levels, steps=settings.steps, generator=generator
+    )
 
 
 @torch.no_grad()

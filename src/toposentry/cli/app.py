@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from toposentry.cli import options
+from toposentry.cli.reproduce import reproduce
 from toposentry.cli.status import ERROR, VERDICT_STATUS, exits
 from toposentry.errors import ToposentryError
 from toposentry.files import write_atomically
@@ -80,7 +81,21 @@ def fit(
     model: options.ModelName,
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The .sentry file to write.")],
     labels: options.Labels = None,
-    detector: Annotated[str, typer.Option(metavar="NAME", help="The detector to fit.")] = "default",
+    detector: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help=f"default, or a test of whole batches: {options.BATCH_DETECTOR_NAMES}."
+        ),
+    ] = "default",
+    attacked: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="IMAGES", help="Attacked examples, for a batch detector to train on. May be repeated."
+        ),
+    ] = None,
+    order: options.Order = None,
+    sigma: options.Sigma = None,
+    max_dim: options.MaxDim = None,
     seed: Annotated[int, options.seed_option("Splits the images. The key is always secret.")] = 0,
     template: options.Template = None,
     revision: options.Revision = None,
@@ -106,14 +121,17 @@ def fit(
         raise ToposentryError(
             "a sentry holds a secret key and is not written to standard output; give a file"
         )
-    options.check_outputs([output], [*images, labels])
+    options.check_outputs([output], [*images, *(attacked or ()), labels])
+    from toposentry.detectors import make_detector
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
     from toposentry.sentry import Sentry
 
-    stream = ImageStream(images)
-    sentry = Sentry(options.model_from(arguments), detector, seed=seed).fit(stream, progress=True)
-    sentry.save(output)
+    stream, examples = ImageStream(images), ImageStream(attacked) if attacked else None
+    settings = options.given(arguments, ("order", "sigma", "max_dim"))
+    make_detector(detector, settings)  # A mistake here should not wait for the model's download.
+    sentry = Sentry(options.model_from(arguments), detector, seed=seed, **settings)
+    sentry.fit(stream, attacked=examples, progress=True).save(output)
     assert sentry.summary is not None
     Terminal().fit(sentry.summary, sentry.model.recipe, Path(output))
     return 0
@@ -154,7 +172,10 @@ def scan(
 
     stream = ImageStream(images)
     with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no part of the report.
-        report = Sentry.load(file, model, device=device).scan(stream, alpha=alpha, progress=True)
+        sentry = Sentry.load(file, model, device=device)
+        if fail_on is FailOn.IMAGE:
+            sentry.require_image_verdicts()
+        report = sentry.scan(stream, alpha=alpha, progress=True)
 
     def to_html() -> str:
         from toposentry.report.html import render_html
@@ -178,16 +199,16 @@ def attack(
     model: options.ModelName,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     labels: options.Labels = None,
-    attack: Annotated[str, typer.Option(metavar="NAME", help="fgsm, bim or pgd.")] = "pgd",
+    attack: Annotated[str, typer.Option(metavar="NAME", help=f"One of {options.ATTACK_NAMES}.")] = "pgd",
     eps: Annotated[str, typer.Option(metavar="X", help="The most that any pixel may change.")] = "4/255",
-    steps: Annotated[int, typer.Option(metavar="N", help="Steps of bim and pgd.")] = 10,
+    steps: options.Steps = None,
     at_input_size: Annotated[
         bool, typer.Option("--at-input-size", help="Resize to the model's input first, and perturb there.")
     ] = False,
     only_successful: Annotated[
         bool, typer.Option("--only-successful", help="Write only the images whose prediction changed.")
     ] = False,
-    seed: Annotated[int, options.seed_option("Draws the random start of pgd.")] = 0,
+    seed: Annotated[int, options.seed_option("Draws the attack's random choices.")] = 0,
     template: options.Template = None,
     revision: options.Revision = None,
     device: options.Device = "auto",
@@ -209,11 +230,11 @@ def attack(
     """
     arguments = dict(locals())
     from toposentry.attacks.folder import check_unused, save_attacks
-    from toposentry.attacks.run import AttackSettings, whole_levels
+    from toposentry.attacks.run import AttackSettings
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
 
-    settings = AttackSettings(attack.lower(), whole_levels(eps), steps, at_input_size, seed)
+    settings = AttackSettings.parse(attack, eps, steps, at_input_size=at_input_size, seed=seed)
     folder, stream = output.expanduser(), ImageStream(images)
     check_unused(folder)
     manifest = save_attacks(
@@ -226,3 +247,6 @@ def attack(
     )
     Terminal().attack(manifest, folder)
     return ERROR if manifest.unreadable else 0
+
+
+app.command()(exits(reproduce))

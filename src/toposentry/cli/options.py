@@ -25,6 +25,10 @@ def _module_option(text: str, metavar: str) -> Any:
     return _model_option(text, metavar, "Your own module (--model package.module:function)")
 
 
+def _loss_option(text: str, metavar: str) -> Any:
+    return _model_option(text, metavar, "Topological losses (tpsammd, mksammd)")
+
+
 Images = Annotated[
     list[str],
     typer.Argument(metavar="IMAGES", help="Image files, folders (recursive), or .npy or .npz arrays."),
@@ -53,16 +57,36 @@ Std = Annotated[str | None, _module_option("Channel standard deviations: 0.229,0
 Interpolation = Annotated[str | None, _module_option("bilinear (default) or bicubic.", "NAME")]
 ResizeMode = Annotated[str | None, _module_option("crop (default) or squash.", "NAME")]
 CropFraction = Annotated[float | None, _module_option("The share kept by the centre crop. Default: 1.", "X")]
+Steps = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="Default: 10 for bim and pgd, 100 for apgd and autoattack, 500 for cw, 5,000 for square.",
+    ),
+]
+Order = Annotated[
+    float | None, _loss_option("The power of the bar lengths in total persistence. Default: 1.", "X")
+]
+Sigma = Annotated[
+    float | None, _loss_option("The multi-scale kernel's scale. Default: the median squared death / 8.", "X")
+]
+MaxDim = Annotated[int | None, _loss_option("The highest degree of homology. Default: 0.", "N")]
 
+BATCH_DETECTOR_NAMES = "tpsammd, mksammd, sammd, mmd, me, scf, c2st"
+ATTACK_NAMES = "fgsm, bim, pgd, apgd, autoattack, square and cw"
 _CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
 _MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
 
 
-def model_from(arguments: dict[str, Any]) -> "Model":
+def given(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: arguments[name] for name in names if arguments.get(name) is not None}
+
+
+def model_from(arguments: dict[str, Any], default_labels: list[str] | None = None) -> "Model":
     """The model that a command's parsed `arguments` describe."""
     from toposentry.models import load_model
 
-    options = {name: arguments[name] for name in _CHECKPOINT + _MODULE if arguments.get(name) is not None}
+    options = given(arguments, _CHECKPOINT + _MODULE)
     for name, kind in (("size", int), ("mean", float), ("std", float)):
         if name in options:
             try:
@@ -72,7 +96,7 @@ def model_from(arguments: dict[str, Any]) -> "Model":
                 raise ToposentryError(
                     f"--{name} is '{options[name]}'; give numbers, with commas between"
                 ) from None
-    return load_model(arguments["model"], **options)
+    return load_model(arguments["model"], default_labels=default_labels, **options)
 
 
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:

@@ -59,6 +59,7 @@ class DefaultDetector:
 
     def __init__(self, settings: Settings = DEFAULTS) -> None:
         self.settings = settings
+        self.passes = 1 + len(settings.views)
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:

@@ -8,6 +8,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from toposentry.arrays import Array
+
 
 def to_unit_range(pixels: Tensor) -> Tensor:
     return pixels if pixels.is_floating_point() else pixels / 255
@@ -20,6 +22,11 @@ def to_levels(pixels: Tensor) -> Tensor:
 def rescale(pixels: Tensor, height: int, width: int) -> Tensor:
     """One (C, H, W) image at another size, for views and thumbnails. Models have their own resize."""
     return interpolate(pixels[None], (height, width), mode="bilinear", antialias=True)[0]
+
+
+def channels_first(images: Array) -> Tensor:
+    """An N x H x W x C array as an (N, C, H, W) tensor, without a copy."""
+    return torch.from_numpy(images).permute(0, 3, 1, 2)
 
 
 def to_pil(pixels: Tensor) -> Image.Image:

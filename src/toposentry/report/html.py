@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from toposentry.arrays import Array
 from toposentry.images.convert import encode
 from toposentry.report import wording
-from toposentry.report.plots import COLOURS, persistence_plot, score_plot
+from toposentry.report.plots import COLOURS, permutation_plot, persistence_plot, score_plot
 from toposentry.results import Report, printable, suspicion
 
 _MOST_ROWS = 1_000
@@ -30,7 +30,7 @@ def render_html(report: Report) -> str:
         image, exhibit = exhibits[0]
         figures = {
             "scores": _embed(score_plot(report), "svg+xml"),
-            "persistence": _embed(persistence_plot(exhibit.cloud, COLOURS[image.verdict]), "svg+xml"),
+            "persistence": _embed(persistence_plot(exhibit.cloud, COLOURS[str(image.verdict)]), "svg+xml"),
             "subject": image,
         }
     return environment.get_template("page.html.jinja").render(
@@ -40,6 +40,7 @@ def render_html(report: Report) -> str:
         flagged=len(report.flagged()),
         cards=[(image, exhibit) for image, exhibit in exhibits if image.verdict != "clean"],
         figures=figures,
+        permutations=None if report.statistic is None else _embed(permutation_plot(report), "svg+xml"),
         rows=sorted(report.images, key=suspicion)[:_MOST_ROWS],
     )
 

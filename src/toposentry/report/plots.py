@@ -30,7 +30,18 @@ def score_plot(report: Report) -> bytes:
             )  # fmt: skip
     bottom.set(ylabel="this batch", yticks=[], ylim=(-0.15, 1.15), xlabel="score (higher is more suspicious)")
     for axes, label in ((top, "attacked above this"), (bottom, None)):
-        axes.axvline(report.threshold, color="black", linestyle="--", linewidth=1, label=label)
+        axes.axvline(report.threshold or 0, color="black", linestyle="--", linewidth=1, label=label)
+    figure.legend(loc="outside right upper", frameon=False)
+    return _svg(figure)
+
+
+def permutation_plot(report: Report) -> bytes:
+    """A batch detector's statistic, against its values when reference and batch are mixed at random."""
+    figure = Figure(figsize=(9.5, 2.8), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(report.clean_scores, bins=40, color=_GREY, label="images mixed at random")
+    axes.axvline(report.statistic or 0, color=COLOURS[report.verdict], linewidth=2, label="this batch")
+    axes.set(xlabel="statistic (higher is more unlike the clean images)", ylabel="permutations")
     figure.legend(loc="outside right upper", frameon=False)
     return _svg(figure)
 

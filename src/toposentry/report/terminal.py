@@ -9,7 +9,7 @@ from rich.text import Text
 
 from toposentry.attacks.folder import MANIFEST, Manifest
 from toposentry.models import ModelRecipe
-from toposentry.report.wording import HEADLINES, advice, image_name, plural, tally
+from toposentry.report.wording import advice, headline, image_name, plural, tally
 from toposentry.results import FitSummary, Report, Unreadable, printable
 from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
 
@@ -31,7 +31,7 @@ class Terminal:
 
     def scan(self, report: Report) -> None:
         verdict = report.verdict.upper(), _STYLES[report.verdict]
-        self._console.print(Text.assemble(verdict, "  ", HEADLINES[report.verdict]), soft_wrap=True)
+        self._console.print(Text.assemble(verdict, "  ", headline(report)), soft_wrap=True)
         self.say(advice(report))
         self.say(tally(report))
         if flagged := report.flagged():
@@ -43,7 +43,7 @@ class Terminal:
                 self._console.width = 10_000
             for image in flagged[:_MOST_ROWS]:
                 table.add_row(
-                    Text(image.verdict, _STYLES[image.verdict]),
+                    Text(str(image.verdict), _STYLES[str(image.verdict)]),
                     f"{image.p_value:.2g}",
                     f"{image.score:.1f}",
                     Text(printable(image.prediction)),
@@ -56,10 +56,15 @@ class Terminal:
         self._left_out(report.unreadable, report.skipped)
 
     def fit(self, summary: FitSummary, recipe: ModelRecipe, path: Path) -> None:
-        self.say(
-            f"Fitted on {summary.reference + summary.calibration:,} clean images "
-            f"({summary.reference:,} for reference, {summary.calibration:,} for calibration)."
-        )
+        uses = {
+            "for reference": summary.reference,
+            "for calibration": summary.calibration,
+            "as the holdout": summary.holdout,
+            "to train against as many attacked ones": summary.training,
+            "not needed": summary.unused,
+        }
+        parts = ", ".join(f"{count:,} {use}" for use, count in uses.items() if count)
+        self.say(f"Fitted on {sum(uses.values()):,} clean images ({parts}).")
         self.say(
             f"Model: {recipe.source.name}, {len(recipe.labels):,} classes, {recipe.precision}, "
             f"hidden layer {recipe.layers.hidden}."
@@ -72,7 +77,8 @@ class Terminal:
         caution = f" The default is {DEFAULT_ALPHA}, so add images or give scan --alpha."
         self.say(f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}")
         self._left_out(summary.unreadable, summary.skipped)
-        self.say(f"Wrote {path}. It holds a secret key: keep it private.")
+        pixels = " and the pixels of the reference images" if summary.keeps_pixels else ""
+        self.say(f"Wrote {path}. It holds a secret key{pixels}: keep it private.")
 
     def attack(self, manifest: Manifest, folder: Path) -> None:
         successes = sum(image.success for image in manifest.images)

@@ -2,7 +2,7 @@
 
 from toposentry.results import BatchVerdict, ImageResult, Report, printable
 
-HEADLINES: dict[BatchVerdict, str] = {
+_HEADLINES: dict[BatchVerdict, str] = {
     "attacked": "This batch holds images that look crafted to fool the model.",
     "altered": "This batch is unlike the clean images that the sentry was fitted on.",
     "clean": "The batch test finds no more flags than chance could give.",
@@ -17,7 +17,17 @@ _NEXT_STEPS: dict[BatchVerdict, str] = {
 }
 
 
+def headline(report: Report) -> str:
+    if report.verdict == "clean" and not report.judges_images:
+        return "The test finds no difference between this batch and the clean images."
+    return _HEADLINES[report.verdict]
+
+
 def advice(report: Report) -> str:
+    if report.verdict == "clean" and not report.judges_images:
+        return "That does not clear each image: a few attacked ones show only to the default detector."
+    if report.verdict == "altered" and not report.judges_images:
+        return f"{report.detector} cannot tell an attack from a harmless change. {_NEXT_STEPS['altered']}"
     if report.verdict == "clean" and report.too_small:
         return (
             "It is too small for the batch test to call attacked with this sentry, so go by each image's own "
@@ -28,6 +38,12 @@ def advice(report: Report) -> str:
 
 def tally(report: Report) -> str:
     total = len(report.images)
+    if not report.judges_images:
+        left_out = " Copies, further frames and images of the fit are left out." * (report.distinct < total)
+        return (
+            f"{plural(total, 'image')}, of which {report.detector} tests {report.distinct:,} as one "
+            f"batch.{left_out} Batch p-value {report.p_value:.2g}, at alpha {report.alpha:g}."
+        )
     counts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in ("attacked", "altered", "clean"))
     repeats = f" Copies and further frames aside, the batch test counts {report.distinct:,}."
     return (

@@ -75,8 +75,7 @@ class Calibration:
         return calibration + min((calibration - 1) // (_REFERENCE_EVERY - 1), _MOST_REFERENCE)
 
     def check_alpha(self, alpha: float) -> None:
-        if not 1e-12 < alpha < 1:
-            raise ToposentryError(f"alpha is {alpha}; give a false-alarm rate between 0 and 1, such as 0.05")
+        check_rate(alpha)
         if alpha * _SLACK < self.smallest_alpha:
             raise ToposentryError(
                 f"too few clean images for alpha {alpha:g}; fit on at least {self.images_needed(alpha):,} "
@@ -118,6 +117,11 @@ def calibrate(detector: ImageDetector, clean: Arrays, seed: int) -> Calibration:
     reference, held_out = np.split(shuffled, [min(count // _REFERENCE_EVERY, _MOST_REFERENCE)])
     scores = detector.fit(take(clean, reference)).score(take(clean, held_out))
     return Calibration(scores.attacked, scores.altered, Policy())
+
+
+def check_rate(alpha: float) -> None:
+    if not 1e-12 < alpha < 1:
+        raise ToposentryError(f"alpha is {alpha}; give a false-alarm rate between 0 and 1, such as 0.05")
 
 
 def check_enough(count: int) -> None:

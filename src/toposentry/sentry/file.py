@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +12,32 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from toposentry.arrays import Floats
-from toposentry.detectors import Arrays, ImageDetector, detector_class
+from toposentry.detectors import Arrays, BatchDetector, Detector, detector_class
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
 from toposentry.models import ModelRecipe
 from toposentry.sentry.calibration import Calibration, Policy
 from toposentry.sentry.fingerprint import Fingerprint
+from toposentry.sentry.reference import Reference
 
 FORMAT_VERSION = 1
-_DETECTOR = "detector."
+_DETECTOR, _REFERENCE = "detector.", "reference."
 
 
 @dataclass(frozen=True)
 class Fitted:
     """Everything that a scan needs but the network itself.
 
-    `recurring` holds the keyed digests of images that came more than once among the clean ones.
+    `trusted` holds the keyed digests of the clean images that a scan never holds against a batch: those that
+    came more than once or, for a batch detector, all.
     """
 
     detector_name: str
-    detector: ImageDetector
-    calibration: Calibration
+    detector: Detector
+    calibration: Calibration | Reference
     fingerprint: Fingerprint
     class_vectors: Floats | None
-    recurring: frozenset[bytes]
+    trusted: frozenset[bytes]
     key: bytes = field(repr=False)
 
 
@@ -46,8 +48,9 @@ class _Header:
     weights_sha256: str
     detector: str
     settings: dict[str, Any]
-    policy: Policy
     key: str
+    policy: Policy | None = None
+    permutations: int = 0
 
 
 def write_sentry(path: PathLike, fitted: Fitted) -> None:
@@ -59,13 +62,17 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
         fingerprint.weights,
         fitted.detector_name,
         settings,
-        calibration.policy,
         fitted.key.hex(),
     )
+    if isinstance(calibration, Calibration):
+        header = replace(header, policy=calibration.policy)
+        clean = {"calibration.attacked": calibration.attacked, "calibration.altered": calibration.altered}
+    else:
+        header = replace(header, permutations=calibration.permutations)
+        clean = {_REFERENCE + name: values for name, values in calibration.sample.items()}
     arrays = {
-        "calibration.attacked": calibration.attacked,
-        "calibration.altered": calibration.altered,
-        "calibration.recurring": np.array([list(digest) for digest in sorted(fitted.recurring)], np.uint8),
+        **clean,
+        "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
         "model.probe": fingerprint.probe,
         **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
         **{_DETECTOR + name: values for name, values in learnt.items()},
@@ -84,14 +91,14 @@ def read_sentry(path: PathLike) -> Fitted:
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise ToposentryError(f"it has format version {version}; upgrade toposentry")
         header = TypeAdapter(_Header).validate_python(content)
-        learnt = {name.removeprefix(_DETECTOR): arrays[name] for name in arrays if name.startswith(_DETECTOR)}
+        detector = detector_class(header.detector).restore(header.settings, _under(_DETECTOR, arrays))
         return Fitted(
             header.detector,
-            detector_class(header.detector).restore(header.settings, learnt),
-            Calibration(arrays["calibration.attacked"], arrays["calibration.altered"], header.policy),
+            detector,
+            _calibration(detector, header, arrays),
             Fingerprint(header.model, header.weights_sha256, arrays["model.probe"]),
             arrays.get("model.class_vectors"),
-            frozenset(row.tobytes() for row in arrays["calibration.recurring"]),
+            frozenset(row.tobytes() for row in arrays["trusted"]),
             bytes.fromhex(header.key),
         )
     except ToposentryError as error:
@@ -99,6 +106,18 @@ def read_sentry(path: PathLike) -> Fitted:
     except (ValueError, KeyError, TypeError):
         # Not chained, since a validation error quotes the header and so the key.
         raise ToposentryError(f"{path} holds an invalid recipe; fit again") from None
+
+
+def _calibration(detector: Detector, header: _Header, arrays: Arrays) -> Calibration | Reference:
+    if isinstance(detector, BatchDetector):
+        return Reference(_under(_REFERENCE, arrays), header.permutations)
+    if header.policy is None:
+        raise KeyError("policy")
+    return Calibration(arrays["calibration.attacked"], arrays["calibration.altered"], header.policy)
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
 
 
 def _read(path: PathLike) -> tuple[str, Arrays]:

@@ -7,60 +7,109 @@ from dataclasses import dataclass
 import numpy as np
 
 from toposentry.arrays import Integers
-from toposentry.detectors import detector_class
+from toposentry.detectors import Arrays, BatchDetector, Detector
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import FitSummary
-from toposentry.sentry.calibration import calibrate, check_enough
+from toposentry.sentry.calibration import Calibration, calibrate, check_enough
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.measuring import content_digest, join, measure, one_frame_a_file, take
+from toposentry.sentry.reference import Reference, fit_reference
 
 
 @dataclass(frozen=True)
 class _Clean:
     path: str
     content: bytes
+    digest: bytes
     class_index: int | None
     class_name: str | None
 
 
+@dataclass(frozen=True)
+class _Distinct:
+    """Each image once, with its measurements. `copies` counts how often each keyed digest came."""
+
+    images: list[_Clean]
+    arrays: Arrays
+    copies: Counter[bytes]
+
+
 def fit(
-    model: Model, name: str, key: bytes, seed: int, stream: ImageStream, *, progress: bool
+    model: Model,
+    name: str,
+    detector: Detector,
+    key: bytes,
+    seed: int,
+    stream: ImageStream,
+    attacked: ImageStream | None,
+    *,
+    progress: bool,
 ) -> tuple[Fitted, FitSummary]:
     if stream.total is not None:
         check_enough(stream.total)
-    detector, fingerprint = detector_class(name)(), Fingerprint.of(model)
-    parts, images, digests = [], list[_Clean](), list[bytes]()
-    for measured in measure(model, detector, key, stream, title="Fitting", progress=progress):
+    if attacked is not None and not isinstance(detector, BatchDetector):
+        raise ToposentryError(
+            f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
+        )
+    fingerprint = Fingerprint.of(model)
+    clean = _measure_distinct(model, detector, key, stream, "Fitting", progress)
+    vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
+    calibration: Calibration | Reference
+    if isinstance(detector, BatchDetector):
+        examples = None
+        if attacked is not None:
+            found = _measure_distinct(model, detector, key, attacked, "Attacked examples", progress)
+            examples = take(
+                found.arrays, np.array([image.digest not in clean.copies for image in found.images])
+            )
+        calibration, (holdout, training, reference) = fit_reference(
+            detector, clean.arrays, examples, vectors, seed
+        )
+        scored, trusted = 0, frozenset(clean.copies)
+    else:
+        calibration, holdout, training = calibrate(detector, clean.arrays, seed), 0, 0
+        scored = len(calibration.attacked)
+        reference = len(clean.images) - scored
+        trusted = frozenset(digest for digest, count in clean.copies.items() if count > 1)
+    streams = [stream] if attacked is None else [stream, attacked]
+    summary = FitSummary(
+        reference=reference,
+        calibration=scored,
+        holdout=holdout,
+        training=training,
+        unused=len(clean.images) - reference - scored - holdout - training,
+        duplicates=clean.copies.total() - len(clean.images),
+        keeps_pixels=isinstance(detector, BatchDetector) and detector.keeps_pixels,
+        smallest_alpha=calibration.smallest_alpha,
+        accuracy=_accuracy(clean.images, clean.arrays["predictions"][:, 0], model.labels),
+        unreadable=tuple(file for each in streams for file in each.unreadable),
+        skipped=tuple(file for each in streams for file in each.skipped),
+    )
+    return Fitted(name, detector, calibration, fingerprint, vectors, trusted, key), summary
+
+
+def _measure_distinct(
+    model: Model, detector: Detector, key: bytes, stream: ImageStream, title: str, progress: bool
+) -> _Distinct:
+    parts, images = [], list[_Clean]()
+    for measured in measure(model, detector, key, stream, title=title, progress=progress):
         parts.append(measured.arrays)
         images += [
-            _Clean(frame.path, content_digest(frame.pixels), frame.class_index, frame.class_name)
-            for frame in measured.frames
+            _Clean(frame.path, content_digest(frame.pixels), digest, frame.class_index, frame.class_name)
+            for frame, digest in zip(measured.frames, measured.digests, strict=True)
         ]
-        digests += measured.digests
     if not parts:
         file = stream.unreadable[0]
         raise ToposentryError(f"none of the images could be used; the first, {file.path}: {file.reason}")
-    rows = one_frame_a_file([image.path for image in images], digests)
-    copies, distinct = Counter(digests[row] for row in rows), {digests[row]: row for row in rows}
+    rows = one_frame_a_file([image.path for image in images], [image.digest for image in images])
+    distinct = {images[row].digest: row for row in rows}
     # Sorting by content makes the split independent of the key, and of the order and names of the files.
     order = sorted(distinct.values(), key=lambda row: images[row].content)
-    clean, arrays = [images[row] for row in order], take(join(parts), np.array(order))
-    calibration = calibrate(detector, arrays, seed)
-    summary = FitSummary(
-        reference=len(clean) - len(calibration.attacked),
-        calibration=len(calibration.attacked),
-        duplicates=len(rows) - len(clean),
-        smallest_alpha=calibration.smallest_alpha,
-        accuracy=_accuracy(clean, arrays["predictions"][:, 0], model.labels),
-        unreadable=tuple(stream.unreadable),
-        skipped=tuple(stream.skipped),
-    )
-    vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
-    recurring = frozenset(digest for digest, count in copies.items() if count > 1)
-    return Fitted(name, detector, calibration, fingerprint, vectors, recurring, key), summary
+    copies = Counter(images[row].digest for row in rows)
+    return _Distinct([images[row] for row in order], take(join(parts), np.array(order)), copies)
 
 
 def _accuracy(clean: Sequence[_Clean], predictions: Integers, labels: Sequence[str]) -> float | None:

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Array
-from toposentry.detectors import Arrays, ImageDetector
+from toposentry.detectors import Arrays, Detector
 from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Model
 from toposentry.progress import progress_bar
 from toposentry.results import Unreadable
-
-_PASSES_AN_IMAGE = 4
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,10 @@ class Measured:
 
 
 def measure(
-    model: Model, detector: ImageDetector, key: bytes, stream: ImageStream, *, title: str, progress: bool
+    model: Model, detector: Detector, key: bytes, stream: ImageStream, *, title: str, progress: bool
 ) -> Iterator[Measured]:
     """Measure the stream batch by batch. An image that the model cannot score joins `stream.unreadable`."""
-    size = max(1, model.batch_size // _PASSES_AN_IMAGE)
+    size = max(1, model.batch_size // detector.passes)
     remaining = stream.frames(model.preprocess.resize, ahead=2 * size)
     with progress_bar(title, stream.total, shown=progress) as show:
         while frames := list(islice(remaining, size)):

@@ -7,10 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from toposentry.arrays import Array
+from toposentry.detectors import BatchDetector, ImageDetector
 from toposentry.images import ImageStream
 from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
 from toposentry.results import Exhibit, ImageResult, Report, suspicion
+from toposentry.sentry.calibration import Calibration
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.measuring import Measured, measure, one_frame_a_file
 
@@ -19,16 +21,18 @@ _THUMBNAIL_SIDE = 224
 
 
 def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
-    calibration = fitted.calibration
+    detector, calibration = fitted.detector, fitted.calibration
+    assert not isinstance(detector, BatchDetector)
+    assert isinstance(calibration, Calibration)
     images: list[ImageResult] = []
     exhibits: list[Exhibit] = []
     judged = [np.empty((2, 0))]
     digests: list[bytes] = []
-    for measured in measure(model, fitted.detector, fitted.key, stream, title="Scanning", progress=progress):
-        scores, start = fitted.detector.score(measured.arrays), len(images)
+    for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
+        scores, start = detector.score(measured.arrays), len(images)
         # An image that recurs in the source, such as a placeholder, counted once in the calibration. Were it
         # flagged each time it came, it alone could break the false-alarm rate.
-        is_recurring = [digest in fitted.recurring for digest in measured.digests]
+        is_recurring = [digest in fitted.trusted for digest in measured.digests]
         judged.append(np.where(is_recurring, -np.inf, [scores.attacked, scores.altered]))
         digests += measured.digests
         for row, judgement in enumerate(calibration.judge_images(*judged[-1])):
@@ -46,7 +50,7 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
                     evidence={name: float(values[row]) for name, values in scores.evidence.items()},
                 )
             )
-        exhibits += _exhibits(model, fitted, measured, start)
+        exhibits += _exhibits(model, detector, measured, start)
         exhibits = heapq.nsmallest(
             MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
         )
@@ -60,7 +64,9 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
         verdict="incomplete" if verdict == "clean" and stream.unreadable else verdict,
         p_value=batch.p_value,
         alpha=alpha,
+        detector=fitted.detector_name,
         threshold=calibration.threshold(alpha),
+        statistic=None,
         model=model.recipe.source.name,
         distinct=len(set(identities)),
         too_small=calibration.judge_batch(worst, worst, identities).verdict(alpha) != "attacked",
@@ -72,8 +78,8 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
     )
 
 
-def _exhibits(model: Model, fitted: Fitted, measured: Measured, start: int) -> Iterator[Exhibit]:
-    clouds, predictions = fitted.detector.cloud(measured.arrays), measured.arrays["predictions"]
+def _exhibits(model: Model, detector: ImageDetector, measured: Measured, start: int) -> Iterator[Exhibit]:
+    clouds, predictions = detector.cloud(measured.arrays), measured.arrays["predictions"]
     for row, frame in enumerate(measured.frames):
         others = tuple(model.labels[index] for index in predictions[row, 1:])
         yield Exhibit(start + row, _thumbnail(frame.pixels), clouds[row], others)

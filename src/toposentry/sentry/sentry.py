@@ -1,12 +1,12 @@
 """The public face: fit once, then scan."""
 
 import secrets
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from toposentry.detectors import detector_class
+from toposentry.detectors import BatchDetector, make_detector
 from toposentry.errors import ToposentryError
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
@@ -14,6 +14,7 @@ from toposentry.models import Model, restore_model
 from toposentry.models.model import require_model
 from toposentry.results import FitSummary, ImageResult, Report, suspicion
 from toposentry.sentry.calibration import DEFAULT_ALPHA
+from toposentry.sentry.comparing import compare
 from toposentry.sentry.file import Fitted, read_sentry, write_sentry
 from toposentry.sentry.fitting import fit
 from toposentry.sentry.scanning import scan
@@ -23,27 +24,49 @@ class Sentry:
     """Guards one model. `summary` describes the latest `fit`.
 
     `seed` splits the clean images. `key` draws each image's views: leave it out, so that it is secret, except
-    in experiments that must repeat.
+    in experiments that must repeat. `settings` go to the detector: `order`, `sigma` and `max_dim`.
     """
 
-    def __init__(self, model: Model, detector: str = "default", *, seed: int = 0, key: bytes | None = None):
+    def __init__(
+        self,
+        model: Model,
+        detector: str = "default",
+        *,
+        seed: int = 0,
+        key: bytes | None = None,
+        **settings: Any,
+    ):
         require_model(model)
         if seed < 0:
             raise ToposentryError(f"seed is {seed}; give a whole number from 0 up")
         if key is not None and not isinstance(key, bytes):
             raise ToposentryError(f"key is a {type(key).__name__}; give bytes, or leave it out")
-        detector_class(detector)
+        if isinstance(made := make_detector(detector, settings), BatchDetector):
+            made.check_model(model)
         self.model = model
         self.detector = detector
         self.summary: FitSummary | None = None
-        self._seed, self._key = seed, key
+        self._seed, self._key, self._settings = seed, key, settings
         self._fitted: Fitted | None = None
 
-    def fit(self, images: Images | ImageStream, *, progress: bool = False) -> Self:
-        """Learn what clean images are like. Give at least 100, drawn as incoming images will be."""
+    def fit(
+        self,
+        images: Images | ImageStream,
+        *,
+        attacked: Images | ImageStream | None = None,
+        progress: bool = False,
+    ) -> Self:
+        """Learn what clean images are like. Give at least 100, drawn as incoming images will be.
+
+        A batch detector can also train on `attacked` examples, made from other images than these.
+        """
         key = secrets.token_bytes(32) if self._key is None else self._key
+        detector, examples = (
+            make_detector(self.detector, self._settings),
+            None if attacked is None else _stream(attacked),
+        )
         self._fitted, self.summary = fit(
-            self.model, self.detector, key, self._seed, _stream(images), progress=progress
+            self.model, self.detector, detector, key, self._seed, _stream(images), examples, progress=progress
         )
         return self
 
@@ -53,16 +76,30 @@ class Sentry:
         """Judge each image and the batch. `alpha` bounds the chance that a clean one is not called clean."""
         fitted = self._require_fit()
         fitted.calibration.check_alpha(alpha)
-        return scan(self.model, fitted, _stream(images), float(alpha), progress=progress)
+        judge = scan if self.judges_images else compare
+        return judge(self.model, fitted, _stream(images), float(alpha), progress=progress)
 
     def check(self, image: Images, *, alpha: float = DEFAULT_ALPHA) -> ImageResult:
         """Judge one image, or the most suspicious frame of an animated file. An unreadable one raises."""
+        self.require_image_verdicts()
         report = self.scan(image, alpha=alpha)
         if report.unreadable:
             raise ToposentryError(f"cannot read {report.unreadable[0].path}: {report.unreadable[0].reason}")
         if (count := sum(result.frame == 0 for result in report.images)) != 1:
             raise ToposentryError(f"check takes one image and got {count}; use scan for several")
         return min(report.images, key=suspicion)
+
+    @property
+    def judges_images(self) -> bool:
+        """False for a batch detector, which leaves each image's verdict, p-value and score None."""
+        return not isinstance(self._require_fit().detector, BatchDetector)
+
+    def require_image_verdicts(self) -> None:
+        if not self.judges_images:
+            raise ToposentryError(
+                f"{self.detector} tests whole batches and judges no single image; for that, fit the default "
+                "detector"
+            )
 
     @property
     def smallest_alpha(self) -> float:

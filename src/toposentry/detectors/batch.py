@@ -1,0 +1,55 @@
+"""What the two-sample detectors share: one model pass an image, and parameters that training may set."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from toposentry.arrays import Floats
+from toposentry.detectors.protocol import Arrays
+from toposentry.models import Model
+from toposentry.stats.training import Parameters
+
+_LEARNT = "learnt."
+
+
+class EmbeddingDetector:
+    """The part of `BatchDetector` that a test on embeddings alone needs."""
+
+    passes = 1
+    keeps_pixels = False
+    holdout_size = 0
+    most_images = 6_000
+
+    def __init__(self) -> None:
+        self._learnt: Parameters = {}
+
+    def check_model(self, model: Model) -> None:
+        """Any model has embeddings."""
+
+    @torch.no_grad()
+    def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
+        features = model(pixels)
+        return {
+            # NaN here keeps an image that the model cannot classify out of the test.
+            "confidence": features.logits.amax(dim=1).cpu().numpy(),
+            "predictions": features.logits.argmax(dim=1, keepdim=True).cpu().numpy(),
+            "embeddings": features.embedding.cpu().numpy(),
+        }
+
+    def anchor(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
+        return self
+
+    def describe(self, measured: Arrays) -> Arrays:
+        return {"embeddings": measured["embeddings"]}
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        return {}, {_LEARNT + name: values.numpy() for name, values in self._learnt.items()}
+
+    @classmethod
+    def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
+        detector = cls(**settings)
+        names = (name for name in arrays if name.startswith(_LEARNT))
+        detector._learnt = {name.removeprefix(_LEARNT): torch.tensor(arrays[name]) for name in names}
+        return detector

@@ -1,0 +1,1 @@
+"""The experiments of Vu et al., Topological Signatures of Adversaries in Multimodal Alignments."""

@@ -1,0 +1,93 @@
+"""The cluster model: its points (Fig. 4), its tree length (Fig. 5), and its fit to real outputs (Fig. 15)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import softmax
+
+from toposentry.arrays import Floats, Mask
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.study import Study
+from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
+from toposentry.stats import ClusterModel, dirichlet_variances, fit_dirichlet
+from toposentry.stats.intervals import jackknife, mean
+
+SMALL, RATIOS, COUNTS = (0.1, 0.3, 1.0, 3.0, 10.0), (15, 20, 50, 100), (500, 1_000)
+_TRIANGLES = ((0.5, 6), (0.5, 20), (5.0, 6))
+_CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
+_FEWEST = 5
+
+
+def run(study: Study | None, plan: Plan) -> Outcome:
+    """Without a `study`, only the simulations."""
+    title = "The cluster model" + ("" if study is None else f", and its fit to {study.title}")
+    figure, plots = panels(title, 5 if study is None else 6, 3)
+    seed = 0 if study is None else study.splits.seed
+    for plot, (small, ratio) in zip(plots, _TRIANGLES, strict=False):
+        points = ClusterModel(small, ratio, dimension=2).sample(600, seed=seed) @ _CORNERS
+        plot.fill(*_CORNERS.T, fill=False, color="grey")
+        plot.scatter(points[:, 0], points[:, 1], s=4, c=[colour(row % 3) for row in range(len(points))])
+        plot.set(title=f"small {small:g}, ratio {ratio}", aspect="equal")
+        plot.axis("off")
+    tables = [_tree_lengths(plots[3:5], seed)]
+    if study is not None:
+        tables.append(_fits(study, plan, plots[5]))
+        add_legend(figure)
+    return Outcome(tables, figure)
+
+
+def _tree_lengths(plots: Sequence[Axes], seed: int) -> Table:
+    rows: list[list[Entry]] = []
+    for plot, count in zip(plots, COUNTS, strict=True):
+        grid = [
+            [mean(ClusterModel(small, ratio).tree_lengths(count, seed=seed)) for ratio in RATIOS]
+            for small in SMALL
+        ]
+        rows += [[count, f"{small:g}", *line] for small, line in zip(SMALL, grid, strict=True)]
+        values = np.array([[estimate.value for estimate in line] for line in grid])
+        plot.imshow(values, cmap="Blues", vmin=0, vmax=1.5 * values.max(), origin="lower", aspect="auto")
+        for (row, column), value in np.ndenumerate(values):
+            plot.text(column, row, f"{value:.0f}", ha="center", va="center")
+        plot.set_xticks(range(len(RATIOS)), map(str, RATIOS))
+        plot.set_yticks(range(len(SMALL)), (f"{small:g}" for small in SMALL))
+        plot.set(title=f"Tree length, {count:,} points", xlabel="ratio", ylabel="small")
+    columns = ["Points", "Small", *(f"Ratio {ratio}" for ratio in RATIOS)]
+    return Table(
+        "Mean tree length of the cluster model in 10 dimensions, over 10 draws", columns, rows, digits=1
+    )
+
+
+def _fits(study: Study, plan: Plan, plot: Axes) -> Table:
+    """Of the outputs predicted as one class: the one of which the attacks' scarcest cell has the most."""
+    cells, classes = list(study.cells(plan)), len(study.model.labels)
+    attacked = [cell.changed["logits"].argmax(axis=1) for cell in cells if not cell.is_harmless]
+    chosen = int(np.min([np.bincount(each, minlength=classes) for each in attacked], axis=0).argmax())
+    groups = [("Clean", study.pool["logits"], False)]
+    groups += [(cell.title, cell.changed["logits"], cell.is_harmless) for cell in cells]
+    rows: list[list[Entry]] = []
+    for title, logits, is_harmless in groups:
+        outputs = softmax(logits[logits.argmax(axis=1) == chosen].astype(np.float64), axis=1).clip(min=1e-300)
+        if len(outputs) < _FEWEST:
+            rows.append([title, len(outputs), None, None, None])
+            continue
+        estimates = jackknife(partial(_summary, outputs, chosen), len(outputs))
+        style = "k-" if not rows else ":" if is_harmless else "-"
+        shade = {"color": colour(len(rows) - 1)} if rows else {}
+        plot.semilogy(fit_dirichlet(outputs), style, label=title, **shade)
+        rows.append([title, len(outputs), *estimates])
+    plot.set(title=f"Dirichlet fit to class {chosen}", xlabel="class", ylabel="parameter")
+    columns = ["Images", "n", "log10 own parameter", "log10 mean other parameter", "log10 total variance"]
+    return Table(
+        f"Dirichlet fit to the outputs predicted as {study.model.labels[chosen]}: {study.title}",
+        columns,
+        rows,
+    )
+
+
+def _summary(outputs: Floats, chosen: int, kept: Mask) -> Floats:
+    parameters = fit_dirichlet(outputs[kept])
+    parts = parameters[chosen], np.delete(parameters, chosen).mean(), dirichlet_variances(parameters).sum()
+    logs: Floats = np.log10(parts)
+    return logs

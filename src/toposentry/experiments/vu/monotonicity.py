@@ -1,0 +1,86 @@
+"""Both losses as attacked images replace their originals (Fig. 3, Table 1)."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+from functools import partial
+
+import numpy as np
+import torch
+
+from toposentry.arrays import Floats, Mask
+from toposentry.detectors import Arrays
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.study import Cell, Study
+from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
+from toposentry.stats.intervals import Estimate, jackknife
+from toposentry.topology import TopologicalFeatures, rips_diagrams
+from toposentry.topology.cycles import check_size
+from toposentry.topology.losses import total_persistence
+
+MEASURES = ("TP loss", "MK loss", "Total persistence")
+SHARES = np.linspace(0, 1, 11)
+_ORDERS = 20
+
+
+def run(study: Study, plan: Plan) -> Outcome:
+    texts = study.texts
+    for count in (len(texts), plan.images):
+        check_size(count, plan.max_dim)
+    figure, plots = panels(f"Losses against the share of changed images: {study.title}", len(MEASURES), 3)
+    rows: list[list[Entry]] = []
+    for cell in study.cells(plan):
+        recipe = "monotonicity", study.identity, study.splits.seed, plan.loss("mk")
+        inputs = np.stack([cell.originals["embeddings"], cell.changed["embeddings"]])
+        found = study.cache.get(recipe, inputs, partial(_curves, cell, texts, plan, study.splits.seed))
+        row: list[Entry] = [cell.title, inputs.shape[1], cell.tried]
+        for plot, curve, ratio in zip(plots, found["curves"].T, found["ratios"].tolist(), strict=True):
+            plot.plot(
+                SHARES, curve, ":" if cell.is_harmless else "-", label=cell.title, color=colour(len(rows))
+            )
+            row += [Estimate(*ratio), trend(curve)]
+        rows.append(row)
+    for plot, name in zip(plots, MEASURES, strict=True):
+        plot.set(title=name, xlabel="share changed")
+    plots[0].set_ylabel("relative to all clean")
+    figure.set_figheight(4)
+    add_legend(figure)
+    columns = ["Images", "n", "Tried", *(part for name in MEASURES for part in (name, "Trend"))]
+    return Outcome([Table(f"All changed over all clean: {study.title}", columns, rows)], figure)
+
+
+def trend(curve: Floats) -> str:
+    steps = np.diff(curve)
+    return "up" if (steps > 0).all() else "down" if (steps < 0).all() else "neither"
+
+
+def _curves(cell: Cell, texts: Floats, plan: Plan, seed: int) -> Arrays:
+    """`curves` (shares, measures), averaged over random orders of replacement, and their ends' `ratios`."""
+    clean, changed = cell.originals["embeddings"], cell.changed["embeddings"]
+    measure, random = _measures(clean, texts, plan), np.random.default_rng(seed)
+    places = [random.permutation(len(clean)) + 0.5 for _ in range(_ORDERS)]
+    between = [
+        np.mean(
+            [measure(np.where(place[:, None] < share * len(clean), changed, clean)) for place in places], 0
+        )
+        for share in SHARES[1:-1]
+    ]
+
+    def ratios(kept: Mask) -> Floats:
+        return measure(changed[kept]) / measure(clean[kept])
+
+    return {
+        "curves": np.stack([measure(clean), *between, measure(changed)]) / measure(clean),
+        "ratios": np.array([astuple(estimate) for estimate in jackknife(ratios, len(clean))]),
+    }
+
+
+def _measures(clean: Floats, texts: Floats, plan: Plan) -> Callable[[Floats], Floats]:
+    # The clean cloud fixes sigma for the whole curve.
+    losses = [TopologicalFeatures(clean, texts, plan.loss(kind)).value for kind in ("tp", "mk")]
+
+    def measure(points: Floats) -> Floats:
+        diagrams = rips_diagrams(points, max_dim=plan.max_dim)
+        persistence = torch.stack([total_persistence(bars, plan.order) for bars in diagrams]).sum()
+        return np.array([*(float(loss(diagrams)) for loss in losses), float(persistence)])
+
+    return measure

@@ -1,0 +1,110 @@
+"""Power and Type I error of the batch detectors (Figs. 7 to 9, Table 2)."""
+
+from collections.abc import Iterator, Mapping
+
+from matplotlib.axes import Axes
+
+from toposentry.arrays import Mask
+from toposentry.detectors import BATCH_DETECTORS, BatchDetector
+from toposentry.detectors.topological import PerBatchMMD, TopologicalMMD
+from toposentry.errors import ToposentryError
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.study import Cell, Study
+from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
+from toposentry.experiments.trials import Source, Trials
+from toposentry.stats.intervals import share, share_gain
+from toposentry.topology.cycles import check_size
+
+# The paper's gain, and the same against the control that differs in the topological factor alone.
+GAINS = (("tpsammd", "sammd"), ("tpsammd", "mmd"))
+_TOPOLOGICAL = ("tpsammd", "mksammd", "tpsammd-per-batch", "mksammd-per-batch")
+
+
+def run(study: Study, plan: Plan) -> Outcome:
+    detectors = {name: _detector(name, study, plan) for name in plan.detectors}
+    _check_sizes(study, plan)
+    vectors = study.texts if any(name in _TOPOLOGICAL for name in detectors) else None
+    for detector in detectors.values():
+        detector.anchor(study.holdout, vectors)
+    results = dict(_results(study, plan, detectors))
+
+    gains = [pair for pair in GAINS if set(pair) <= detectors.keys()]
+    figure, plots = panels(f"Batches rejected at level {plan.alpha:g}: {study.title}", len(results), 4)
+    rows: list[list[Entry]] = []
+    for plot, (title, by_size) in zip(plots, results.items(), strict=True):
+        _draw(plot, title, by_size, plan)
+        rows += [
+            [
+                title,
+                size,
+                *(share(hits[name]) for name in detectors),
+                *(share_gain(hits[a], hits[b]) for a, b in gains),
+            ]
+            for size, hits in by_size.items()
+        ]
+    add_legend(figure)
+    columns = ["Batch", "Size", *detectors, *(" - ".join(pair) for pair in gains)]
+    title = (
+        f"Percent of batches rejected at level {plan.alpha:g}, in {plan.trials:,} trials "
+        f"({plan.clean_trials:,} if clean), "
+        f"{'trained on attacked examples' if plan.training else 'from clean images alone'}: {study.title}"
+    )
+    return Outcome([Table(title, columns, rows, digits=1, scale=100)], figure)
+
+
+def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
+    detector: BatchDetector
+    if name in _TOPOLOGICAL:
+        kind = PerBatchMMD if name.endswith("per-batch") else TopologicalMMD
+        detector = kind(plan.loss("tp" if name.startswith("tp") else "mk"))
+        check_size(study.splits.holdout + 2 * max(*plan.batch_sizes, plan.training), plan.max_dim)
+    elif name in BATCH_DETECTORS:
+        detector = BATCH_DETECTORS[name]()
+    else:
+        names = ", ".join(dict.fromkeys([*BATCH_DETECTORS, *_TOPOLOGICAL]))
+        raise ToposentryError(f"'{name}' is no batch detector; choose from: {names}")
+    detector.check_model(study.model)
+    return detector
+
+
+def _check_sizes(study: Study, plan: Plan) -> None:
+    size = max(plan.batch_sizes)
+    if plan.images < plan.training + size or study.splits.pool < plan.training + 2 * size:
+        raise ToposentryError(
+            f"batches of {size} beside {plan.training} training images need --images {plan.training + size} "
+            f"and --pool {plan.training + 2 * size} or more"
+        )
+
+
+def _results(
+    study: Study, plan: Plan, detectors: Mapping[str, BatchDetector]
+) -> Iterator[tuple[str, dict[int, Mapping[str, Mask]]]]:
+    """Each attack meets detectors trained on it, and harmless batches meet those of the first."""
+    cells = list(study.cells(plan))
+    harmless: list[Source] = ["clean", "one class", *(cell for cell in cells if cell.is_harmless)]
+    rounds: list[tuple[Cell, list[Source]]] = [(cell, [cell]) for cell in cells if not cell.is_harmless]
+    for trained_on, sources in [*rounds, (cells[0], harmless)]:
+        trials = Trials(study, plan, detectors, trained_on, sources)
+        for source in sources:
+            title, by_size = source.capitalize() if isinstance(source, str) else source.title, {}
+            with study.progress(f"Testing {title}", len(plan.batch_sizes)) as show:
+                for done, size in enumerate(plan.batch_sizes, 1):
+                    if hits := trials.rejections(source, size):
+                        by_size[size] = hits
+                    show(done)
+            if by_size:
+                yield title, by_size
+
+
+def _draw(plot: Axes, title: str, by_size: Mapping[int, Mapping[str, Mask]], plan: Plan) -> None:
+    for number, name in enumerate(plan.detectors):
+        found = [share(hits[name]) for hits in by_size.values()]
+        values, lows, highs = zip(
+            *((100 * each.value, 100 * each.low, 100 * each.high) for each in found), strict=True
+        )
+        plot.plot(list(by_size), values, marker=".", color=colour(number), label=name)
+        plot.fill_between(list(by_size), lows, highs, color=colour(number), alpha=0.12, linewidth=0)
+    plot.axhline(100 * plan.alpha, color="black", linestyle="--", linewidth=0.8)
+    plot.set(title=title, xscale="log", xlabel="batch size", ylabel="% rejected", ylim=(-3, 103))
+    plot.set_xticks(plan.batch_sizes, map(str, plan.batch_sizes))
+    plot.minorticks_off()

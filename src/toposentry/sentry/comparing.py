@@ -1,0 +1,73 @@
+"""Scanning with a batch detector: one two-sample test of the batch against the reference."""
+
+import hmac
+
+import numpy as np
+
+from toposentry.detectors import BatchDetector
+from toposentry.errors import ToposentryError
+from toposentry.images import ImageStream
+from toposentry.models import Model
+from toposentry.results import BatchVerdict, ImageResult, Report
+from toposentry.sentry.file import Fitted
+from toposentry.sentry.measuring import join, measure, one_frame_a_file, take
+from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
+
+
+def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
+    detector, reference = fitted.detector, fitted.calibration
+    assert isinstance(detector, BatchDetector)
+    assert isinstance(reference, Reference)
+    limit = detector.most_images - reference.size
+    _check_limit(stream.total or 0, limit)
+    images, digests, parts = list[ImageResult](), list[bytes](), []
+    for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
+        predictions = zip(measured.frames, measured.arrays["predictions"][:, 0], strict=True)
+        images += [
+            ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in predictions
+        ]
+        digests += measured.digests
+        parts.append(measured.arrays)
+        _check_limit(len(images), limit)
+
+    distinct = {digests[row]: row for row in one_frame_a_file([image.path for image in images], digests)}
+    # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
+    # Sorting by keyed digest is a shuffle that the order of the files cannot change.
+    rows = [distinct[digest] for digest in sorted(distinct.keys() - fitted.trusted)]
+    test = None
+    if len(rows) >= FEWEST_IN_BATCH:
+        seed = int.from_bytes(hmac.digest(fitted.key, b"permutations", "sha256")[:7])
+        batch = detector.describe(take(join(parts), np.array(rows)))
+        test = detector.test(reference.sample, batch, permutations=reference.permutations, seed=seed)
+    elif rows:
+        raise ToposentryError(
+            f"{fitted.detector_name} tests whole batches, of at least {FEWEST_IN_BATCH} distinct images "
+            f"that were not fitted on, and got {len(rows)}; for single images, fit the default detector"
+        )
+    p_value = test.p_value if test else 1.0
+    # A two-sample test shows that the batch differs, and cannot tell an attack from a harmless change.
+    verdict: BatchVerdict = "altered" if p_value <= alpha else "incomplete" if stream.unreadable else "clean"
+    return Report(
+        verdict=verdict,
+        p_value=p_value,
+        alpha=alpha,
+        detector=fitted.detector_name,
+        threshold=None,
+        statistic=test.statistic if test else None,
+        model=model.recipe.source.name,
+        distinct=len(rows),
+        too_small=False,
+        unreadable=tuple(stream.unreadable),
+        skipped=tuple(stream.skipped),
+        images=tuple(images),
+        clean_scores=test.null if test else np.empty(0),
+        exhibits=(),
+    )
+
+
+def _check_limit(count: int, limit: int) -> None:
+    if count > limit:
+        raise ToposentryError(
+            f"the batch is over this sentry's limit of {limit:,} images a scan; "
+            "scan it in parts, or fit the default detector"
+        )

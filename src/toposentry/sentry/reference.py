@@ -1,0 +1,72 @@
+"""What a batch detector compares a batch with: a sample of the clean images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from toposentry.arrays import Floats
+from toposentry.detectors import Arrays, BatchDetector
+from toposentry.errors import ToposentryError
+from toposentry.sentry.calibration import check_enough, check_rate
+from toposentry.sentry.measuring import take
+from toposentry.stats.permutation import PERMUTATIONS
+
+FEWEST_IN_BATCH = 5
+_MOST_REFERENCE = 1_000
+_MOST_TRAINING = 500
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The detector's description of each reference image."""
+
+    sample: Arrays
+    permutations: int = PERMUTATIONS
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.permutations <= 10**6:
+            raise ToposentryError(f"got {self.permutations} permutations; give from 1 to a million")
+
+    @property
+    def size(self) -> int:
+        return len(self.sample["embeddings"])
+
+    @property
+    def smallest_alpha(self) -> float:
+        return 1 / (1 + self.permutations)
+
+    def check_alpha(self, alpha: float) -> None:
+        check_rate(alpha)
+        if alpha < self.smallest_alpha:
+            raise ToposentryError(
+                f"{self.permutations} permutations cannot reach alpha {alpha:g}; give "
+                f"{self.smallest_alpha:g} or more"
+            )
+
+
+def split_sizes(detector: BatchDetector, clean: int, attacked: int) -> Sequence[int]:
+    """How many of the clean images go to the holdout, to training and to the reference."""
+    holdout = min(detector.holdout_size, clean // 2)
+    training = min(attacked, _MOST_TRAINING, (clean - holdout) // 2, detector.most_images // 2)
+    return holdout, training, min(clean - holdout - training, _MOST_REFERENCE, detector.most_images // 2)
+
+
+def fit_reference(
+    detector: BatchDetector, clean: Arrays, attacked: Arrays | None, class_vectors: Floats | None, seed: int
+) -> tuple[Reference, Sequence[int]]:
+    """Fit `detector` on disjoint parts of the distinct clean images. Also gives the `split_sizes`."""
+    count, examples = len(clean["predictions"]), 0 if attacked is None else len(attacked["predictions"])
+    check_enough(count)
+    if attacked is not None and examples < FEWEST_IN_BATCH:
+        raise ToposentryError(
+            f"too few attacked examples: {examples} that are distinct and not among the clean images; "
+            f"give at least {FEWEST_IN_BATCH}, and better 50 or more"
+        )
+    random, sizes = np.random.default_rng(seed), split_sizes(detector, count, examples)
+    holdout, training, reference, _ = np.split(random.permutation(count), np.cumsum(sizes))
+    detector.anchor(take(clean, holdout), class_vectors)
+    if attacked is not None:
+        chosen = take(attacked, random.permutation(examples)[: len(training)])
+        detector.train(detector.describe(take(clean, training)), detector.describe(chosen), seed)
+    return Reference(detector.describe(take(clean, reference))), sizes

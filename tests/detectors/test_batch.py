@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from scipy.stats import binomtest
+
+from toposentry import Sentry, ToposentryError, attack
+from toposentry.detectors import BATCH_DETECTORS
+from toposentry.images.convert import channels_first
+from toposentry.sentry.measuring import take
+
+FORMS = [(name, {}) for name in BATCH_DETECTORS] + [
+    ("tpsammd", {"max_dim": 1, "order": 2}),
+    ("mksammd", {"max_dim": 1, "sigma": 0.01}),
+]
+
+
+@pytest.fixture(scope="module")
+def fooling(zero_shot, digits):
+    return [result.image for result in attack(zero_shot, digits.images[480:], eps=0.2) if result.success]
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(("name", "settings"), FORMS)
+def test_every_detector_fits_scans_saves_and_loads(
+    zero_shot, digits, fooling, tmp_path, name, settings, trained
+):
+    sentry = Sentry(zero_shot, name, key=b"tests", **settings)
+    sentry.fit(digits.images[:400], attacked=fooling[:40] if trained else None).save(tmp_path / "a.sentry")
+    assert (sentry.summary.training, any("learnt" in key for key in load_file(tmp_path / "a.sentry"))) == (
+        40 * trained,
+        trained,
+    )
+    report = sentry.scan(fooling[40:])
+    assert (report.verdict, report.distinct, report.flagged()) == ("altered", len(fooling) - 40, [])
+    assert Sentry.load(tmp_path / "a.sentry", zero_shot).scan(fooling[40:]) == report
+    assert sentry.scan(digits.images[400:480], alpha=0.002).verdict == "clean"
+
+
+@pytest.mark.parametrize("name", BATCH_DETECTORS)
+def test_the_level_holds_on_clean_embeddings(zero_shot, digits, fooling, name):
+    detector, random = BATCH_DETECTORS[name](), np.random.default_rng(0)
+    clean, attacked = (
+        detector.measure(zero_shot, channels_first(np.array(each)), [])
+        for each in (digits.images[:480], fooling[:30])
+    )
+    detector.anchor(take(clean, slice(100)), zero_shot.class_vectors.numpy())
+    detector.train(detector.describe(take(clean, slice(100, 130))), detector.describe(attacked), 0)
+    pool, alarms = detector.describe(take(clean, slice(130, None))), 0
+    for trial in range(400):
+        rows = random.permutation(350)
+        alarms += (
+            detector.test(take(pool, rows[:30]), take(pool, rows[30:42]), permutations=39, seed=trial).p_value
+            <= 0.05
+        )
+    assert binomtest(alarms, 400, 0.05).pvalue > 0.001
+
+
+@pytest.fixture(scope="module")
+def fitted(zero_shot, digits):
+    return Sentry(zero_shot, "tpsammd", key=b"tests").fit(digits.images[:200])
+
+
+def test_order_copies_and_images_of_the_fit_change_nothing(fitted, digits):
+    batch = digits.images[200:230]
+    padded = np.concatenate([digits.images[:200], batch[::-1], batch[:1].repeat(40, axis=0)])
+    report = fitted.scan(padded)
+    assert (report.distinct, len(report.images)) == (30, 270)
+    assert report.p_value == pytest.approx(fitted.scan(batch).p_value, abs=0.003)
+    assert (fitted.scan(digits.images[:200]).verdict, fitted.scan(digits.images[:3]).p_value) == ("clean", 1)
+
+
+def test_unreadable_files_keep_a_batch_from_being_clean(fitted, digits, tmp_path):
+    (tmp_path / "bad.png").touch()
+    assert fitted.scan([digits.images[:9], tmp_path / "bad.png"]).verdict == "incomplete"
+    assert fitted.scan(tmp_path / "bad.png").verdict == "incomplete"
+
+
+def test_what_a_batch_test_cannot_do_points_to_the_default(fitted, digits):
+    for work in (
+        lambda: fitted.scan(digits.images[200:204].repeat(5, axis=0)),
+        lambda: fitted.scan(torch.zeros(5_901, 1, 8, 8)),
+        lambda: fitted.check(digits.images[200]),
+        lambda: Sentry(digits.model, "mksammd"),
+    ):
+        with pytest.raises(ToposentryError, match="the default detector"):
+            work()
+    with pytest.raises(ToposentryError, match="cannot reach alpha"):
+        fitted.scan(digits.images[200:220], alpha=1e-4)
+
+
+def test_clean_images_are_no_attacked_examples(digits):
+    with pytest.raises(ToposentryError, match="too few attacked examples"):
+        Sentry(digits.model, "mmd").fit(digits.images[:50], attacked=digits.images[:52])

@@ -1,0 +1,135 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torchvision
+from PIL import Image
+from scipy.spatial.distance import pdist
+from typer.testing import CliRunner
+
+from helpers import gudhi_deaths, noise_images, save_images
+from toposentry import Model
+from toposentry.attacks.run import AttackSettings
+from toposentry.cli.app import app
+from toposentry.detectors.mmd import MMD
+from toposentry.experiments import digits as digits_module
+from toposentry.experiments.cache import Cache
+from toposentry.experiments.datasets import open_dataset
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.study import Splits, Study
+from toposentry.experiments.tables import Table
+from toposentry.experiments.trials import Trials, _with_same_distances
+from toposentry.experiments.vu import clusters, monotonicity
+
+PGD = AttackSettings("pgd", 25, 10, at_input_size=True, seed=0)
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch, digits, zero_shot):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(digits_module, "trained_model", lambda: zero_shot)
+    monkeypatch.setattr(clusters, "COUNTS", (30, 60))
+    np.save("digits.npy", np.concatenate([digits.images[:400], digits.images[:100]]))
+
+
+@pytest.fixture
+def study(zero_shot):
+    return Study(zero_shot, open_dataset("digits.npy", Path()), Cache(Path("cache")), Splits(60, 100))
+
+
+def test_splits_share_no_image_and_only_successes_count(study):
+    cell = study.cell(PGD, 40)
+    groups = [study.holdout, study.pool, cell.originals]
+    assert len(np.unique(np.concatenate([group["pixels"] for group in groups]), axis=0)) == 200
+    assert np.abs(cell.changed["pixels"].astype(int) - cell.originals["pixels"]).max() == 25
+    assert (study.predictions(cell.changed) != study.predictions(cell.originals)).all()
+    assert cell.tried == cell.changed["numbers"][-1] - 159
+
+
+def test_no_trial_tests_an_image_that_was_trained_on(study):
+    class Spy(MMD):
+        def describe(self, measured):
+            return {name: measured[name] for name in ("embeddings", "numbers")}
+
+        def train(self, clean, attacked, seed):
+            self.spent = [*clean["numbers"], *attacked["numbers"]]
+            return self
+
+        def test(self, reference, batch, **options):
+            used.append([*self.spent, *reference["numbers"], *batch["numbers"]])
+            return super().test(reference, batch, **options)
+
+    used, plan = [], Plan((PGD,), images=40, training=15, trials=10, clean_trials=10)
+    cells = list(study.cells(plan))
+    trials = Trials(study, plan, {"spy": Spy()}, cells[0], cells)
+    for source in (*cells, "clean", "one class"):
+        trials.rejections(source, 6)
+    assert [len(set(numbers)) for numbers in used] == [42] * 60
+
+
+def test_the_monotonicity_table_is_the_losses_ratio(study):
+    cell, plan = study.cell(PGD, 30), Plan((PGD,), images=30)
+    texts, clean, attacked = (
+        gudhi_deaths(points).sum()
+        for points in (study.texts, cell.originals["embeddings"], cell.changed["embeddings"])
+    )
+    row = monotonicity.run(study, plan).tables[0].rows[0]
+    assert (row[3].value, row[7].value) == pytest.approx(
+        (abs((attacked - texts) / (clean - texts)), attacked / clean), rel=1e-3
+    )
+    assert [monotonicity.trend(curve) for curve in ([1, 2, 3], [3, 2, 1], [1, 3, 2])] == [
+        "up",
+        "down",
+        "neither",
+    ]
+
+
+@pytest.mark.parametrize("name", ["monotonicity", "clusters", "features", "power"])
+def test_each_result_writes_its_files_and_resumes_without_the_model(name, monkeypatch):
+    line = (
+        f"reproduce {name} --data digits.npy --model toposentry.experiments.digits:trained_model -o out "
+        "--attack fgsm,PGD --eps 0.2 --images 30 --holdout 60 --pool 100 --training 10 --batch-size 20 "
+        "--trials 5 --clean-trials 5 --detector tpsammd,sammd --detector tpsammd-per-batch"
+    )
+    first = CliRunner().invoke(app, line.split())
+    assert first.exit_code == 0, first.stderr
+    assert first.stdout == Path(f"out/{name}.md").read_text()
+    titles = [row[0] for row in json.loads(Path(f"out/{name}.json").read_text())[-1]["rows"]]
+    assert {"FGSM 51/255", "PGD 51/255", "Noise 51/255", "JPEG 75"} <= set(titles)
+    assert np.asarray(Image.open(f"out/{name}.png")).std() > 10
+    monkeypatch.setattr(Model, "__call__", None)
+    monkeypatch.setattr(MMD, "test", None)
+    assert CliRunner().invoke(app, line.split()).stdout == first.stdout
+
+
+def test_pixels_keep_their_distances_in_fewer_coordinates():
+    images = noise_images(9)
+    np.testing.assert_allclose(pdist(_with_same_distances(images)), pdist(images.reshape(9, -1)), rtol=1e-4)
+
+
+def test_a_folder_and_a_named_data_set_give_their_images(monkeypatch):
+    images = noise_images(6)
+
+    class Stored(list):
+        classes = ("sea_lion", "fox")
+
+    monkeypatch.setattr(
+        torchvision.datasets,
+        "CIFAR100",
+        lambda root, train, download: Stored((Image.fromarray(image), 0) for image in images),
+    )
+    save_images(Path("folder"), images)
+    named, folder = open_dataset("cifar100", Path()), open_dataset("folder", Path())
+    assert named.classes == ["sea lion", "fox"]
+    for dataset in (named, folder):
+        found = list(dataset.shuffled(lambda pixels: pixels, seed=3))
+        np.testing.assert_array_equal(found, images[np.random.default_rng(3).permutation(6)])
+
+
+def test_names_stay_text_in_a_table():
+    assert Table("<b>\x1b", ["a|b"], [["[x](y)"]]).markdown().splitlines()[::2] == [
+        "\\<b\\>\\\\x1b",
+        "| a\\|b |",
+        "| \\[x\\](y) |",
+    ]
