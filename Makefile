@@ -18,10 +18,10 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 benchmark: .venv/.installed .venv/peers
-	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/insertion.py
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/topology.py
 	$(BIN)/python benchmarks/throughput.py
 
-# The peers stay off the product's path: giotto-ph is under the AGPL.
+# The peers stay off the product's path: giotto-ph is under the AGPL, and alibi-detect is not open source.
 .venv/peers: benchmarks/peers.txt | $(BIN)/pip
 	$(BIN)/pip install --no-deps --upgrade --target $@ --requirement $<
 	touch $@

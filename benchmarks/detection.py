@@ -8,27 +8,23 @@ Delete the cache after changing an attack or what the detector measures.
 """
 
 import argparse
-import hashlib
 import sys
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-from safetensors.numpy import load_file, save
-from scipy.stats import binomtest
 
 from toposentry import attack, load_model
 from toposentry.detectors import DefaultDetector
-from toposentry.detectors.views import recompress
-from toposentry.files import write_atomically
+from toposentry.experiments.cache import Cache
+from toposentry.experiments.controls import noisy, recompressed
 from toposentry.images import ImageStream
 from toposentry.sentry.calibration import calibrate
 from toposentry.sentry.measuring import join, measure, take
+from toposentry.stats import intervals
 
 ALPHA = 0.05
 KEY = b"detection benchmark"
@@ -51,21 +47,11 @@ def load_dataset(data: Path, name: str) -> tuple[np.ndarray, list[str] | Path]:
     return np.stack(images), data / "imagenet-labels.txt"
 
 
-@dataclass
-class Cache:
-    folder: Path
-
-    def map(self, function: Callable[[np.ndarray], dict], recipe: object, images: np.ndarray) -> dict:
-        """`function` over `images` in chunks, each stored under a hash of its pixels and of `recipe`."""
-        parts = []
-        for start in range(0, len(images), CHUNK):
-            chunk = images[start : start + CHUNK]
-            path = self.folder / hashlib.sha256(repr(recipe).encode() + chunk.tobytes()).hexdigest()
-            if not path.exists():
-                write_atomically(path, save(function(chunk)))
-                print(f"  {start + len(chunk)} of {len(images)}", file=sys.stderr, flush=True)
-            parts.append(load_file(path))
-        return join(parts)
+def in_chunks(
+    cache: Cache, function: Callable[[np.ndarray], dict], recipe: object, images: np.ndarray
+) -> dict:
+    chunks = np.split(images, range(CHUNK, len(images), CHUNK))
+    return join([cache.get(recipe, chunk, partial(function, chunk)) for chunk in chunks])
 
 
 def measure_groups(model, images: np.ndarray, cache: Cache) -> tuple[dict, dict[str, dict]]:
@@ -83,15 +69,13 @@ def measure_groups(model, images: np.ndarray, cache: Cache) -> tuple[dict, dict[
     groups = {}
     for title, (name, levels, count) in ATTACKS.items():
         print(title, file=sys.stderr)
-        made = cache.map(partial(attack_chunk, name, levels), (model.recipe, title), originals[:count])
+        made = in_chunks(cache, partial(attack_chunk, name, levels), (model.recipe, title), originals[:count])
         groups[f"{title} ({made['success'].mean():.0%} succeed)"] = made["image"][made["success"]]
-    noise = np.random.default_rng(0).choice([-4, 4], originals.shape)
-    groups["Noise ±4/255"] = (originals + noise).clip(0, 255).astype(np.uint8)
-    pixels = torch.from_numpy(originals).permute(0, 3, 1, 2)
-    groups["JPEG 75"] = torch.stack([recompress(image, 75) for image in pixels]).permute(0, 2, 3, 1).numpy()
+    groups["Noise ±4/255"] = noisy(originals, 4, seed=0)
+    groups["JPEG 75"] = recompressed(originals, 75)
 
     print("Measuring", file=sys.stderr)
-    measured = partial(cache.map, measure_chunk, (model.recipe, detector.settings.views, KEY))
+    measured = partial(in_chunks, cache, measure_chunk, (model.recipe, detector.settings.views, KEY))
     return measured(images[:POOL]), {title: measured(group) for title, group in groups.items()}
 
 
@@ -135,7 +119,7 @@ class Refit:
 
 
 def share(hits: np.ndarray) -> str:
-    interval = binomtest(int(np.sum(hits)), len(hits)).proportion_ci(method="wilson")
+    interval = intervals.share(hits)
     return f"{100 * np.mean(hits):.1f} ({100 * interval.low:.1f} to {100 * interval.high:.1f})"
 
 

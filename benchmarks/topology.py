@@ -1,71 +1,122 @@
-"""Topological features of 100 embeddings against a holdout of 3,000 x 512, beside torch-topological.
+"""Topological losses, features and the MMD test beside their peers, as the table in docs/speed.md.
 
     make benchmark
 
-The peer runs one filtration of all 3,100 points and differentiates its total persistence, as Vu et al. do.
-That only approximates each image's own features, so agreement is checked with one image at a time.
+Each pair is first checked to give the same answer. The exit status is 1 if a target is missed.
 """
 
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from torch_topological.nn import VietorisRipsComplex
+from alibi_detect.cd.pytorch.mmd import MMDDriftTorch
+from torch_topological.nn import SummaryStatisticLoss, VietorisRipsComplex
 
-from toposentry.topology import ReferenceCloud, rips_diagrams
+from toposentry.stats import mmd_test
+from toposentry.topology import ReferenceCloud, total_persistence_loss
 
-QUERIES, HOLDOUT, DIMENSION = 100, 3_000, 512
+DIMENSION = 512
 
 
-def embeddings(count: int) -> torch.Tensor:
-    """Unit vectors in 100 clusters inside a narrow cone, as image-text models give."""
-    random = np.random.default_rng(0)
-    centres = random.normal(size=DIMENSION) + 0.6 * random.normal(size=(100, DIMENSION))
-    points = centres[random.integers(100, size=count)] + 0.5 * random.normal(size=(count, DIMENSION))
+@dataclass(frozen=True)
+class Pair:
+    title: str
+    peer: Callable[[], object]
+    own: Callable[[], object]
+    target: float | None
+
+
+def embeddings(count: int, clusters: int = 100) -> torch.Tensor:
+    """Unit vectors in clusters inside a narrow cone, as image-text models give."""
+    random = np.random.default_rng(count)
+    centres = random.normal(size=DIMENSION) + 0.6 * random.normal(size=(clusters, DIMENSION))
+    points = centres[random.integers(clusters, size=count)] + 0.5 * random.normal(size=(count, DIMENSION))
     return torch.nn.functional.normalize(torch.from_numpy(points).float())
 
 
-def through_filtration(diagram: Callable, queries: torch.Tensor, holdout: torch.Tensor) -> torch.Tensor:
-    queries = queries.clone().requires_grad_()
-    bars = diagram(torch.cat([queries, holdout]))
-    (bars[:, 1] - bars[:, 0]).sum().backward()
-    return queries.grad
+TEXTS = embeddings(10)
 
 
-def peer_diagram(points: torch.Tensor) -> torch.Tensor:
-    return VietorisRipsComplex(dim=0)(points)[0].diagram
+def peer_loss(x: torch.Tensor, y: torch.Tensor, max_dim: int) -> torch.Tensor:
+    # With n_threads above its default of 1, the peer's bars in degree 1 differ from Ripser's.
+    rips, gap = VietorisRipsComplex(dim=max_dim), SummaryStatisticLoss(p=1)
+    return sum(gap([first], [second]) for first, second in zip(rips(x), rips(y), strict=True))
 
 
-def median_seconds(work: Callable[[], object], repeats: int = 9) -> float:
-    times = []
-    for _ in range(1 + repeats):
+def with_gradient(loss: Callable, x: torch.Tensor, max_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    x = x.detach().requires_grad_()
+    value = loss(x, TEXTS, max_dim=max_dim)
+    return value.detach(), torch.autograd.grad(value, x)[0]
+
+
+def losses() -> Iterator[Pair]:
+    # One cluster is the hard case in degree 1, as its loops are born late.
+    for max_dim, clusters, target in ((0, 100, 10), (1, 100, 1), (1, 1, 1)):
+        for count in (1_050, 3_100):
+            points = embeddings(count, clusters)
+            peer, own = (
+                partial(with_gradient, loss, points, max_dim) for loss in (peer_loss, total_persistence_loss)
+            )
+            (expected, expected_gradient), (value, gradient) = peer(), own()
+            torch.testing.assert_close(value, expected, rtol=1e-4, atol=0)
+            # Edges that tie in float32 may be chosen differently.
+            assert ((gradient - expected_gradient).norm(dim=1) < 1e-3).float().mean() > 0.97
+            degrees, shape = "degrees 0 and 1" if max_dim else "degree 0", ", one cluster" * (clusters == 1)
+            yield Pair(f"TP loss and gradient, {degrees}, {count:,} points{shape}", peer, own, target)
+
+
+def features() -> Iterator[Pair]:
+    """The peer's one filtration only approximates each image's own, so agreement is checked one by one."""
+    points = embeddings(3_100)
+    queries, holdout = points.split([100, 3_000])
+    cloud = ReferenceCloud(holdout)
+    expected = [with_gradient(peer_loss, torch.cat([query[None], holdout]), 0)[1][0] for query in queries[:3]]
+    torch.testing.assert_close(cloud.insert(queries).gradient[:3], torch.stack(expected), atol=1e-4, rtol=0)
+    peer = partial(with_gradient, peer_loss, points, 0)
+    yield Pair("Exact features, 100 against 3,000", peer, partial(cloud.insert, queries), 100)
+    yield Pair(
+        "The same, building the cloud too", peer, lambda: ReferenceCloud(holdout).insert(queries), None
+    )
+
+
+def tests() -> Iterator[Pair]:
+    x, y = (part.numpy() for part in embeddings(1_100).split([1_000, 100]))
+
+    def peer(**options: object) -> tuple[float, float, float]:
+        return MMDDriftTorch(x, device="cpu", **options).score(y)
+
+    # The libraries' median rules differ, so the check fixes the bandwidth.
+    expected = peer(sigma=np.array([1.0]), n_permutations=20)[1]
+    np.testing.assert_allclose(mmd_test(x, y, bandwidth=1.0).statistic, expected, atol=2e-6)
+    title = "`mmd_test`, 1,000 against 100, 1,000 permutations"
+    yield Pair(title, partial(peer, n_permutations=1_000), partial(mmd_test, x, y, permutations=1_000), 50)
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """Of as many runs as fit in two seconds."""
+    times: list[float] = []
+    while sum(times) < 2:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return float(np.median(times[1:]))
+    return float(np.median(times))
 
 
-def main() -> None:
-    queries, holdout = embeddings(QUERIES + HOLDOUT).split([QUERIES, HOLDOUT])
-    cloud = ReferenceCloud(holdout)
-    expected = torch.cat([through_filtration(peer_diagram, query[None], holdout) for query in queries[:5]])
-    torch.testing.assert_close(cloud.insert(queries).gradient[:5], expected, atol=1e-4, rtol=0)
-
-    works = {
-        "torch-topological, one filtration": lambda: through_filtration(peer_diagram, queries, holdout),
-        "`ReferenceCloud.insert`": lambda: cloud.insert(queries),
-        "Building the cloud, then `insert`": lambda: ReferenceCloud(holdout).insert(queries),
-        "`rips_diagrams`, one filtration": lambda: through_filtration(
-            lambda points: rips_diagrams(points)[0], queries, holdout
-        ),
-    }
-    seconds = {name: median_seconds(work) for name, work in works.items()}
-    peer = next(iter(seconds.values()))
-    print("| Work | Milliseconds | Times as fast |\n| --- | --- | --- |")
-    for name, value in seconds.items():
-        print(f"| {name} | {1000 * value:,.1f} | {peer / value:.0f} |")
+def main() -> int:
+    print("| Work | Peer, ms | toposentry, ms | Times as fast | Target |\n| --- | --- | --- | --- | --- |")
+    missed = False
+    for group in (losses, features, tests):
+        for pair in group():
+            peer, own = median_seconds(pair.peer), median_seconds(pair.own)
+            missed |= peer / own < (pair.target or 0)
+            times = f"{1000 * peer:,.0f} | {1000 * own:,.1f} | {peer / own:.1f}"
+            print(f"| {pair.title} | {times} | {pair.target or ''} |", flush=True)
+    return int(missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

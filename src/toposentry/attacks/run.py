@@ -57,7 +57,9 @@ class AttackSettings:
     ) -> Self:
         """Settings as users give them. Without `steps`, the attack takes its usual number."""
         name = attack.lower()
-        steps = find_attack(name).default_steps if steps is None else steps
+        usual = find_attack(name).default_steps
+        # FGSM has one step, whatever is asked.
+        steps = usual if steps is None else min(steps, 1) if usual == 1 else steps
         return cls(name, whole_levels(eps), steps, at_input_size, seed)
 
     @property

@@ -1,7 +1,7 @@
 """One model on one data set: disjoint splits, attacked images and their features, all cached."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 
@@ -63,9 +63,11 @@ class Study:
         self.progress = partial(progress_bar, shown=progress)
         recipe = model.recipe
         self.title = f"{recipe.source.name} on {dataset.name}"
+        # With the resized pixels, this decides every output.
         self.identity = (
             model.weights_digest(),
-            astuple(recipe.preprocess)[:6],
+            recipe.preprocess.mean,
+            recipe.preprocess.std,
             recipe.layers.embedding,
             recipe.labels,
             recipe.template,

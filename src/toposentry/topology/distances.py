@@ -10,7 +10,8 @@ from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
 
 Points = ArrayLike | Tensor
-_ROWS_AT_ONCE = 192
+_COLUMNS_AT_ONCE = 144
+_TILE = 48
 
 
 def as_cloud(points: Points, name: str = "points") -> Tensor:
@@ -57,22 +58,23 @@ class Distances:
     def squared(self, queries: Tensor) -> Floats:
         """The (m, n) matrix for (m, d) `queries` of the cloud's dtype and device."""
         centred = queries.detach() - self._centre
-        return self._block(to_numpy(queries), centred, _squared_norms(centred), len(self.points))
+        return self._block(to_numpy(queries), centred, _squared_norms(centred), slice(None))
 
     def pairwise(self) -> Floats:
-        """The cloud's own (n, n) matrix, exactly symmetric. Only its lower half is computed."""
+        """The cloud's own (n, n) matrix, exactly symmetric. Only its upper half is computed."""
         count = len(self.points)
         matrix = np.empty((count, count), self.points.dtype)
-        for start in range(0, count, _ROWS_AT_ONCE):
-            rows = slice(start, min(start + _ROWS_AT_ONCE, count))
-            _mirror(self._block(self.points[rows], self._centred[rows], self._norms[rows], rows.stop), matrix)
+        step = _COLUMNS_AT_ONCE if self._centred.is_cpu else 16 * _COLUMNS_AT_ONCE
+        for start in range(0, count, step):
+            rows, columns = slice(start + step), slice(start, start + step)
+            _mirror(self._block(self.points[rows], self._centred[rows], self._norms[rows], columns), matrix)
         return matrix
 
-    def _block(self, queries: Floats, centred: Tensor, norms: Floats, columns: int) -> Floats:
+    def _block(self, queries: Floats, centred: Tensor, norms: Floats, columns: slice) -> Floats:
         with torch.autocast(centred.device.type, enabled=False):
-            matrix = to_numpy(centred @ self._centred[:columns].T)
+            matrix = to_numpy(centred @ self._centred[columns].T)
         closeness = np.sqrt(np.finfo(matrix.dtype).eps)
-        _finish(matrix, norms, self._norms, queries, self.points[:columns], closeness)
+        _finish(matrix, norms, self._norms[columns], queries, self.points[columns], closeness)
         return matrix
 
 
@@ -114,14 +116,19 @@ def _finish(
 
 @numba.njit(cache=True, nogil=True)
 def _mirror(block: Floats, matrix: Floats) -> None:
-    """Write the last rows of a lower triangle into `matrix`, and into the columns that mirror them."""
-    rows, stop = block.shape
-    start = stop - rows
-    for row in range(rows):
-        source, target = block[row], matrix[start + row]
-        for column in range(start + row + 1):
+    """Write the last columns of an upper triangle into `matrix`, and into the rows that mirror them."""
+    stop, width = block.shape
+    start = stop - width
+    for column in range(width):
+        block[start + column + 1 :, column] = block[start + column, column + 1 :]
+    for row in range(stop):
+        source, target = block[row], matrix[row, start:]
+        for column in range(width):
             target[column] = source[column]
-    for column in range(stop):
-        target = matrix[column, start:]
-        for row in range(max(0, column - start), rows):
-            target[row] = block[row, column]
+    # In tiles, so that both the rows read and those written stay in the cache.
+    for first in range(0, start, _TILE):
+        tile = block[first : min(first + _TILE, start)]
+        for column in range(width):
+            target = matrix[start + column, first:]
+            for row in range(len(tile)):
+                target[row] = tile[row, column]

@@ -10,7 +10,7 @@ from toposentry.errors import ToposentryError
 from toposentry.topology.cycles import check_size
 from toposentry.topology.distances import Points, as_cloud
 from toposentry.topology.multiscale import check_sigma, multiscale_kernel
-from toposentry.topology.rips import rips_diagrams
+from toposentry.topology.rips import cloud_diagrams
 
 
 def total_persistence_loss(x: Points, y: Points, *, order: float = 1.0, max_dim: int = 0) -> Tensor:
@@ -56,4 +56,4 @@ def _diagrams(x: Points, y: Points, max_dim: int) -> tuple[list[Tensor], list[Te
     clouds = as_cloud(x, "x"), as_cloud(y, "y")
     for cloud in clouds:
         check_size(len(cloud), max_dim)
-    return rips_diagrams(clouds[0], max_dim=max_dim), rips_diagrams(clouds[1], max_dim=max_dim)
+    return cloud_diagrams(clouds[0], max_dim), cloud_diagrams(clouds[1], max_dim)

@@ -25,10 +25,15 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
     """
     cloud = as_cloud(points)
     check_size(len(cloud), max_dim)
+    return cloud_diagrams(cloud, max_dim)
+
+
+def cloud_diagrams(cloud: Tensor, max_dim: int) -> list[Tensor]:
+    """`rips_diagrams` of a cloud that has been checked."""
     squared = Distances(cloud).pairwise()
-    tree = prim(squared)
-    children = tree.joined[1:]
-    deaths = _lengths(cloud, np.stack([children, tree.parent_of[children]], axis=1)).sort().values
+    deaths = (
+        _lengths(cloud, np.stack([np.arange(len(cloud)), prim(squared).parent_of], axis=1)[1:]).sort().values
+    )
     diagrams = [torch.stack([torch.zeros_like(deaths), deaths], dim=1)]
     for edges in critical_edges(squared, max_dim):
         bars = _lengths(cloud, edges.reshape(-1, 2)).view(-1, 2)
@@ -38,7 +43,7 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
 
 
 def _lengths(cloud: Tensor, edges: Integers) -> Tensor:
-    lengths: Tensor = _EdgeLengths.apply(cloud, *torch.from_numpy(edges).to(cloud.device).T.contiguous())
+    lengths: Tensor = _EdgeLengths.apply(cloud, torch.from_numpy(edges).to(cloud.device))
     return lengths
 
 
@@ -46,20 +51,21 @@ class _EdgeLengths(torch.autograd.Function):
     """Autograd's own backward pass takes several times the memory traffic, and as long as the tree does."""
 
     @staticmethod
-    def forward(context: Any, cloud: Tensor, heads: Tensor, tails: Tensor) -> Tensor:
-        vectors = cloud.index_select(0, heads).sub_(cloud.index_select(0, tails))
+    def forward(context: Any, cloud: Tensor, edges: Tensor) -> Tensor:
+        signs = cloud.new_tensor([1, -1]).repeat(len(edges), 1)
+        vectors = embedding_bag(edges, cloud.detach(), mode="sum", per_sample_weights=signs)
         lengths: Tensor = torch.linalg.vector_norm(vectors, dim=1)
-        context.save_for_backward(vectors, lengths, heads, tails)
+        context.save_for_backward(vectors, lengths, edges)
         context.count = len(cloud)
         return lengths
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        vectors, lengths, heads, tails = context.saved_tensors
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        vectors, lengths, edges = context.saved_tensors
         slopes = torch.where(lengths > 0, upstream / lengths, 0)
         # Each point's gradient is a weighted sum of the edges at it.
-        points, order = torch.cat([heads, tails]).sort()
+        points, order = edges.flatten().sort()
         starts = torch.searchsorted(points, torch.arange(context.count, device=points.device))
-        edges, weights = order % max(1, len(heads)), torch.cat([slopes, -slopes])[order]
-        return embedding_bag(edges, vectors, starts, mode="sum", per_sample_weights=weights), None, None
+        weights = torch.stack([slopes, -slopes], dim=1).flatten()[order]
+        return embedding_bag(order // 2, vectors, starts, mode="sum", per_sample_weights=weights), None

@@ -40,8 +40,9 @@ def _prim(weights: Integers, far: Any) -> tuple[Integers, Integers]:
             via[point] = whole(newest) if weight < known else parent
             cost[point] = known = min(weight, known)
             cheapest = min(cheapest, whole(known & far))
-        newest = 0
-        while cost[newest] != cheapest:
-            newest += 1
-        joined[place] = newest
+        # A search that stopped at the first match would not vectorise.
+        found = whole(count)
+        for point in range(count):
+            found = min(found, whole(point) if cost[point] == cheapest else whole(count))
+        joined[place] = newest = found
     return joined, via.astype(np.int64)

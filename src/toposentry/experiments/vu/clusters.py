@@ -1,7 +1,7 @@
 """The cluster model: its points (Fig. 4), its tree length (Fig. 5), and its fit to real outputs (Fig. 15)."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -60,34 +60,44 @@ def _tree_lengths(plots: Sequence[Axes], seed: int) -> Table:
 
 
 def _fits(study: Study, plan: Plan, plot: Axes) -> Table:
-    """Of the outputs predicted as one class: the one of which the attacks' scarcest cell has the most."""
+    """Of the outputs predicted as one class, as in the paper, and of all with their own class put first.
+
+    The one class is that of which the attacks' scarcest cell has the most.
+    """
     cells, classes = list(study.cells(plan)), len(study.model.labels)
     attacked = [cell.changed["logits"].argmax(axis=1) for cell in cells if not cell.is_harmless]
     chosen = int(np.min([np.bincount(each, minlength=classes) for each in attacked], axis=0).argmax())
-    groups = [("Clean", study.pool["logits"], False)]
-    groups += [(cell.title, cell.changed["logits"], cell.is_harmless) for cell in cells]
-    rows: list[list[Entry]] = []
-    for title, logits, is_harmless in groups:
-        outputs = softmax(logits[logits.argmax(axis=1) == chosen].astype(np.float64), axis=1).clip(min=1e-300)
-        if len(outputs) < _FEWEST:
-            rows.append([title, len(outputs), None, None, None])
-            continue
-        estimates = jackknife(partial(_summary, outputs, chosen), len(outputs))
-        style = "k-" if not rows else ":" if is_harmless else "-"
-        shade = {"color": colour(len(rows) - 1)} if rows else {}
-        plot.semilogy(fit_dirichlet(outputs), style, label=title, **shade)
-        rows.append([title, len(outputs), *estimates])
+    groups: list[tuple[str, Floats, dict[str, Any]]] = [("Clean", study.pool["logits"], {"color": "black"})]
+    for number, cell in enumerate(cells):
+        style = {"color": colour(number), "linestyle": ":" if cell.is_harmless else "-"}
+        groups.append((cell.title, cell.changed["logits"], style))
+    one: list[list[Entry]] = []
+    every: list[list[Entry]] = []
+    for title, logits, style in groups:
+        outputs, own = softmax(logits.astype(np.float64), axis=1).clip(min=1e-300), logits.argmax(axis=1)
+        turned = np.take_along_axis(outputs, (own[:, None] + np.arange(classes)) % classes, axis=1)
+        every.append([title, "all", *_row(turned)])
+        if np.sum(own == chosen) >= _FEWEST:
+            one.append([title, study.model.labels[chosen], *_row(turned[own == chosen])])
+            plot.semilogy(fit_dirichlet(outputs[own == chosen]), label=title, **style)
     plot.set(title=f"Dirichlet fit to class {chosen}", xlabel="class", ylabel="parameter")
-    columns = ["Images", "n", "log10 own parameter", "log10 mean other parameter", "log10 total variance"]
-    return Table(
-        f"Dirichlet fit to the outputs predicted as {study.model.labels[chosen]}: {study.title}",
-        columns,
-        rows,
-    )
+    columns = [
+        "Images",
+        "Class",
+        "n",
+        "log10 own parameter",
+        "log10 mean other parameter",
+        "log10 total variance",
+    ]
+    return Table(f"Dirichlet fit to the softmax outputs: {study.title}", columns, one + every)
 
 
-def _summary(outputs: Floats, chosen: int, kept: Mask) -> Floats:
-    parameters = fit_dirichlet(outputs[kept])
-    parts = parameters[chosen], np.delete(parameters, chosen).mean(), dirichlet_variances(parameters).sum()
-    logs: Floats = np.log10(parts)
-    return logs
+def _row(outputs: Floats) -> list[Entry]:
+    """`outputs` have their own class first."""
+
+    def summary(kept: Mask) -> Floats:
+        fitted = fit_dirichlet(outputs[kept])
+        logs: Floats = np.log10([fitted[0], fitted[1:].mean(), dirichlet_variances(fitted).sum()])
+        return logs
+
+    return [len(outputs), *jackknife(summary, len(outputs))]

@@ -35,6 +35,7 @@ def run(study: Study, plan: Plan) -> Outcome:
             for values, label, shade in zip(pair, ("clean", "attacked"), ("grey", "tab:red"), strict=True):
                 plot.hist(values, bins, density=True, alpha=0.55, color=shade, label=label)
             plot.set(title=f"{cell.title}: {name}", yticks=[])
+            plot.locator_params(axis="x", nbins=5)
             plot.title.set_fontsize(10)
     add_legend(figure)
     return Outcome(

@@ -1,6 +1,7 @@
 """Power and Type I error of the batch detectors (Figs. 7 to 9, Table 2)."""
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 from matplotlib.axes import Axes
 
@@ -33,15 +34,16 @@ def run(study: Study, plan: Plan) -> Outcome:
     rows: list[list[Entry]] = []
     for plot, (title, by_size) in zip(plots, results.items(), strict=True):
         _draw(plot, title, by_size, plan)
-        rows += [
-            [
-                title,
-                size,
+        estimates = {
+            size: [
                 *(share(hits[name]) for name in detectors),
                 *(share_gain(hits[a], hits[b]) for a, b in gains),
             ]
             for size, hits in by_size.items()
-        ]
+        }
+        # Once power saturates, the sizes share a row.
+        for line, sizes in groupby(estimates, key=estimates.__getitem__):
+            rows.append([title, ", ".join(map(str, sizes)), *line])
     add_legend(figure)
     columns = ["Batch", "Size", *detectors, *(" - ".join(pair) for pair in gains)]
     title = (

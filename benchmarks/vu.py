@@ -1,0 +1,109 @@
+"""The slice of Vu et al.'s experiments that the docs report, as docs/vu-tables.md and its pictures.
+
+    python benchmarks/vu.py DATA
+
+DATA is a folder with `cifar10-test.npz`, `cifar100-test-5k.npz`, `imagenet-val-3k.zip` and
+`imagenet-labels.txt`. Each line below is one `toposentry reproduce`. A stopped run resumes.
+"""
+
+import argparse
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from toposentry import load_model
+from toposentry.attacks.run import AttackSettings
+from toposentry.experiments.cache import Cache
+from toposentry.experiments.datasets import open_dataset
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.reproduce import EXPERIMENTS
+from toposentry.experiments.study import Splits, Study
+
+DOCS = Path(__file__).parents[1] / "docs"
+VIT, RN50 = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
+SIGLIP = "google/siglip-base-patch16-224"
+INTRODUCTION = """# Tables for Vu et al.
+
+`python benchmarks/vu.py DATA` writes this page. [Reproducing Vu et al.](vu.md) gives the protocol, and sets
+these figures beside the paper's claims. Brackets hold 95% intervals.
+"""
+
+# A heading, the experiment, its plan, and the name of its picture if the docs show it.
+Run = tuple[str, str, Plan, str | None]
+
+
+def attacks(names: str, *levels: int, steps: int = 10) -> tuple[AttackSettings, ...]:
+    return tuple(
+        AttackSettings.parse(name, f"{level}/255", steps, at_input_size=True, seed=0)
+        for name in names.split()
+        for level in levels
+    )
+
+
+PGD, GRID = Plan(attacks("pgd", 4)), attacks("pgd bim fgsm", 4, 1)
+
+
+def cifar10() -> Iterator[Run]:
+    plan = Plan(GRID + attacks("apgd autoattack", 4) + attacks("cw", 4))
+    yield "Monotonicity", "monotonicity", plan, "monotonicity-cifar10"
+    yield "Monotonicity with degree 1", "monotonicity", replace(PGD, max_dim=1), None
+    yield "Monotonicity with sigma 1", "monotonicity", replace(PGD, sigma=1.0), None
+    yield "Cluster model", "clusters", Plan(attacks("pgd", 4, 1) + attacks("autoattack fgsm", 4)), "clusters"
+    yield "Features", "features", Plan(attacks("pgd fgsm", 4)), "features"
+    yield "Power", "power", plan, None
+    weak = Plan(attacks("pgd", 1))
+    yield "Power from clean images alone", "power", replace(weak, training=0, batch_sizes=(10,)), None
+    forms = ("tpsammd", "tpsammd-per-batch", "mksammd", "mksammd-per-batch")
+    yield "The paper's per-batch features", "power", replace(weak, detectors=forms, batch_sizes=(5, 50)), None
+
+
+def imagenet() -> Iterator[Run]:
+    yield "Monotonicity", "monotonicity", Plan(GRID), None
+    yield "Monotonicity on 1,500 images", "monotonicity", replace(PGD, images=1_500), "monotonicity-imagenet"
+    yield "Features", "features", Plan(attacks("pgd fgsm", 4)), None
+    yield "Power", "power", Plan(GRID, batch_sizes=(5, 10, 20, 50, 100)), "power-imagenet"
+
+
+def pgd_alone() -> Iterator[Run]:
+    yield "Monotonicity", "monotonicity", PGD, None
+    yield "Power", "power", PGD, None
+
+
+STUDIES = {
+    "ViT-B/32 on CIFAR-10": (VIT, "cifar10-test.npz", cifar10),
+    "ViT-B/32 on ImageNet": (VIT, "imagenet-val-3k.zip", imagenet),
+    "ViT-B/32 on CIFAR-100": (VIT, "cifar100-test-5k.npz", pgd_alone),
+    "RN50 on CIFAR-10": (RN50, "cifar10-test.npz", pgd_alone),
+    "SigLIP on CIFAR-10": (SIGLIP, "cifar10-test.npz", pgd_alone),
+}
+
+
+def section(title: str, data: Path, cache: Path) -> str:
+    model, file, runs = STUDIES[title]
+    path = data / file
+    if path.suffix == ".zip":
+        shutil.unpack_archive(path, path := cache / path.stem)
+    dataset = open_dataset(str(path), cache)
+    loaded = load_model(model, labels=dataset.classes or data / "imagenet-labels.txt")
+    study, text = Study(loaded, dataset, Cache(cache), Splits(), progress=True), f"\n## {title}\n"
+    for heading, name, plan, picture in runs():
+        outcome = EXPERIMENTS[name](study, plan)
+        text += f"\n### {heading}\n\n{outcome.markdown()}"
+        if picture:
+            (DOCS / "pictures").mkdir(exist_ok=True)
+            outcome.figure.savefig(DOCS / "pictures" / f"{picture}.png", dpi=80)
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
+    arguments = parser.parse_args()
+    sections = [section(title, arguments.data, arguments.cache) for title in STUDIES]
+    (DOCS / "vu-tables.md").write_text(INTRODUCTION + "".join(sections), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
