@@ -1,4 +1,5 @@
 import json
+import os
 import string
 
 import pytest
@@ -121,6 +122,22 @@ def test_missing_weights_are_an_error(tmp_path):
     for name in ("captions", "headless"):
         with pytest.raises(ToposentryError, match="lacks"):
             load_model(tmp_path / name, labels=LABELS)
+
+
+def test_an_older_weights_file_loads_but_never_runs_code(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    save_classifier(tmp_path)
+    expected, weights = own_logits(tmp_path)[1], load_file(tmp_path / "model.safetensors")
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    torch.testing.assert_close(own_logits(tmp_path)[1], expected)
+    torch.save({**weights, "extra": Marker()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ToposentryError, match="cannot load"):
+        load_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_missing_tokenizer_is_an_error(tmp_path):

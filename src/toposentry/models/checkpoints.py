@@ -42,14 +42,14 @@ class Checkpoint:
         return self.config["model_type"] in ("clip", "siglip", "blip") and not has_classes
 
     @property
-    def weights(self) -> list[str]:
-        """The names of the weights' files, of which a large model has several."""
+    def weights(self) -> list[list[str]]:
+        """The lists of files that could hold the weights, best first."""
         name = _FILES[self.library][2]
-        index = _read_json(self.folder / f"{name}.index.json")
-        if self.library != "transformers" or "weight_map" not in index or (self.folder / name).is_file():
-            return [name]
-        shards = sorted(set(map(str, index["weight_map"].values())))
-        return shards if all(shard.endswith(".safetensors") for shard in shards) else [name]
+        if self.library != "transformers":
+            return [[name]]
+        shards = sorted(set(_read_json(self.folder / f"{name}.index.json").get("weight_map", {}).values()))
+        # Older checkpoints have only the last, which is read as weights alone and so runs no code.
+        return [shards or [name], ["pytorch_model.bin"]]
 
 
 def find_checkpoint(source: Source) -> Checkpoint:
@@ -75,15 +75,18 @@ def find_checkpoint(source: Source) -> Checkpoint:
             "check the connection and the name, which has the form timm/resnet18.a1_in1k"
         ) from error
     checkpoint = _inspect(Source("hub", source.name, folder.name), folder)
-    for weights in checkpoint.weights:
+    failures = []
+    for files in checkpoint.weights:
         try:
-            hf_hub_download(source.name, weights, revision=folder.name)
+            for file in files:
+                hf_hub_download(source.name, file, revision=folder.name)
+            return _with_weights(checkpoint)
         except Exception as error:
-            raise ToposentryError(
-                f"cannot download {weights} of '{source.name}' ({type(error).__name__}); "
-                "check the connection, and that the model has safetensors weights"
-            ) from error
-    return _with_weights(checkpoint)
+            failures.append(error)
+    raise ToposentryError(
+        f"cannot download {checkpoint.weights[0][0]} of '{source.name}' ({type(failures[0]).__name__}); "
+        "check the connection, and that the model has safetensors weights"
+    ) from failures[0]
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -111,11 +114,11 @@ def _inspect(source: Source, folder: Path) -> Checkpoint:
 
 
 def _with_weights(checkpoint: Checkpoint) -> Checkpoint:
-    for weights in checkpoint.weights:
-        if not (checkpoint.folder / weights).is_file():
-            raise ToposentryError(
-                f"'{checkpoint.source.name}' has no {weights}; save its weights as safetensors"
-            )
+    if not any(all((checkpoint.folder / file).is_file() for file in files) for files in checkpoint.weights):
+        raise ToposentryError(
+            f"'{checkpoint.source.name}' lacks {', '.join(checkpoint.weights[0])}; save its weights as "
+            "safetensors"
+        )
     return checkpoint
 
 

@@ -114,7 +114,7 @@ def _load(kind: Any, checkpoint: Checkpoint) -> Any:
         model, outcome = kind.from_pretrained(
             checkpoint.folder,
             dtype=torch.float32,
-            use_safetensors=True,
+            weights_only=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
