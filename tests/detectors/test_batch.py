@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.numpy import load_file
 from scipy.stats import binomtest
 
@@ -56,6 +57,45 @@ def test_the_level_holds_on_clean_embeddings(zero_shot, digits, fooling, name):
     assert binomtest(alarms, 400, 0.05).pvalue > 0.001
 
 
+@pytest.mark.parametrize(("name", "settings"), [("mmd", {}), ("c2st", {}), ("tpsammd", {"max_dim": 1})])
+def test_the_level_holds_from_clean_images_alone(zero_shot, digits, name, settings):
+    detector, random = BATCH_DETECTORS[name](**settings), np.random.default_rng(0)
+    clean = detector.measure(zero_shot, channels_first(digits.images), [])
+    pool = detector.anchor(take(clean, slice(40)), zero_shot.class_vectors.numpy()).describe(clean)
+    samples = (np.split(40 + random.permutation(550)[:32], [20]) for _ in range(80))
+    tests = [
+        detector.test(take(pool, x), take(pool, y), permutations=99, seed=seed)
+        for seed, (x, y) in enumerate(samples)
+    ]
+    assert np.mean([test.p_value for test in tests]) == pytest.approx(0.5, abs=0.11)
+
+
+@pytest.mark.parametrize("name", ["tpsammd", "scf", "c2st"])
+def test_training_works_in_inference_mode(zero_shot, digits, fooling, name):
+    def statistic(examples):
+        sentry = Sentry(zero_shot, name, key=b"tests").fit(digits.images[:100], attacked=examples)
+        return sentry.scan(fooling[20:]).statistic
+
+    for examples in (None, fooling[:20]):
+        assert torch.inference_mode()(statistic)(examples) == pytest.approx(statistic(examples))
+
+
+def test_a_loaded_sentry_fits_again_with_the_chosen_settings(zero_shot, digits, tmp_path):
+    first = Sentry(zero_shot, "tpsammd", order=np.float32(2), max_dim=np.int64(1)).fit(digits.images[:40])
+    first.save(tmp_path / "a.sentry")
+    again = Sentry.load(tmp_path / "a.sentry", zero_shot).fit(digits.images[:40])
+    assert again.scan(digits.images[40:50]).statistic == pytest.approx(
+        first.scan(digits.images[40:50]).statistic, abs=1e-6
+    )
+
+
+def test_a_frame_of_the_fit_cannot_stand_for_its_file(fitted, digits, fooling, tmp_path):
+    for row in range(12):
+        first, second = (Image.fromarray(image.squeeze()) for image in (digits.images[row], fooling[row]))
+        first.save(tmp_path / f"{row}.png", save_all=True, append_images=[second])
+    assert fitted.scan(tmp_path).distinct == 12
+
+
 @pytest.fixture(scope="module")
 def fitted(zero_shot, digits):
     return Sentry(zero_shot, "tpsammd", key=b"tests").fit(digits.images[:200])
@@ -74,6 +114,8 @@ def test_unreadable_files_keep_a_batch_from_being_clean(fitted, digits, tmp_path
     (tmp_path / "bad.png").touch()
     assert fitted.scan([digits.images[:9], tmp_path / "bad.png"]).verdict == "incomplete"
     assert fitted.scan(tmp_path / "bad.png").verdict == "incomplete"
+    with pytest.raises(ToposentryError, match=r"cannot read .*bad\.png"):
+        fitted.scan([digits.images[200:203], tmp_path / "bad.png"])
 
 
 def test_what_a_batch_test_cannot_do_points_to_the_default(fitted, digits):

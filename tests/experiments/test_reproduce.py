@@ -6,6 +6,7 @@ import pytest
 import torchvision
 from PIL import Image
 from scipy.spatial.distance import pdist
+from torch import nn
 from typer.testing import CliRunner
 
 from helpers import gudhi_deaths, noise_images, save_images
@@ -14,13 +15,14 @@ from toposentry.attacks.run import AttackSettings
 from toposentry.cli.app import app
 from toposentry.detectors.mmd import MMD
 from toposentry.experiments import digits as digits_module
+from toposentry.experiments import study as study_module
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import open_dataset
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Splits, Study
 from toposentry.experiments.tables import Table
-from toposentry.experiments.trials import Trials, _with_same_distances
-from toposentry.experiments.vu import clusters, monotonicity
+from toposentry.experiments.trials import Rejections, Trials, _with_same_distances
+from toposentry.experiments.vu import clusters, monotonicity, power
 
 PGD = AttackSettings("pgd", 25, 10, at_input_size=True, seed=0)
 
@@ -45,6 +47,36 @@ def test_splits_share_no_image_and_only_successes_count(study):
     assert np.abs(cell.changed["pixels"].astype(int) - cell.originals["pixels"]).max() == 25
     assert (study.predictions(cell.changed) != study.predictions(cell.originals)).all()
     assert cell.tried == cell.changed["numbers"][-1] - 159
+
+
+def test_the_cache_tells_apart_models_with_the_same_weights(study, zero_shot):
+    def logits(model):
+        return Study(model, open_dataset("digits.npy", Path()), study.cache, study.splits).pool["logits"]
+
+    other_prompts = Model(zero_shot.network, zero_shot.recipe, zero_shot.class_vectors.flip(0))
+    other_code = Model(
+        nn.Sequential(*zero_shot.network[:-1], nn.Tanh()), zero_shot.recipe, zero_shot.class_vectors
+    )
+    own = logits(zero_shot)
+    np.testing.assert_allclose(logits(other_prompts), own[:, ::-1], atol=1e-4)
+    assert not np.allclose(logits(other_code), own, atol=0.1)
+
+
+def test_intervals_of_power_cover_other_images_too():
+    random, covered = np.random.default_rng(0), []
+    for _ in range(200):
+        # The chance of rejection varies with the images that a fold holds, around one half.
+        chances = np.tile(random.uniform(0.2, 0.8, 5), 40)
+        found = Rejections({"test": random.random(200) < chances}, folds=5).share("test")
+        covered.append(found.low <= 0.5 <= found.high)
+    assert np.mean(covered) > 0.9
+
+
+def test_a_cell_too_small_for_a_batch_size_says_so(study, monkeypatch):
+    whole = study.cell
+    monkeypatch.setattr(study, "cell", lambda settings, count: whole(settings, 30))
+    plan = Plan((PGD,), 40, detectors=("mmd",), batch_sizes=(5, 20), trials=4, clean_trials=4, training=5)
+    assert power.run(study, plan).tables[0].rows[1] == ["PGD 25/255", 30, "20", "too few images"]
 
 
 def test_no_trial_tests_an_image_that_was_trained_on(study):
@@ -86,10 +118,10 @@ def test_the_monotonicity_table_is_the_losses_ratio(study):
 
 
 @pytest.mark.parametrize("name", ["monotonicity", "clusters", "features", "power"])
-def test_each_result_writes_its_files_and_resumes_without_the_model(name, monkeypatch):
+def test_each_result_writes_its_files_and_resumes_without_new_passes(name, monkeypatch):
     line = (
         f"reproduce {name} --data digits.npy --model toposentry.experiments.digits:trained_model -o out "
-        "--attack fgsm,PGD --eps 0.2 --images 30 --holdout 60 --pool 100 --training 10 --batch-size 20 "
+        "--attack fgsm,PGD --eps 0.2 --images 40 --holdout 60 --pool 100 --training 10 --batch-size 20 "
         "--trials 5 --clean-trials 5 --detector tpsammd,sammd --detector tpsammd-per-batch"
     )
     first = CliRunner().invoke(app, line.split())
@@ -98,7 +130,7 @@ def test_each_result_writes_its_files_and_resumes_without_the_model(name, monkey
     titles = [row[0] for row in json.loads(Path(f"out/{name}.json").read_text())[-1]["rows"]]
     assert {"FGSM 51/255", "PGD 51/255", "Noise 51/255", "JPEG 75"} <= set(titles)
     assert np.asarray(Image.open(f"out/{name}.png")).std() > 10
-    monkeypatch.setattr(Model, "__call__", None)
+    monkeypatch.setattr(study_module, "channels_first", None)
     monkeypatch.setattr(MMD, "test", None)
     assert CliRunner().invoke(app, line.split()).stdout == first.stdout
 

@@ -153,6 +153,7 @@ def test_a_missing_tokenizer_is_an_error(tmp_path):
     [
         ("preprocessor_config.json", {"rescale_factor": 1 / 127.5}, "cannot repeat"),
         ("preprocessor_config.json", {"resample": 0}, "cannot repeat"),
+        ("config.json", {"auto_map": {"AutoModelForImageClassification": "mine.MyViT"}}, "its own code"),
         ("config.json", {"_attn_implementation_internal": "someone/kernels"}, "its own code"),
     ],
 )

@@ -13,8 +13,9 @@ from toposentry.images.convert import channels_first, from_pil, to_pil
 
 def noisy(images: Array, levels: int, seed: int) -> Array:
     """Every value moved by `levels`, up or down: as far as an attack of that budget may move it."""
-    signs = np.random.default_rng(seed).choice([-levels, levels], images.shape)
-    moved: Array = (images + signs).clip(0, 255).astype(np.uint8)
+    random, moved = np.random.default_rng(seed), np.empty_like(images)
+    for image, target in zip(images, moved, strict=True):
+        target[:] = (image + random.choice([-levels, levels], image.shape)).clip(0, 255)
     return moved
 
 

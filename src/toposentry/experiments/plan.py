@@ -17,7 +17,7 @@ class Plan:
     """Each of the `attacks` makes a cell of `images` successes.
 
     A batch test runs `trials` times on each cell and size, and `clean_trials` times on clean batches. The
-    trials are shared among `refits`, each of which trains on `training` images and tests others.
+    trials are shared among up to `folds` parts of the images, each with `training` images from the others.
     """
 
     attacks: tuple[AttackSettings, ...]
@@ -30,7 +30,7 @@ class Plan:
     trials: int = 200
     clean_trials: int = 1_000
     training: int = 50
-    refits: int = 5
+    folds: int = 5
     permutations: int = 199
     alpha: float = 0.05
 
@@ -39,7 +39,7 @@ class Plan:
         least = {
             "images": (self.images, FEWEST_IN_CELL),
             "the batch size": (min(self.batch_sizes, default=0), FEWEST_IN_BATCH),
-            "trials": (min(self.trials, self.clean_trials), 1),
+            "trials": (min(self.trials, self.clean_trials), 2),
             "training, unless it is 0,": (self.training or FEWEST_IN_BATCH, FEWEST_IN_BATCH),
             "the number of attacks and of detectors": (min(len(self.attacks), len(self.detectors)), 1),
         }

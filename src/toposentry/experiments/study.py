@@ -19,10 +19,12 @@ from toposentry.experiments.plan import FEWEST_IN_CELL, Plan
 from toposentry.images.convert import channels_first
 from toposentry.models import Model
 from toposentry.progress import progress_bar
+from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.measuring import join, take
 
 # An attack that seldom succeeds is given up after this many tries for each image wanted.
 _MOST_TRIES = 10
+_ROUNDING = 2e-3
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Splits:
             raise ToposentryError(f"the holdout and the pool need at least {FEWEST_IN_CELL} images each")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cell:
     """`originals` and their `changed` versions, row for row. Of an attack, the successes among `tried`."""
 
@@ -47,6 +49,10 @@ class Cell:
     tried: int
     originals: Arrays
     changed: Arrays
+
+    @property
+    def size(self) -> int:
+        return len(self.changed["numbers"])
 
 
 class Study:
@@ -61,18 +67,7 @@ class Study:
     ) -> None:
         self.model, self.cache, self.splits = model, cache, splits
         self.progress = partial(progress_bar, shown=progress)
-        recipe = model.recipe
-        self.title = f"{recipe.source.name} on {dataset.name}"
-        # With the resized pixels, this decides every output.
-        self.identity = (
-            model.weights_digest(),
-            recipe.preprocess.mean,
-            recipe.preprocess.std,
-            recipe.layers.embedding,
-            recipe.labels,
-            recipe.template,
-            recipe.precision,
-        )
+        self.title = f"{model.recipe.source.name} on {dataset.name}"
         self._step = max(16, model.batch_size // 2)
         self._unread = dataset.shuffled(model.preprocess.resize, splits.seed)
         self._read: list[Array] = []
@@ -82,6 +77,23 @@ class Study:
                 f"{dataset.name} has {len(self._read):,} distinct images, and the holdout and pool alone "
                 f"take {self._clean:,}; give more images, or a smaller --holdout and --pool"
             )
+
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """What the cache knows the model by. With the resized pixels, it decides every output."""
+        model, recipe = self.model, self.model.recipe
+        fingerprint = Fingerprint.of(model)
+        named = fingerprint.weights, recipe.preprocess.mean, recipe.preprocess.std, recipe.layers.embedding
+        vectors = np.empty(0) if model.class_vectors is None else model.class_vectors.cpu().numpy()
+        outputs = np.concatenate([fingerprint.probe.ravel(), vectors.ravel()])
+        # The same weights may run under other code or prompts. Outputs show that, but vary too much to hash.
+        variant = 0
+        while True:
+            identity = *named, recipe.labels, recipe.template, recipe.precision, variant
+            known = self.cache.get(identity, np.empty(0), lambda: {"outputs": outputs})["outputs"]
+            if known.shape == outputs.shape and np.allclose(known, outputs, rtol=0, atol=_ROUNDING):
+                return identity
+            variant += 1
 
     @cached_property
     def holdout(self) -> Arrays:

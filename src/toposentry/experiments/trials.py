@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -14,10 +15,42 @@ from toposentry.detectors import Arrays, BatchDetector
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
 from toposentry.sentry.measuring import join, take
+from toposentry.stats.intervals import Estimate, share, share_gain, widen
 from toposentry.stats.mmd import squared_distances
 
 # The images of a cell, or clean ones from the pool: any, or those of one predicted class.
 Source = Cell | Literal["clean", "one class"]
+
+
+@dataclass(frozen=True)
+class Rejections:
+    """Each detector's outcome in the same trials. Trial t used fold t mod `folds` of the images.
+
+    Trials that draw from the same images are not independent, and folds nearly are. An interval therefore
+    covers both that of the trials and that of the folds' means.
+    """
+
+    hits: Mapping[str, Mask]
+    folds: int
+
+    def share(self, name: str) -> Estimate:
+        return widen(share(self.hits[name]), self._by_fold(name), 0, 1)
+
+    def gain(self, first: str, second: str) -> Estimate:
+        gains = self._by_fold(first) - self._by_fold(second)
+        return widen(share_gain(self.hits[first], self.hits[second]), gains, -1, 1)
+
+    def _by_fold(self, name: str) -> Array:
+        return np.array([self.hits[name][fold :: self.folds].mean() for fold in range(self.folds)])
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """The rows that samples are drawn from, and detectors that were trained on other images."""
+
+    clean: Integers
+    tested: Integers
+    detectors: Mapping[str, BatchDetector]
 
 
 class Trials:
@@ -32,80 +65,70 @@ class Trials:
         sources: Sequence[Source],
     ) -> None:
         self._study, self._plan, self._detectors, self._trained_on = study, plan, detectors, trained_on
-        others = [source for source in sources if isinstance(source, Cell) and source is not trained_on]
-        self._cells = [trained_on, *others]
-        groups = [study.pool, *(cell.changed for cell in self._cells)]
+        cells = dict.fromkeys(source for source in (trained_on, *sources) if isinstance(source, Cell))
+        groups = [study.pool, *(cell.changed for cell in cells)]
         self._images, sizes = join(groups), [len(group["numbers"]) for group in groups]
-        self._pool, *self._rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        self._classes = study.predictions(self._images)
+        self._pool, *rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        self._rows, self._classes = dict(zip(cells, rows, strict=True)), study.predictions(self._images)
         # These two are made on first use, so that cached trials cost nothing.
-        self._described, self._trained = cache(self._describe), cache(self._train)
-        self._training = [self._split(refit) for refit in range(plan.refits)]
+        self._described, self._fold = cache(self._describe), cache(self._make_fold)
 
-    def rejections(self, source: Source, size: int) -> Mapping[str, Mask]:
-        """Each detector's outcome in the same trials. Empty if the source has too few images for `size`."""
+    def rejections(self, source: Source, size: int) -> Rejections | None:
+        """None if the source has too few images: a cell needs two batches' worth."""
         plan, study = self._plan, self._study
         count = plan.clean_trials if source == "clean" else plan.trials
-
-        def run() -> Arrays:
-            outcomes = []
-            for trial in range(count):
-                random = np.random.default_rng([study.splits.seed, size, trial])
-                if (samples := self._draw(source, size, trial % plan.refits, random)) is not None:
-                    outcomes.append(self._test(*samples, trial % plan.refits, trial))
-            table = np.array(outcomes, bool).reshape(-1, len(self._detectors))
-            return dict(zip(self._detectors, table.T, strict=True)) if outcomes else {}
-
-        tested = (
-            source
-            if isinstance(source, str)
-            else hashlib.sha256(source.changed["embeddings"].data).hexdigest()
-        )
-        recipe = study.identity, study.splits, vars(plan) | {"attacks": None, "batch_sizes": size}, tested
-        groups = study.holdout, study.pool, self._trained_on.changed
-        return study.cache.get(recipe, np.concatenate([group["embeddings"] for group in groups]), run)
-
-    def _split(self, refit: int) -> tuple[Integers, Integers]:
-        """The rows of the clean and of the attacked training images. At most half of a cell is spent."""
-        random = np.random.default_rng([self._study.splits.seed, refit])
-        count = min(self._plan.training, len(self._rows[0]) // 2, len(self._pool) // 2)
-        return random.permutation(self._pool)[:count], random.permutation(self._rows[0])[:count]
-
-    def _draw(
-        self, source: Source, size: int, refit: int, random: np.random.Generator
-    ) -> tuple[Integers, Integers] | None:
-        numbers = self._images["numbers"]
-        # By original, so that a harmless copy of a training image is not tested either.
-        unseen = ~np.isin(numbers, numbers[np.concatenate(self._training[refit])])
-        rows = pool = self._pool[unseen[self._pool]]
+        folds, tested = min(plan.folds, count), str(source) if isinstance(source, str) else ""
         if isinstance(source, Cell):
-            rows = next(own for cell, own in zip(self._cells, self._rows, strict=True) if cell is source)
-            rows = rows[unseen[rows]]
-        elif source == "one class":
-            names, counts = np.unique(self._classes[pool], return_counts=True)
-            rows = pool[self._classes[pool] == random.choice(names[counts >= min(size, counts.max())])]
-        batch = random.permutation(rows)[:size]
-        reference = random.permutation(np.setdiff1d(pool, batch))[:size]
-        return (reference, batch) if len(reference) == len(batch) == size else None
+            folds = min(folds, min(len(self._rows[source]), len(self._pool)) // size)
+            tested = hashlib.sha256(source.changed["embeddings"].data).hexdigest()
+        if folds < 2:
+            return None
+        recipe = study.identity, study.splits, vars(plan) | {"attacks": None, "batch_sizes": size}, tested
+        inputs = [group["embeddings"] for group in (study.holdout, study.pool, self._trained_on.changed)]
+        hits = study.cache.get(recipe, np.concatenate(inputs), partial(self._run, source, size, count, folds))
+        # A clean trial's two samples are a random split, so the level holds whichever images the pool has.
+        return Rejections(hits, 1 if source == "clean" else folds) if hits else None
 
-    def _test(self, reference: Integers, batch: Integers, refit: int, seed: int) -> list[bool]:
-        outcomes = []
-        for name, described in self._described().items():
-            samples = take(described, reference), take(described, batch)
-            test = self._trained(name, refit).test(*samples, permutations=self._plan.permutations, seed=seed)
-            outcomes.append(test.p_value <= self._plan.alpha)
-        return outcomes
+    def _run(self, source: Source, size: int, count: int, folds: int) -> Arrays:
+        hits = {name: np.zeros(count, bool) for name in self._detectors}
+        for trial in range(count):
+            random = np.random.default_rng([self._study.splits.seed, size, trial])
+            fold = self._fold(source if isinstance(source, Cell) else None, trial % folds, folds)
+            rows = fold.tested
+            if source == "one class":
+                names, counts = np.unique(self._classes[rows], return_counts=True)
+                rows = rows[self._classes[rows] == random.choice(names[counts >= min(size, counts.max())])]
+            batch = random.permutation(rows)[:size]
+            reference = random.permutation(np.setdiff1d(fold.clean, batch))[:size]
+            if min(len(reference), len(batch)) < size:
+                return {}
+            for name, described in self._described().items():
+                samples = take(described, reference), take(described, batch)
+                test = fold.detectors[name].test(*samples, permutations=self._plan.permutations, seed=trial)
+                hits[name][trial] = test.p_value <= self._plan.alpha
+        return hits
+
+    def _make_fold(self, cell: Cell | None, fold: int, folds: int) -> _Fold:
+        """Without a `cell`, both samples come from all of the pool that training leaves."""
+        random, numbers = np.random.default_rng([self._study.splits.seed, fold]), self._images["numbers"]
+        clean = tested = random.permutation(self._pool)[self._plan.training :]
+        if cell is not None:
+            clean, tested = self._pool[fold::folds], self._rows[cell][fold::folds]
+        # By original, so that a harmless copy of a training image is not tested either.
+        free = ~np.isin(numbers, numbers[np.concatenate([clean, tested])])
+        spare = [random.permutation(rows[free[rows]]) for rows in (self._pool, self._rows[self._trained_on])]
+        count = min(self._plan.training, *map(len, spare))
+        detectors = {name: copy(detector) for name, detector in self._detectors.items()}
+        for name, detector in detectors.items() if count else ():
+            examples = [take(self._described()[name], rows[:count]) for rows in spare]
+            detector.train(examples[0], examples[1], fold)
+        return _Fold(clean, tested, detectors)
 
     def _describe(self) -> dict[str, Arrays]:
         images = dict(self._images)
         if any(detector.keeps_pixels for detector in self._detectors.values()):
             images["pixels"] = _with_same_distances(images["pixels"])
         return {name: detector.describe(images) for name, detector in self._detectors.items()}
-
-    def _train(self, name: str, refit: int) -> BatchDetector:
-        clean, attacked = (take(self._described()[name], rows) for rows in self._training[refit])
-        detector = copy(self._detectors[name])
-        return detector.train(clean, attacked, refit) if self._plan.training else detector
 
 
 def _with_same_distances(images: Array) -> Array:

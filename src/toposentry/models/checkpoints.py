@@ -23,8 +23,9 @@ _FILES: dict[Library, tuple[str, str, str]] = {
     "timm": ("config.json", "architecture", "model.safetensors"),
     "transformers": ("config.json", "model_type", "model.safetensors"),
 }
-# An `attn_implementation` of the form owner/name is code that transformers would fetch and run.
-_OWN_CODE = re.compile(r'trust_remote_code|implementation\w*": (\{[^}]*|"[^"]*)/')
+# `auto_map` names a repository's own classes. An `attn_implementation` of the form owner/name is
+# code that transformers would fetch and run.
+_OWN_CODE = re.compile(r'trust_remote_code|"auto_map"|implementation\w*": (\{[^}]*|"[^"]*)/')
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -133,7 +134,7 @@ def _preprocess(checkpoint: Checkpoint) -> Preprocess:
             checkpoint.folder, trust_remote_code=False
         )
     try:
-        preprocess = _read_settings(processor)
+        preprocess = _read_settings(processor, checkpoint.config.get("num_channels", 3))
         image = to_levels(probe_images(Preprocess((301, 403), preprocess.mean, preprocess.std))[0])
         theirs = processor(images=to_pil(image), return_tensors="pt")["pixel_values"][0]
         apart = (theirs - preprocess.normalise(preprocess.resize(image) / 255)).abs()
@@ -147,7 +148,7 @@ def _preprocess(checkpoint: Checkpoint) -> Preprocess:
     )
 
 
-def _read_settings(processor: Any) -> Preprocess:
+def _read_settings(processor: Any, channels: int) -> Preprocess:
     shortest = processor.size.get("shortest_edge")
     scaled = (shortest, shortest) if shortest else (processor.size["height"], processor.size["width"])
     size, fraction = scaled, 1.0
@@ -158,11 +159,11 @@ def _read_settings(processor: Any) -> Preprocess:
     elif getattr(processor, "crop_pct", None):
         # ConvNeXt's rule, which ResNets share.
         shortest, fraction = (shortest, processor.crop_pct) if shortest < 384 else (None, 1.0)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     return Preprocess(
         size,
-        tuple(map(float, mean)),
-        tuple(map(float, std)),
+        tuple(np.full(channels, mean, float).tolist()),
+        tuple(np.full(channels, std, float).tolist()),
         _INTERPOLATIONS[int(processor.resample)],
         "crop" if shortest else "squash",
         fraction,

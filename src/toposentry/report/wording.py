@@ -18,12 +18,16 @@ _NEXT_STEPS: dict[BatchVerdict, str] = {
 
 
 def headline(report: Report) -> str:
+    if report.verdict == "clean" and report.distinct == 0:
+        return "These are all images that the sentry was fitted on."
     if report.verdict == "clean" and not report.judges_images:
         return "The test finds no difference between this batch and the clean images."
     return _HEADLINES[report.verdict]
 
 
 def advice(report: Report) -> str:
+    if report.verdict == "clean" and report.distinct == 0:
+        return "To see the test at work, scan others."
     if report.verdict == "clean" and not report.judges_images:
         return "That does not clear each image: a few attacked ones show only to the default detector."
     if report.verdict == "altered" and not report.judges_images:

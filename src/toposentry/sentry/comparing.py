@@ -30,19 +30,24 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
         parts.append(measured.arrays)
         _check_limit(len(images), limit)
 
-    distinct = {digests[row]: row for row in one_frame_a_file([image.path for image in images], digests)}
     # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
+    new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
+    chosen = one_frame_a_file([images[row].path for row in new], [digests[row] for row in new])
     # Sorting by keyed digest is a shuffle that the order of the files cannot change.
-    rows = [distinct[digest] for digest in sorted(distinct.keys() - fitted.trusted)]
+    distinct = dict(sorted((digests[new[place]], new[place]) for place in chosen))
     test = None
-    if len(rows) >= FEWEST_IN_BATCH:
-        seed = int.from_bytes(hmac.digest(fitted.key, b"permutations", "sha256")[:7])
-        batch = detector.describe(take(join(parts), np.array(rows)))
-        test = detector.test(reference.sample, batch, permutations=reference.permutations, seed=seed)
-    elif rows:
+    if len(distinct) >= FEWEST_IN_BATCH:
+        seed = int.from_bytes(hmac.digest(fitted.key, b"".join(distinct), "sha256")[:7])
+        # Some tests read only the sample's first rows, and an unlucky few must not meet every batch.
+        sample = take(reference.sample, np.random.default_rng([seed, 0, 1]).permutation(reference.size))
+        batch = detector.describe(take(join(parts), np.array(list(distinct.values()))))
+        test = detector.test(sample, batch, permutations=reference.permutations, seed=seed)
+    elif distinct:
+        unread = "".join(f"; cannot read {file.path}: {file.reason}" for file in stream.unreadable)
         raise ToposentryError(
             f"{fitted.detector_name} tests whole batches, of at least {FEWEST_IN_BATCH} distinct images "
-            f"that were not fitted on, and got {len(rows)}; for single images, fit the default detector"
+            f"that were not fitted on, and got {len(distinct)}; for single images, fit the default "
+            f"detector{unread}"
         )
     p_value = test.p_value if test else 1.0
     # A two-sample test shows that the batch differs, and cannot tell an attack from a harmless change.
@@ -55,7 +60,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
         threshold=None,
         statistic=test.statistic if test else None,
         model=model.recipe.source.name,
-        distinct=len(rows),
+        distinct=len(distinct),
         too_small=False,
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),

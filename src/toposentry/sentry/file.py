@@ -28,11 +28,14 @@ _DETECTOR, _REFERENCE = "detector.", "reference."
 class Fitted:
     """Everything that a scan needs but the network itself.
 
+    `chosen` holds the settings that the user gave, for a later fit to use again.
+
     `trusted` holds the keyed digests of the clean images that a scan never holds against a batch: those that
     came more than once or, for a batch detector, all.
     """
 
     detector_name: str
+    chosen: dict[str, Any]
     detector: Detector
     calibration: Calibration | Reference
     fingerprint: Fingerprint
@@ -47,6 +50,7 @@ class _Header:
     model: ModelRecipe
     weights_sha256: str
     detector: str
+    chosen: dict[str, Any]
     settings: dict[str, Any]
     key: str
     policy: Policy | None = None
@@ -61,6 +65,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
         fingerprint.recipe,
         fingerprint.weights,
         fitted.detector_name,
+        fitted.chosen,
         settings,
         fitted.key.hex(),
     )
@@ -94,6 +99,7 @@ def read_sentry(path: PathLike) -> Fitted:
         detector = detector_class(header.detector).restore(header.settings, _under(_DETECTOR, arrays))
         return Fitted(
             header.detector,
+            header.chosen,
             detector,
             _calibration(detector, header, arrays),
             Fingerprint(header.model, header.weights_sha256, arrays["model.probe"]),

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from toposentry.arrays import Integers
-from toposentry.detectors import Arrays, BatchDetector, Detector
+from toposentry.detectors import Arrays, BatchDetector, Detector, make_detector
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -40,7 +41,7 @@ class _Distinct:
 def fit(
     model: Model,
     name: str,
-    detector: Detector,
+    settings: dict[str, Any],
     key: bytes,
     seed: int,
     stream: ImageStream,
@@ -50,6 +51,7 @@ def fit(
 ) -> tuple[Fitted, FitSummary]:
     if stream.total is not None:
         check_enough(stream.total)
+    detector = make_detector(name, settings)
     if attacked is not None and not isinstance(detector, BatchDetector):
         raise ToposentryError(
             f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
@@ -88,7 +90,7 @@ def fit(
         unreadable=tuple(file for each in streams for file in each.unreadable),
         skipped=tuple(file for each in streams for file in each.skipped),
     )
-    return Fitted(name, detector, calibration, fingerprint, vectors, trusted, key), summary
+    return Fitted(name, settings, detector, calibration, fingerprint, vectors, trusted, key), summary
 
 
 def _measure_distinct(

@@ -3,6 +3,7 @@
 import secrets
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -41,6 +42,8 @@ class Sentry:
             raise ToposentryError(f"seed is {seed}; give a whole number from 0 up")
         if key is not None and not isinstance(key, bytes):
             raise ToposentryError(f"key is a {type(key).__name__}; give bytes, or leave it out")
+        # NumPy's scalars, as a sweep gives them, have no JSON.
+        settings = {name: np.asarray(value).tolist() for name, value in settings.items()}
         if isinstance(made := make_detector(detector, settings), BatchDetector):
             made.check_model(model)
         self.model = model
@@ -61,12 +64,16 @@ class Sentry:
         A batch detector can also train on `attacked` examples, made from other images than these.
         """
         key = secrets.token_bytes(32) if self._key is None else self._key
-        detector, examples = (
-            make_detector(self.detector, self._settings),
-            None if attacked is None else _stream(attacked),
-        )
+        examples = None if attacked is None else _stream(attacked)
         self._fitted, self.summary = fit(
-            self.model, self.detector, detector, key, self._seed, _stream(images), examples, progress=progress
+            self.model,
+            self.detector,
+            self._settings,
+            key,
+            self._seed,
+            _stream(images),
+            examples,
+            progress=progress,
         )
         return self
 
@@ -126,7 +133,7 @@ class Sentry:
         vectors = None if fitted.class_vectors is None else torch.tensor(fitted.class_vectors)
         found = restore_model(recipe, vectors, model, device)
         fitted.fingerprint.verify(found)
-        sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name)
+        sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name, **fitted.chosen)
         sentry._fitted = fitted
         return sentry
 

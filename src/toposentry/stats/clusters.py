@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import digamma, polygamma
 
@@ -72,10 +73,11 @@ def fit_dirichlet(probabilities: Points) -> Floats:
     return parameters(brentq(excess, -12, 22))
 
 
-def dirichlet_variances(parameters: Floats) -> Floats:
+def dirichlet_variances(parameters: ArrayLike) -> Floats:
     """m (1 - m) / (total + 1) for each coordinate, m being its mean."""
-    means = parameters / parameters.sum()
-    variances: Floats = means * (1 - means) / (parameters.sum() + 1)
+    total = np.sum(np.asarray(parameters))
+    means = np.asarray(parameters) / total
+    variances: Floats = means * (1 - means) / (total + 1)
     return variances
 
 

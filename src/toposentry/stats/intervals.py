@@ -32,7 +32,14 @@ def share_gain(first: Mask, second: Mask) -> Estimate:
 
 def mean(values: Floats) -> Estimate:
     """With Student's interval."""
-    return _around(float(values.mean()), stats.sem(values), len(values))
+    return _around(float(values.mean()), values.std(ddof=1) / np.sqrt(len(values)), len(values))
+
+
+def widen(estimate: Estimate, parts: Floats, lowest: float, highest: float) -> Estimate:
+    """`estimate`, also covering Student's interval for the mean of independent `parts`, within the bounds."""
+    across = mean(parts) if len(parts) > 1 else estimate
+    low, high = min(estimate.low, across.low), max(estimate.high, across.high)
+    return Estimate(estimate.value, max(lowest, low), min(highest, high))
 
 
 def jackknife(statistics: Callable[[Mask], Floats], count: int, *, groups: int = 10) -> list[Estimate]:

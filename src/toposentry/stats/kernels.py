@@ -38,8 +38,11 @@ def power_criterion(kernel: Tensor) -> Tensor:
     return estimate / (variance + 1e-8).sqrt()
 
 
+@torch.inference_mode(False)
 def train_kernel(squared: Sequence[Tensor], floor: float) -> Parameters:
     """From the pooled distances of as many clean as attacked points, starting at the medians."""
+    # Copies, because autograd cannot use tensors that were made in inference mode.
+    squared = [matrix.clone() for matrix in squared]
     return maximise(
         lambda parameters: power_criterion(product_kernel(squared, parameters)),
         median_parameters(squared, floor),

@@ -31,9 +31,13 @@ def permutation_test(
     `statistics` maps (k, size) orders of the pooled points, the first sample leading, to (k,) values. If the
     points are exchangeable, P(p <= a) <= a. Values within `rounding`, or six digits, are ties.
     """
-    if permutations < 1 or seed < 0:
+    if (
+        not all(isinstance(each, int | np.integer) for each in (permutations, seed))
+        or permutations < 1
+        or seed < 0
+    ):
         raise ToposentryError(
-            f"got {permutations} permutations and seed {seed}; give at least 1, and 0 or more"
+            f"got {permutations} permutations and seed {seed}; give whole numbers, at least 1 and 0"
         )
     random, step, parts = np.random.default_rng(seed), max(2, _ENTRIES_AT_ONCE // size), []
     for start in range(0, 1 + permutations, step):

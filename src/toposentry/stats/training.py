@@ -9,13 +9,14 @@ Parameters = dict[str, Tensor]
 STEPS = 100
 
 
-@torch.inference_mode(False)
 @torch.enable_grad()
 def maximise(objective: Callable[[Parameters], Tensor], start: Parameters, *, rate: float) -> Parameters:
     parameters = {name: value.clone().requires_grad_() for name, value in start.items()}
     optimiser = torch.optim.Adam(parameters.values(), lr=rate, maximize=True, fused=True)
     for _ in range(STEPS):
         optimiser.zero_grad()
-        objective(parameters).backward()
+        with torch.autocast("cpu", enabled=False):
+            value = objective(parameters)
+        value.backward()
         optimiser.step()
     return {name: value.detach() for name, value in parameters.items()}

@@ -22,6 +22,7 @@ _RIDGE = 0.1
 
 
 class Witness(ABC):
+    @torch.inference_mode(False)
     def learn(self, x: Tensor, y: Tensor, seed: int) -> Parameters:
         """From two (n, d) samples. The points are centred, and scaled to a median distance of 1."""
         pooled = torch.cat([x, y])

@@ -16,7 +16,7 @@ _TILE = 48
 
 def as_cloud(points: Points, name: str = "points") -> Tensor:
     """`points` as a finite (n, d) tensor. float32 and float64 are kept; halves widen to float32."""
-    cloud = points if isinstance(points, Tensor) else torch.from_numpy(np.array(points, order="C"))
+    cloud = points if isinstance(points, Tensor) else _from_array(points, name)
     if cloud.ndim != 2 or cloud.shape[1] == 0:
         raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give (n, d), one point a row")
     if cloud.dtype != torch.float64:
@@ -24,6 +24,19 @@ def as_cloud(points: Points, name: str = "points") -> Tensor:
     if not np.isfinite(to_numpy(cloud)).all():
         raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
     return cloud
+
+
+def _from_array(points: ArrayLike, name: str) -> Tensor:
+    try:
+        array = np.asarray(points)
+        is_narrow = array.dtype.kind == "f" and array.itemsize <= 4
+        return torch.from_numpy(
+            array.astype(np.float32 if is_narrow else np.float64, order="C", casting="same_kind")
+        )
+    except (TypeError, ValueError) as error:
+        raise ToposentryError(
+            f"{name} is not an array of real numbers; give (n, d), one point a row"
+        ) from error
 
 
 def as_queries(queries: Points, cloud: Tensor) -> Tensor:

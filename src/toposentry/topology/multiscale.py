@@ -23,7 +23,7 @@ def multiscale_kernel(first: Tensor, second: Tensor, sigma: float) -> Tensor:
 
 
 def check_sigma(sigma: float) -> None:
-    if not 0 < sigma < math.inf:
+    if sigma is None or not 0 < sigma < math.inf:
         raise ToposentryError(f"sigma is {sigma}; give a positive number")
 
 

@@ -32,7 +32,7 @@ def _prim(weights: Integers, far: Any) -> tuple[Integers, Integers]:
     joined, via = np.zeros(count, np.int64), np.zeros(count, weights.dtype)
     # A point in the tree costs -1: no edge is cheaper, and without its sign bit it is never the cheapest.
     cost = np.full(count, far, weights.dtype)
-    newest = 0
+    newest: Any = 0
     for place in range(1, count):
         cost[newest], row, cheapest = -1, weights[newest], far
         for point in range(count):

@@ -17,7 +17,7 @@ from toposentry.stats.intervals import jackknife, mean
 SMALL, RATIOS, COUNTS = (0.1, 0.3, 1.0, 3.0, 10.0), (15, 20, 50, 100), (500, 1_000)
 _TRIANGLES = ((0.5, 6), (0.5, 20), (5.0, 6))
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
-_FEWEST = 5
+_FEWEST = 15
 
 
 def run(study: Study | None, plan: Plan) -> Outcome:
@@ -62,25 +62,33 @@ def _tree_lengths(plots: Sequence[Axes], seed: int) -> Table:
 def _fits(study: Study, plan: Plan, plot: Axes) -> Table:
     """Of the outputs predicted as one class, as in the paper, and of all with their own class put first.
 
-    The one class is that of which the attacks' scarcest cell has the most.
+    Few outputs make a fit look concentrated, so every group gives as many. The one class is that which allows
+    the most, and is left out if that is too few.
     """
-    cells, classes = list(study.cells(plan)), len(study.model.labels)
-    attacked = [cell.changed["logits"].argmax(axis=1) for cell in cells if not cell.is_harmless]
-    chosen = int(np.min([np.bincount(each, minlength=classes) for each in attacked], axis=0).argmax())
-    groups: list[tuple[str, Floats, dict[str, Any]]] = [("Clean", study.pool["logits"], {"color": "black"})]
-    for number, cell in enumerate(cells):
-        style = {"color": colour(number), "linestyle": ":" if cell.is_harmless else "-"}
-        groups.append((cell.title, cell.changed["logits"], style))
+    cells, labels = list(study.cells(plan)), study.model.labels
+    groups = {"Clean": study.pool["logits"]} | {cell.title: cell.changed["logits"] for cell in cells}
+    styles: list[dict[str, Any]] = [{"color": "black"}]
+    styles += [
+        {"color": colour(row), "ls": ":" if cell.is_harmless else "-"} for row, cell in enumerate(cells)
+    ]
+    counts = np.min(
+        [np.bincount(each.argmax(axis=1), minlength=len(labels)) for each in groups.values()], axis=0
+    )
+    chosen, fewest = int(counts.argmax()), min(map(len, groups.values()))
+    has_class = counts[chosen] >= _FEWEST
     one: list[list[Entry]] = []
     every: list[list[Entry]] = []
-    for title, logits, style in groups:
+    for (title, logits), style in zip(groups.items(), styles, strict=True):
         outputs, own = softmax(logits.astype(np.float64), axis=1).clip(min=1e-300), logits.argmax(axis=1)
-        turned = np.take_along_axis(outputs, (own[:, None] + np.arange(classes)) % classes, axis=1)
-        every.append([title, "all", *_row(turned)])
-        if np.sum(own == chosen) >= _FEWEST:
-            one.append([title, study.model.labels[chosen], *_row(turned[own == chosen])])
-            plot.semilogy(fit_dirichlet(outputs[own == chosen]), label=title, **style)
-    plot.set(title=f"Dirichlet fit to class {chosen}", xlabel="class", ylabel="parameter")
+        turned = np.take_along_axis(outputs, (own[:, None] + np.arange(len(labels))) % len(labels), axis=1)
+        every.append([title, "all", *_row(shown := turned[:fewest])])
+        if has_class:
+            one.append([title, labels[chosen], *_row(shown := turned[own == chosen][: counts[chosen]])])
+        plot.semilogy(fit_dirichlet(shown), label=title, **style)
+    subject = f"class {chosen}" if has_class else "all classes"
+    plot.set(
+        title=f"Dirichlet fit to {subject}", xlabel="classes after the predicted one", ylabel="parameter"
+    )
     columns = [
         "Images",
         "Class",

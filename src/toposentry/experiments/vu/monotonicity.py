@@ -9,6 +9,7 @@ import torch
 
 from toposentry.arrays import Floats, Mask
 from toposentry.detectors import Arrays
+from toposentry.errors import ToposentryError
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
 from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
@@ -32,7 +33,7 @@ def run(study: Study, plan: Plan) -> Outcome:
         recipe = "monotonicity", study.identity, study.splits.seed, plan.loss("mk")
         inputs = np.stack([cell.originals["embeddings"], cell.changed["embeddings"]])
         found = study.cache.get(recipe, inputs, partial(_curves, cell, texts, plan, study.splits.seed))
-        row: list[Entry] = [cell.title, inputs.shape[1], cell.tried]
+        row: list[Entry] = [cell.title, cell.size, cell.tried]
         for plot, curve, ratio in zip(plots, found["curves"].T, found["ratios"].tolist(), strict=True):
             plot.plot(
                 SHARES, curve, ":" if cell.is_harmless else "-", label=cell.title, color=colour(len(rows))
@@ -57,6 +58,8 @@ def _curves(cell: Cell, texts: Floats, plan: Plan, seed: int) -> Arrays:
     """`curves` (shares, measures), averaged over random orders of replacement, and their ends' `ratios`."""
     clean, changed = cell.originals["embeddings"], cell.changed["embeddings"]
     measure, random = _measures(clean, texts, plan), np.random.default_rng(seed)
+    if not measure(clean).all():
+        raise ToposentryError("a loss is zero on the clean images, so it has no ratio; try a larger sigma")
     places = [random.permutation(len(clean)) + 0.5 for _ in range(_ORDERS)]
     between = [
         np.mean(

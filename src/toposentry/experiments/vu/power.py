@@ -1,19 +1,19 @@
 """Power and Type I error of the batch detectors (Figs. 7 to 9, Table 2)."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import astuple
 from itertools import groupby
 
+import numpy as np
 from matplotlib.axes import Axes
 
-from toposentry.arrays import Mask
 from toposentry.detectors import BATCH_DETECTORS, BatchDetector
 from toposentry.detectors.topological import PerBatchMMD, TopologicalMMD
 from toposentry.errors import ToposentryError
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
 from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
-from toposentry.experiments.trials import Source, Trials
-from toposentry.stats.intervals import share, share_gain
+from toposentry.experiments.trials import Rejections, Source, Trials
 from toposentry.topology.cycles import check_size
 
 # The paper's gain, and the same against the control that differs in the topological factor alone.
@@ -32,20 +32,24 @@ def run(study: Study, plan: Plan) -> Outcome:
     gains = [pair for pair in GAINS if set(pair) <= detectors.keys()]
     figure, plots = panels(f"Batches rejected at level {plan.alpha:g}: {study.title}", len(results), 4)
     rows: list[list[Entry]] = []
-    for plot, (title, by_size) in zip(plots, results.items(), strict=True):
-        _draw(plot, title, by_size, plan)
-        estimates = {
-            size: [
-                *(share(hits[name]) for name in detectors),
-                *(share_gain(hits[a], hits[b]) for a, b in gains),
-            ]
-            for size, hits in by_size.items()
+    for plot, (source, by_size) in zip(plots, results.items(), strict=True):
+        title, count = (
+            (source.title, source.size)
+            if isinstance(source, Cell)
+            else (source.capitalize(), study.splits.pool)
+        )
+        _draw(plot, title, {size: found for size, found in by_size.items() if found}, plan)
+        lines: dict[int, list[Entry]] = {
+            size: [*map(found.share, detectors), *(found.gain(*pair) for pair in gains)]
+            if found
+            else ["too few images", *[None] * (len(detectors) + len(gains) - 1)]
+            for size, found in by_size.items()
         }
         # Once power saturates, the sizes share a row.
-        for line, sizes in groupby(estimates, key=estimates.__getitem__):
-            rows.append([title, ", ".join(map(str, sizes)), *line])
+        for line, sizes in groupby(lines, key=lines.__getitem__):
+            rows.append([title, count, ", ".join(map(str, sizes)), *line])
     add_legend(figure)
-    columns = ["Batch", "Size", *detectors, *(" - ".join(pair) for pair in gains)]
+    columns = ["Batch", "n", "Size", *detectors, *(" - ".join(pair) for pair in gains)]
     title = (
         f"Percent of batches rejected at level {plan.alpha:g}, in {plan.trials:,} trials "
         f"({plan.clean_trials:,} if clean), "
@@ -57,6 +61,10 @@ def run(study: Study, plan: Plan) -> Outcome:
 def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
     detector: BatchDetector
     if name in _TOPOLOGICAL:
+        if study.model.class_vectors is None:
+            raise ToposentryError(
+                f"{name} needs a zero-shot model; for this one give --detector sammd,mmd,me,scf,c2st"
+            )
         kind = PerBatchMMD if name.endswith("per-batch") else TopologicalMMD
         detector = kind(plan.loss("tp" if name.startswith("tp") else "mk"))
         check_size(study.splits.holdout + 2 * max(*plan.batch_sizes, plan.training), plan.max_dim)
@@ -71,16 +79,16 @@ def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
 
 def _check_sizes(study: Study, plan: Plan) -> None:
     size = max(plan.batch_sizes)
-    if plan.images < plan.training + size or study.splits.pool < plan.training + 2 * size:
+    if plan.images < 2 * max(size, plan.training) or study.splits.pool < 2 * size + plan.training:
         raise ToposentryError(
-            f"batches of {size} beside {plan.training} training images need --images {plan.training + size} "
-            f"and --pool {plan.training + 2 * size} or more"
+            f"batches of {size} beside {plan.training} training images need --images "
+            f"{2 * max(size, plan.training)} and --pool {2 * size + plan.training} or more"
         )
 
 
 def _results(
     study: Study, plan: Plan, detectors: Mapping[str, BatchDetector]
-) -> Iterator[tuple[str, dict[int, Mapping[str, Mask]]]]:
+) -> Iterator[tuple[Source, dict[int, Rejections | None]]]:
     """Each attack meets detectors trained on it, and harmless batches meet those of the first."""
     cells = list(study.cells(plan))
     harmless: list[Source] = ["clean", "one class", *(cell for cell in cells if cell.is_harmless)]
@@ -88,24 +96,21 @@ def _results(
     for trained_on, sources in [*rounds, (cells[0], harmless)]:
         trials = Trials(study, plan, detectors, trained_on, sources)
         for source in sources:
-            title, by_size = source.capitalize() if isinstance(source, str) else source.title, {}
+            title, by_size = source if isinstance(source, str) else source.title, {}
             with study.progress(f"Testing {title}", len(plan.batch_sizes)) as show:
-                for done, size in enumerate(plan.batch_sizes, 1):
-                    if hits := trials.rejections(source, size):
-                        by_size[size] = hits
-                    show(done)
-            if by_size:
-                yield title, by_size
+                for size in plan.batch_sizes:
+                    by_size[size] = trials.rejections(source, size)
+                    show(len(by_size))
+            yield source, by_size
 
 
-def _draw(plot: Axes, title: str, by_size: Mapping[int, Mapping[str, Mask]], plan: Plan) -> None:
-    for number, name in enumerate(plan.detectors):
-        found = [share(hits[name]) for hits in by_size.values()]
-        values, lows, highs = zip(
-            *((100 * each.value, 100 * each.low, 100 * each.high) for each in found), strict=True
-        )
+def _draw(plot: Axes, title: str, by_size: Mapping[int, Rejections], plan: Plan) -> None:
+    for number, name in enumerate(plan.detectors) if by_size else ():
+        values, lows, highs = 100 * np.array([astuple(found.share(name)) for found in by_size.values()]).T
         plot.plot(list(by_size), values, marker=".", color=colour(number), label=name)
-        plot.fill_between(list(by_size), lows, highs, color=colour(number), alpha=0.12, linewidth=0)
+        plot.fill_between(list(by_size), lows, highs, color=colour(number), alpha=0.08, linewidth=0)
+    if not by_size:
+        plot.text(0.5, 0.5, "too few images", ha="center", transform=plot.transAxes)
     plot.axhline(100 * plan.alpha, color="black", linestyle="--", linewidth=0.8)
     plot.set(title=title, xscale="log", xlabel="batch size", ylabel="% rejected", ylim=(-3, 103))
     plot.set_xticks(plan.batch_sizes, map(str, plan.batch_sizes))
