@@ -60,7 +60,8 @@ def cifar10() -> Iterator[Run]:
 
 def imagenet() -> Iterator[Run]:
     yield "Monotonicity", "monotonicity", Plan(GRID), None
-    yield "Monotonicity on 1,500 images", "monotonicity", replace(PGD, images=1_500), "monotonicity-imagenet"
+    many = Plan(attacks("pgd", 4, steps=5), images=1_500)
+    yield "Monotonicity on 1,500 images, PGD with 5 steps", "monotonicity", many, "monotonicity-imagenet"
     yield "Features", "features", Plan(attacks("pgd fgsm", 4)), None
     yield "Power", "power", Plan(GRID, batch_sizes=(5, 10, 20, 50, 100)), "power-imagenet"
 
