@@ -90,17 +90,18 @@ def test_attack_writes_what_scan_then_names():
 
 def test_a_batch_detector_from_fit_to_report(digits, attacked):
     np.save("fit.npy", digits.images[:200])
-    np.save("examples.npy", attacked[12:])
+    np.save("examples.npy", attacked)
+    save_images(Path("faded"), digits.images[200:230] // 8 + 200)
     fitted = run(f"fit fit.npy {DIGITS} --detector sammd --attacked examples.npy -o b.sentry")
     assert "pixels of the reference images" in fitted.stdout
     assert "to train against" in fitted.stdout
-    result = run(f"scan b.sentry attacked {DIGITS} --json - --csv a.csv --html a.html")
+    result = run(f"scan b.sentry faded {DIGITS} --json - --csv a.csv --html a.html")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["verdict"], report["detector"]) == (3, "altered", "sammd")
     assert {(image["verdict"], image["p_value"], image["score"]) for image in report["images"]} == {
         (None,) * 3
     }
-    assert all("attacked/011.png" in Path(name).read_text() for name in ("a.csv", "a.html"))
+    assert all("faded/011.png" in Path(name).read_text() for name in ("a.csv", "a.html"))
     for line in ("attacked/000.png", "clean --fail-on image"):
         refused = run(f"scan b.sentry {line} {DIGITS}")
         assert refused.exit_code == 2

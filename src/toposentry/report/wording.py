@@ -10,7 +10,7 @@ _HEADLINES: dict[BatchVerdict, str] = {
 }
 _NEXT_STEPS: dict[BatchVerdict, str] = {
     "attacked": "Do not trust the predictions for the flagged images, and find out who sent them.",
-    "altered": "Look at their source. If it changed harmlessly, as with a new camera or codec, fit again; "
+    "altered": "Look at the source. If it changed harmlessly, as with a new camera or codec, fit again; "
     "otherwise treat this as an attack.",
     "clean": "That does not clear each image: one attacked image among many shows only in its own row.",
     "incomplete": "Keep those files from the model, or repair them and scan again.",
