@@ -54,7 +54,7 @@ def critical_edges(squared: Floats, max_dim: int) -> list[Integers]:
     stops = [cone]
     if max_dim == 1:
         # Loops mostly die soon after the last is born. If one outlives this guess, the second run finds it.
-        guess = 1.15 * _last_birth(ranks, prim(ranks).parent_of) + 0.03 * cone
+        guess = _last_birth(ranks, prim(ranks).parent_of) + 0.15 * cone
         # Stopping early takes a sparse matrix, which is slower for each edge.
         stops = [guess, cone] if guess < 0.6 * cone else stops
     for stop in stops:

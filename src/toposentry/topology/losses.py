@@ -32,9 +32,9 @@ def multiscale_kernel_loss(x: Points, y: Points, *, sigma: float, max_dim: int =
 
 
 def total_persistence(bars: Tensor, order: float) -> Tensor:
-    lengths = bars[:, 1] - bars[:, 0]
+    lengths = bars.diff(dim=1)
     # Below order 1, a bar of length zero would have an infinite slope.
-    return lengths[lengths > 0].pow(order).sum()
+    return (lengths if order == 1 else lengths[lengths > 0].pow(order)).sum()
 
 
 def persistence_gap(first: Sequence[Tensor], second: Sequence[Tensor], order: float) -> Tensor:

@@ -31,11 +31,12 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
 def cloud_diagrams(cloud: Tensor, max_dim: int) -> list[Tensor]:
     """`rips_diagrams` of a cloud that has been checked."""
     squared = Distances(cloud).pairwise()
-    deaths = (
-        _lengths(cloud, np.stack([np.arange(len(cloud)), prim(squared).parent_of], axis=1)[1:]).sort().values
-    )
+    tree, cycles = prim(squared), critical_edges(squared, max_dim)
+    # What follows then reuses this memory, rather than wait for fresh pages.
+    del squared
+    deaths = _lengths(cloud, np.stack([np.arange(len(cloud)), tree.parent_of], axis=1)[1:]).sort().values
     diagrams = [torch.stack([torch.zeros_like(deaths), deaths], dim=1)]
-    for edges in critical_edges(squared, max_dim):
+    for edges in cycles:
         bars = _lengths(cloud, edges.reshape(-1, 2)).view(-1, 2)
         bars = bars[bars[:, 1] > bars[:, 0]]
         diagrams.append(bars[bars[:, 1].argsort()])
