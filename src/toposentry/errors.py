@@ -1,5 +1,7 @@
 """The one exception that bad input raises."""
 
+import math
+
 
 class ToposentryError(ValueError):
     """Input that toposentry cannot use. The message is one line that names the cause and the fix."""
@@ -10,3 +12,8 @@ def first_line(error: BaseException) -> str:
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     lines = text.strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__
+
+
+def check_positive(name: str, value: float | None) -> None:
+    if value is None or not 0 < value < math.inf:
+        raise ToposentryError(f"{name} is {value}; give a positive number")

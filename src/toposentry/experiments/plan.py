@@ -1,6 +1,6 @@
 """What an experiment varies."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from toposentry.attacks.run import AttackSettings
@@ -25,7 +25,7 @@ class Plan:
     order: float = 1.0
     sigma: float | None = None
     max_dim: int = 0
-    detectors: tuple[str, ...] = field(default=tuple(BATCH_DETECTORS))
+    detectors: tuple[str, ...] = tuple(BATCH_DETECTORS)
     batch_sizes: tuple[int, ...] = (5, 10, 20, 50)
     trials: int = 200
     clean_trials: int = 1_000

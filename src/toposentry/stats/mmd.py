@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, check_positive
 from toposentry.stats.permutation import PERMUTATIONS, TwoSampleTest, permutation_test
 from toposentry.topology.distances import Distances, Points, as_cloud, to_numpy
 
@@ -32,8 +32,8 @@ def mmd_test(
             f"got {len(first):,} and {len(second):,} points; give at least 2 each, and at most "
             f"{MAX_POOLED:,} in all"
         )
-    if bandwidth is not None and not 0 < bandwidth < math.inf:
-        raise ToposentryError(f"bandwidth is {bandwidth}; give a positive number")
+    if bandwidth is not None:
+        check_positive("bandwidth", bandwidth)
     squared = squared_distances(torch.cat([first, second.to(first.device)]))
     kernel = gaussian(squared, bandwidth or median_distance(squared))
     return kernel_test(kernel, len(first), permutations=permutations, seed=seed)

@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, check_positive
 from toposentry.topology.cycles import most_points
 from toposentry.topology.distances import Points, as_cloud, as_queries
 from toposentry.topology.insertion import ReferenceCloud
-from toposentry.topology.losses import check_order, kernel_sum, persistence_gap, total_persistence
-from toposentry.topology.multiscale import check_sigma, kernel_terms, median_sigma
+from toposentry.topology.losses import kernel_sum, persistence_gap, total_persistence
+from toposentry.topology.multiscale import kernel_terms, median_sigma
 from toposentry.topology.rips import rips_diagrams
 
 
@@ -29,10 +29,10 @@ class Loss:
     def __post_init__(self) -> None:
         if self.kind not in ("tp", "mk"):
             raise ToposentryError(f"unknown loss '{self.kind}'; choose tp or mk")
-        check_order(self.order)
+        check_positive("order", self.order)
         most_points(self.max_dim)
         if self.sigma is not None:
-            check_sigma(self.sigma)
+            check_positive("sigma", self.sigma)
 
 
 class TopologicalFeatures:

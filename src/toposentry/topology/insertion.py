@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers, Mask
+from toposentry.errors import check_positive
 from toposentry.topology.cycles import check_size
 from toposentry.topology.distances import Distances, Points, as_cloud, as_queries, squared_distance, to_numpy
-from toposentry.topology.losses import check_order
 from toposentry.topology.spanning_tree import prim
 
 _DISTANCES_AT_ONCE = 1 << 22
@@ -46,7 +46,7 @@ class ReferenceCloud:
         The new tree uses only old edges and edges at y (Chin and Houck, 1978), so a query costs O(n) after
         its distances. Results have the cloud's dtype and device.
         """
-        check_order(order)
+        check_positive("order", order)
         rows = as_queries(queries, self._cloud)
         change, gradient = np.zeros(len(rows)), np.zeros(rows.shape)
         for part, added, dropped in self._exchanges(rows):

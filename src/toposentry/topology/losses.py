@@ -1,15 +1,14 @@
 """The topological-contrastive losses of Vu et al., between two point clouds."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from toposentry.errors import ToposentryError
+from toposentry.errors import check_positive
 from toposentry.topology.cycles import check_size
 from toposentry.topology.distances import Points, as_cloud
-from toposentry.topology.multiscale import check_sigma, multiscale_kernel
+from toposentry.topology.multiscale import multiscale_kernel
 from toposentry.topology.rips import cloud_diagrams
 
 
@@ -18,7 +17,7 @@ def total_persistence_loss(x: Points, y: Points, *, order: float = 1.0, max_dim:
 
     `x` is (n, d) and `y` is (m, e). The result is a scalar on x's device, differentiable in both.
     """
-    check_order(order)
+    check_positive("order", order)
     return persistence_gap(*_diagrams(x, y, max_dim), order)
 
 
@@ -27,7 +26,7 @@ def multiscale_kernel_loss(x: Points, y: Points, *, sigma: float, max_dim: int =
 
     It is a similarity, not a distance. A useful `sigma` is near an eighth of the median squared death.
     """
-    check_sigma(sigma)
+    check_positive("sigma", sigma)
     return kernel_sum(*_diagrams(x, y, max_dim), sigma)
 
 
@@ -45,11 +44,6 @@ def persistence_gap(first: Sequence[Tensor], second: Sequence[Tensor], order: fl
 
 def kernel_sum(first: Sequence[Tensor], second: Sequence[Tensor], sigma: float) -> Tensor:
     return torch.stack([multiscale_kernel(*pair, sigma) for pair in zip(first, second, strict=True)]).sum()
-
-
-def check_order(order: float) -> None:
-    if not 0 < order < math.inf:
-        raise ToposentryError(f"order is {order}; give a positive number")
 
 
 def _diagrams(x: Points, y: Points, max_dim: int) -> tuple[list[Tensor], list[Tensor]]:

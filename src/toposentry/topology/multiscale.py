@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from toposentry.errors import ToposentryError
+from toposentry.errors import check_positive
 
 _PAIRS_AT_ONCE = 1 << 17
 
@@ -17,14 +17,9 @@ def multiscale_kernel(first: Tensor, second: Tensor, sigma: float) -> Tensor:
 
     p and q run over the rows of two (bars, 2) diagrams, and q' is q mirrored in the diagonal.
     """
-    check_sigma(sigma)
+    check_positive("sigma", sigma)
     value: Tensor = _Kernel.apply(first, second.to(first), float(sigma))
     return value
-
-
-def check_sigma(sigma: float) -> None:
-    if sigma is None or not 0 < sigma < math.inf:
-        raise ToposentryError(f"sigma is {sigma}; give a positive number")
 
 
 def median_sigma(bars: Tensor) -> float:

@@ -58,7 +58,8 @@ def _curves(cell: Cell, texts: Floats, plan: Plan, seed: int) -> Arrays:
     """`curves` (shares, measures), averaged over random orders of replacement, and their ends' `ratios`."""
     clean, changed = cell.originals["embeddings"], cell.changed["embeddings"]
     measure, random = _measures(clean, texts, plan), np.random.default_rng(seed)
-    if not measure(clean).all():
+    start = measure(clean)
+    if not start.all():
         raise ToposentryError("a loss is zero on the clean images, so it has no ratio; try a larger sigma")
     places = [random.permutation(len(clean)) + 0.5 for _ in range(_ORDERS)]
     between = [
@@ -72,7 +73,7 @@ def _curves(cell: Cell, texts: Floats, plan: Plan, seed: int) -> Arrays:
         return measure(changed[kept]) / measure(clean[kept])
 
     return {
-        "curves": np.stack([measure(clean), *between, measure(changed)]) / measure(clean),
+        "curves": np.stack([start, *between, measure(changed)]) / start,
         "ratios": np.array([astuple(estimate) for estimate in jackknife(ratios, len(clean))]),
     }
 
