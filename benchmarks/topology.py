@@ -1,4 +1,4 @@
-"""Topological losses, features and the MMD test beside their peers, as the table in docs/speed.md.
+"""Topological losses, features, graph diagrams and tests beside their peers, as the table in docs/speed.md.
 
     make benchmark
 
@@ -8,16 +8,28 @@ Each pair is first checked to give the same answer. The exit status is 1 if a ta
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+import gudhi
 import numpy as np
 import torch
 from alibi_detect.cd.pytorch.mmd import MMDDriftTorch
+from gudhi.representations import SlicedWassersteinDistance
 from torch_topological.nn import SummaryStatisticLoss, VietorisRipsComplex
 
+from toposentry import induced_graph, wrap
+from toposentry.experiments.digits import digit_images
+from toposentry.experiments.goibert.networks import lenet
 from toposentry.stats import mmd_test
-from toposentry.topology import ReferenceCloud, total_persistence_loss
+from toposentry.topology import (
+    ReferenceCloud,
+    graph_diagram,
+    graph_diagrams,
+    sliced_wasserstein,
+    total_persistence_loss,
+)
 
 DIMENSION = 512
 
@@ -96,6 +108,51 @@ def tests() -> Iterator[Pair]:
     yield Pair(title, partial(peer, n_permutations=1_000), partial(mmd_test, x, y, permutations=1_000), 50)
 
 
+def gudhi_diagram(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """By gudhi's fastest route: the edges in one batch, and each vertex with its first edge."""
+    tree, present = gudhi.SimplexTree(), weights != 0
+    tree.insert_batch(edges[present].T, -np.abs(weights[present]).astype(float))
+    tree.compute_persistence(homology_coeff_field=2)
+    return tree.persistence_intervals_in_dimension(0)
+
+
+def graphs() -> Iterator[Pair]:
+    """An untrained LeNet on handwritten digits, whose graphs are about as large as a trained one's."""
+    torch.manual_seed(0)
+    model = wrap(lenet(10), size=28, mean=0, std=1)
+    graph = induced_graph(model)
+    edges, weights = graph.edges, graph(model, digit_images()[0][:60])
+    diagrams = [bars.numpy() for bars in graph_diagrams(edges, weights)]
+    for row, bars in zip(weights, diagrams, strict=True):
+        assert sorted(gudhi_diagram(edges, row).tolist()) == sorted(bars.tolist())
+
+    def one_by_one(diagram: Callable) -> list:
+        return [diagram(edges, row) for row in weights]
+
+    title = f"Diagrams of 60 LeNet graphs of {len(edges):,} edges"
+    yield Pair(
+        f"{title}, one by one", partial(one_by_one, gudhi_diagram), partial(one_by_one, graph_diagram), 20
+    )
+
+    def peer(jobs: int) -> object:
+        with ThreadPoolExecutor(jobs) as pool:
+            return list(pool.map(partial(gudhi_diagram, edges), weights))
+
+    yield Pair(
+        "The same, on all threads",
+        partial(peer, torch.get_num_threads()),
+        partial(graph_diagrams, edges, weights),
+        20,
+    )
+
+    closed = [np.minimum(bars, 0) for bars in diagrams]
+    peer_matrix = partial(SlicedWassersteinDistance(50).fit(closed).transform, closed)
+    # gudhi leaves out the last direction, so its distances are a little off.
+    np.testing.assert_allclose(sliced_wasserstein(closed), peer_matrix(), rtol=0.05)
+    title = f"Sliced Wasserstein, 60 x 60 diagrams of about {np.mean(list(map(len, closed))):.0f} bars"
+    yield Pair(title, peer_matrix, partial(sliced_wasserstein, closed), 4)
+
+
 def median_seconds(work: Callable[[], object]) -> float:
     """Of as many runs as fit in two seconds."""
     times: list[float] = []
@@ -109,7 +166,7 @@ def median_seconds(work: Callable[[], object]) -> float:
 def main() -> int:
     print("| Work | Peer, ms | toposentry, ms | Times as fast | Target |\n| --- | --- | --- | --- | --- |")
     missed = False
-    for group in (losses, features, tests):
+    for group in (losses, features, tests, graphs):
         for pair in group():
             peer, own = median_seconds(pair.peer), median_seconds(pair.own)
             missed |= peer / own < (pair.target or 0)

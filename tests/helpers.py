@@ -28,6 +28,19 @@ def gudhi_diagrams(points, max_dim):
     return [bars[np.isfinite(bars[:, 1])] for bars in diagrams]
 
 
+def in_order(bars):
+    return np.reshape(sorted(np.asarray(bars).tolist()), (-1, 2))
+
+
+def gudhi_graph_diagram(edges, weights):
+    tree = gudhi.SimplexTree()
+    for (first, second), weight in zip(np.asarray(edges).tolist(), np.asarray(weights).tolist(), strict=True):
+        if weight:
+            tree.insert(list({first, second}), -abs(weight))
+    tree.compute_persistence(persistence_dim_max=True)
+    return in_order(tree.persistence_intervals_in_dimension(0))
+
+
 def clouds(columns, most=25):
     """Clouds of one point or more. Those on the small grid are full of duplicates and ties."""
     shape = st.tuples(st.integers(1, most), st.just(columns))

@@ -1,5 +1,6 @@
-"""Array types shared by every layer."""
+"""Array types shared by every layer, and named arrays that have a row an image."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,3 +10,24 @@ Array = NDArray[Any]
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
+Arrays = Mapping[str, Array]
+
+
+def take(arrays: Arrays, rows: Array | slice) -> Arrays:
+    return {name: values[rows] for name, values in arrays.items()}
+
+
+def join(parts: Sequence[Arrays]) -> Arrays:
+    """The arrays that all `parts` have."""
+    names = (name for name in parts[0] if all(name in part for part in parts))
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+
+def prefixed(prefix: str, arrays: Arrays) -> dict[str, Array]:
+    return {f"{prefix}.{name}": values for name, values in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> dict[str, Array]:
+    """The arrays that were `prefixed`."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}

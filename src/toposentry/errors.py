@@ -1,6 +1,7 @@
 """The one exception that bad input raises."""
 
 import math
+from collections.abc import Collection
 
 
 class ToposentryError(ValueError):
@@ -17,3 +18,8 @@ def first_line(error: BaseException) -> str:
 def check_positive(name: str, value: float | None) -> None:
     if value is None or not 0 < value < math.inf:
         raise ToposentryError(f"{name} is {value}; give a positive number")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ToposentryError(f"unknown {name} '{value}'; choose from: {', '.join(choices)}")

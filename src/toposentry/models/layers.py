@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d
 
 from toposentry.errors import ToposentryError
 from toposentry.models.recipe import Layers
 
-_INPUT = ":input"
+INPUT = ":input"
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
+_MOST_STAGES = 6
+_MOST_STAGE_VALUES = 2_048
 
 
 @contextmanager
@@ -41,14 +44,14 @@ def watching(
     def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
         if threading.get_ident() != thread:
             return
-        tensor = first_tensor(inputs if name.endswith(_INPUT) else output)
+        tensor = first_tensor(inputs if name.endswith(INPUT) else output)
         if tensor is not None and tensor.ndim > 1 and len(tensor) == images:
             record(name, tensor)
 
     with ExitStack() as hooks:
         for name in names:
-            layer = _layer(network, name.removesuffix(_INPUT))
-            add = layer.register_forward_pre_hook if name.endswith(_INPUT) else layer.register_forward_hook
+            layer = find_layer(network, name.removesuffix(INPUT))
+            add = layer.register_forward_pre_hook if name.endswith(INPUT) else layer.register_forward_hook
             hooks.enter_context(add(partial(hook, name)))
         yield
 
@@ -69,10 +72,22 @@ def pool(activations: Tensor) -> Tensor:
         is_grid = math.isqrt(activations.shape[1]) ** 2 == activations.shape[1]
         activations = activations.mean(1, dtype=torch.float32) if is_grid else activations[:, 0]
     elif activations.ndim > 3:
-        channels_last = activations.shape[1] == activations.shape[2] != activations.shape[3]
-        return activations.mean((1, 2) if channels_last else (2, 3), dtype=torch.float32).flatten(1)
+        return _channels_first(activations).mean((2, 3), dtype=torch.float32).flatten(1)
     # A copy, because an in-place activation may come next.
     return activations.to(torch.float32, copy=True)
+
+
+def summarise(activations: Tensor) -> Tensor:
+    """As `pool`, but a feature map keeps as fine a grid of means as about 2,000 values allow."""
+    if activations.ndim != 4:
+        return pool(activations)
+    maps = _channels_first(activations)
+    side = max(1, math.isqrt(_MOST_STAGE_VALUES // maps.shape[1]))
+    return adaptive_avg_pool2d(maps.float(), (min(side, maps.shape[2]), min(side, maps.shape[3]))).flatten(1)
+
+
+def _channels_first(maps: Tensor) -> Tensor:
+    return maps.movedim(3, 1) if maps.shape[1] == maps.shape[2] != maps.shape[3] else maps
 
 
 def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden: str | None) -> Layers:
@@ -83,6 +98,24 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
     """
     if embedding is not None and hidden is not None:
         return Layers(embedding, hidden)
+    weighted, stages = _survey(network, probe)
+    if not weighted:
+        raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
+    return Layers(
+        weighted[-1] + INPUT if embedding is None else embedding,
+        stages[max(0, round(len(stages) / 3) - 1)] if hidden is None else hidden,
+    )
+
+
+def find_stages(network: nn.Module, probe: Tensor) -> tuple[str, ...]:
+    """Up to six blocks or weighted layers, spread evenly and ending with the last."""
+    stages = _survey(network, probe)[1]
+    count = min(len(stages), _MOST_STAGES)
+    return tuple(stages[(place + 1) * len(stages) // count - 1] for place in range(count))
+
+
+def _survey(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str]]:
+    """The weighted layers in the order that they run, and the blocks if there are several, or else those."""
     modules = {name: module for name, module in network.named_modules() if name}
     ran: dict[str, None] = {}
 
@@ -92,14 +125,8 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
     with torch.no_grad(), evaluating(network), watching(network, list(modules), len(probe), record):
         network(probe)
     weighted = [name for name in ran if isinstance(modules[name], nn.Linear | nn.Conv2d)]
-    if not weighted:
-        raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
     blocks = _blocks(network, list(ran))
-    stages = blocks if len(blocks) >= 3 else weighted
-    return Layers(
-        weighted[-1] + _INPUT if embedding is None else embedding,
-        stages[max(0, round(len(stages) / 3) - 1)] if hidden is None else hidden,
-    )
+    return weighted, blocks if len(blocks) >= 3 else weighted
 
 
 def _blocks(network: nn.Module, names: list[str]) -> list[str]:
@@ -114,7 +141,7 @@ def _blocks(network: nn.Module, names: list[str]) -> list[str]:
     return [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
 
 
-def _layer(network: nn.Module, name: str) -> nn.Module:
+def find_layer(network: nn.Module, name: str) -> nn.Module:
     try:
         return network.get_submodule(name)
     except AttributeError:

@@ -139,19 +139,23 @@ def _refuse(what: str, **options: object) -> None:
         raise ToposentryError(f"{', '.join(given)} cannot be set for {what}; leave that out")
 
 
-def _call(name: str) -> Model | nn.Module:
-    module, function = name.split(":")
+def call_named(name: str, wanted: str) -> Any:
+    """What `package.module:function` returns, which should be the `wanted` thing."""
+    module, _, function = name.partition(":")
     # An installed command does not have the working folder on its path, where users' modules usually lie.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        made = getattr(importlib.import_module(module), function)()
+        return getattr(importlib.import_module(module), function)()
     except Exception as error:
         raise ToposentryError(
-            f"cannot get a model from {name} ({type(error).__name__}: {first_line(error)}); "
+            f"cannot get {wanted} from {name} ({type(error).__name__}: {first_line(error)}); "
             "give package.module:function, for a function without arguments"
         ) from error
-    if not isinstance(made, Model | nn.Module):
+
+
+def _call(name: str) -> Model | nn.Module:
+    if not isinstance(made := call_named(name, "a model"), Model | nn.Module):
         raise ToposentryError(f"{name} returned a {type(made).__name__}; make it return a torch.nn.Module")
     return made
 

@@ -3,6 +3,8 @@
 import hashlib
 import math
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,7 +16,7 @@ from torch.nn.functional import normalize
 
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_unit_range
-from toposentry.models.layers import evaluating, first_tensor, pool, watching
+from toposentry.models.layers import evaluating, find_stages, first_tensor, pool, summarise, watching
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
 
@@ -24,11 +26,15 @@ _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Features:
-    """float32 `logits` (n, classes), unit-norm `embedding` (n, d) and pooled `hidden` features (n, h)."""
+    """float32 `logits` (n, classes), unit-norm `embedding` (n, d) and pooled `hidden` features (n, h).
+
+    `taps` has an (n, values) tensor for each further layer that was asked for.
+    """
 
     logits: Tensor
     embedding: Tensor
     hidden: Tensor
+    taps: tuple[Tensor, ...] = ()
 
 
 class Model:
@@ -66,38 +72,57 @@ class Model:
         at_224 = 256 if self.device.type != "cpu" else 8 if convolutions > 4 else 32
         return min(512, max(4, at_224 * 224 * 224 // math.prod(self.preprocess.size)))
 
-    def __call__(self, pixels: Tensor) -> Features:
-        """One differentiable pass over (N, C, H, W) pixels of any size, in [0, 1] or uint8."""
+    def __call__(
+        self, pixels: Tensor, taps: Sequence[str] = (), read: Callable[[Tensor], Tensor] = summarise
+    ) -> Features:
+        """One differentiable pass over (N, C, H, W) pixels of any size, in [0, 1] or uint8.
+
+        `taps` names further layers, of whose activations `read` makes a vector an image.
+        """
         if len(pixels) == 1 and self.recipe.source.kind == "code":
             # Users' modules often call a bare `squeeze`, which takes away a batch axis of one.
-            pair = self(pixels.expand(2, -1, -1, -1))
-            return Features(pair.logits[:1], pair.embedding[:1], pair.hidden[:1])
-        weight, layers = first_weight(self.network), self.recipe.layers
-        pixels = to_unit_range(self.preprocess.resize(pixels).to(weight.device))
-        # Plain layout, because users' modules call `view` on their activations.
-        inputs = self.preprocess.normalise(pixels).to(weight.dtype).contiguous()
-        pooled: dict[str, Tensor] = {}
-
-        def record(name: str, tensor: Tensor) -> None:
-            pooled[name] = pool(tensor)
-
+            pair = self(pixels.expand(2, -1, -1, -1), taps, read)
+            tapped = tuple(values[:1] for values in pair.taps)
+            return Features(pair.logits[:1], pair.embedding[:1], pair.hidden[:1], tapped)
+        weight, layers, inputs = first_weight(self.network), self.recipe.layers, self.inputs(pixels)
+        pooled, found = dict[str, Tensor](), dict[str, Tensor]()
         names, is_half = [layers.embedding, layers.hidden], self.recipe.precision == "bfloat16"
         with (
-            self._lock,
-            evaluating(self.network),
-            watching(self.network, names, len(inputs), record),
+            self.borrowed(),
+            watching(self.network, names, len(inputs), lambda name, got: pooled.update({name: pool(got)})),
+            watching(
+                self.network, list(taps), len(inputs), lambda name, got: found.update({name: read(got)})
+            ),
             torch.autocast(weight.device.type, torch.bfloat16, enabled=is_half),
         ):
             output = self.network(inputs)
-        if missing := [name for name in names if name not in pooled]:
-            raise ToposentryError(f"layer '{missing[0]}' gave no tensor with a row an image; name another")
+        for name in (*(set(names) - pooled.keys()), *(set(taps) - found.keys())):
+            raise ToposentryError(f"layer '{name}' gave no tensor with a row an image; name another")
         with torch.autocast(weight.device.type, enabled=False):
             embedding = normalize(pooled[layers.embedding], dim=1)
             if self.class_vectors is None:
                 logits = as_logits(output, probabilities=self.recipe.probabilities)
             else:
                 logits = embedding @ self.class_vectors.to(weight.device).T + self.recipe.logit_bias
-        return Features(logits, embedding, pooled[layers.hidden])
+        return Features(logits, embedding, pooled[layers.hidden], tuple(found[name] for name in taps))
+
+    def inputs(self, pixels: Tensor) -> Tensor:
+        """What the network receives for `pixels`."""
+        weight = first_weight(self.network)
+        pixels = to_unit_range(self.preprocess.resize(pixels).to(weight.device))
+        # Plain layout, because users' modules call `view` on their activations.
+        return self.preprocess.normalise(pixels).to(weight.dtype).contiguous()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The network in evaluation mode, and this thread's alone."""
+        with self._lock, evaluating(self.network):
+            yield
+
+    def stages(self) -> tuple[str, ...]:
+        """A few layers from the network's start to its end, to give as `taps`."""
+        with self.borrowed():
+            return find_stages(self.network, self.inputs(probe_images(self.preprocess)))
 
     def weights_digest(self) -> str:
         """SHA-256 of the network's tensors, in order."""

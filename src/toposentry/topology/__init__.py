@@ -1,16 +1,22 @@
-"""Persistent homology of point clouds. Functions take NumPy arrays or tensors, and return tensors."""
+"""Persistent homology of clouds and graphs. Functions take NumPy arrays or tensors, and return tensors."""
 
 from toposentry.topology.features import Loss, TopologicalFeatures
+from toposentry.topology.graphs import graph_diagram, graph_diagrams
 from toposentry.topology.insertion import Insertion, ReferenceCloud
 from toposentry.topology.losses import multiscale_kernel_loss, total_persistence_loss
 from toposentry.topology.rips import rips_diagrams
+from toposentry.topology.sliced import sliced_wasserstein, sliced_wasserstein_kernel
 
 __all__ = [
     "Insertion",
     "Loss",
     "ReferenceCloud",
     "TopologicalFeatures",
+    "graph_diagram",
+    "graph_diagrams",
     "multiscale_kernel_loss",
     "rips_diagrams",
+    "sliced_wasserstein",
+    "sliced_wasserstein_kernel",
     "total_persistence_loss",
 ]

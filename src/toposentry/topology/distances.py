@@ -12,13 +12,14 @@ from toposentry.errors import ToposentryError
 Points = ArrayLike | Tensor
 _COLUMNS_AT_ONCE = 144
 _TILE = 48
+_POINTS = "(n, d), one point a row"
 
 
 def as_cloud(points: Points, name: str = "points") -> Tensor:
     """`points` as a finite (n, d) tensor. float32 and float64 are kept; halves widen to float32."""
-    cloud = points if isinstance(points, Tensor) else _from_array(points, name)
+    cloud = points if isinstance(points, Tensor) else torch.from_numpy(as_reals(points, name, _POINTS).copy())
     if cloud.ndim != 2 or cloud.shape[1] == 0:
-        raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give (n, d), one point a row")
+        raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give {_POINTS}")
     if cloud.dtype != torch.float64:
         cloud = cloud.float() if cloud.is_floating_point() else cloud.double()
     if not np.isfinite(to_numpy(cloud)).all():
@@ -26,17 +27,16 @@ def as_cloud(points: Points, name: str = "points") -> Tensor:
     return cloud
 
 
-def _from_array(points: ArrayLike, name: str) -> Tensor:
+def as_reals(values: Points, name: str, form: str) -> Floats:
+    """`values` as a contiguous float32 or float64 array, which may be the caller's own."""
+    if isinstance(values, Tensor):
+        values = to_numpy(values.float() if values.dtype == torch.bfloat16 else values)
     try:
-        array = np.asarray(points)
+        array = np.asarray(values)
         is_narrow = array.dtype.kind == "f" and array.itemsize <= 4
-        return torch.from_numpy(
-            array.astype(np.float32 if is_narrow else np.float64, order="C", casting="same_kind")
-        )
+        return array.astype(np.float32 if is_narrow else np.float64, "C", casting="same_kind", copy=False)
     except (TypeError, ValueError) as error:
-        raise ToposentryError(
-            f"{name} is not an array of real numbers; give (n, d), one point a row"
-        ) from error
+        raise ToposentryError(f"{name} is not an array of real numbers; give {form}") from error
 
 
 def as_queries(queries: Points, cloud: Tensor) -> Tensor:

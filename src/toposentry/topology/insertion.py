@@ -73,6 +73,26 @@ class ReferenceCloud:
             yield part, *_exchange_edges(squared, self._parents, self._squared_lengths)
 
 
+def insert_first(clouds: Tensor) -> Tensor:
+    """For each of many small (n, points, d) clouds, the change when its first point joins the others.
+
+    Differentiable in every point.
+    """
+    lengths = torch.cdist(clouds, clouds, compute_mode="donot_use_mm_for_euclid_dist")
+    return _tree_totals(lengths) - _tree_totals(lengths[:, 1:, 1:])
+
+
+def _tree_totals(lengths: Tensor) -> Tensor:
+    """Prim's algorithm on (n, points, points) distances, each step taken in all clouds at once."""
+    rows, points = (torch.arange(count, device=lengths.device) for count in lengths.shape[:2])
+    total, nearest, joined = lengths.new_zeros(len(rows)), lengths[:, 0], (points == 0)[None]
+    for _ in points[1:]:
+        length, point = nearest.masked_fill(joined, torch.inf).min(dim=1)
+        total, nearest = total + length, torch.minimum(nearest, lengths[rows, point])
+        joined = joined | (points == point[:, None])
+    return total
+
+
 @numba.njit(cache=True, nogil=True)
 def _squared_lengths(points: Floats, parents: Integers) -> Floats:
     squared = np.empty(len(points))

@@ -1,0 +1,174 @@
+"""Degree-0 persistence of a weighted graph whose strongest edges enter first (Goibert et al.)."""
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from toposentry.arrays import Array, Floats, Integers
+from toposentry.errors import ToposentryError
+from toposentry.topology.distances import Points, as_reals
+from toposentry.topology.threads import in_parts
+
+_MOST_EDGES = 2**30 - 1
+
+
+def graph_diagram(edges: Points, weights: Points) -> Tensor:
+    """The (n, 2) bars of the graph with the (E, 2) `edges` and (E,) `weights`, in float64.
+
+    An edge enters at -|weight| and a vertex with its strongest edge; one of weight zero is absent. A merge
+    ends the younger component. Finite bars come first, by death, and those of length zero are left out. Each
+    component of the whole graph gives a bar that dies at infinity.
+    """
+    strengths = as_reals(weights, "weights", "one number an edge")
+    if strengths.ndim != 1:
+        raise ToposentryError(
+            f"weights has shape {strengths.shape}; give (E,), or use graph_diagrams for many"
+        )
+    return graph_diagrams(edges, strengths[None])[0]
+
+
+def graph_diagrams(edges: Points, weights: Points) -> list[Tensor]:
+    """`graph_diagram` for each row of the (m, E) `weights`, on several threads."""
+    (ends, vertices), strengths = _as_edges(edges), as_reals(weights, "weights", "one number an edge")
+    if strengths.ndim != 2 or strengths.shape[1] != len(ends):
+        raise ToposentryError(
+            f"got {len(ends)} edges and weights of shape {strengths.shape}; give one an edge"
+        )
+    if not np.isfinite(strengths).all():
+        raise ToposentryError("weights holds NaN or infinity; remove those edges")
+    parts = in_parts(lambda rows: [_bars(ends, strengths[row], vertices) for row in rows], len(strengths))
+    return [torch.from_numpy(bars) for part in parts for bars in part]
+
+
+def _as_edges(edges: Points) -> tuple[Integers, int]:
+    """The edges with vertices numbered from 0, and a bound on those numbers."""
+    ends: Array = edges.cpu().numpy() if isinstance(edges, Tensor) else np.asarray(edges)
+    if ends.size == 0:
+        return np.empty((0, 2), np.int64), 0
+    if ends.ndim != 2 or ends.shape[1] != 2 or ends.dtype.kind not in "iu" or len(ends) > _MOST_EDGES:
+        raise ToposentryError(
+            f"edges is {ends.dtype} of shape {ends.shape}; give (E, 2) whole numbers, one pair of vertices "
+            "a row"
+        )
+    ends = np.ascontiguousarray(ends, np.int64)
+    # Read without its sign, a negative number is a huge one.
+    if (highest := int(ends.view(np.uint64).max())) >= 4 * len(ends):
+        names, ends = np.unique(ends, return_inverse=True)
+        highest = len(names) - 1
+    return ends, highest + 1
+
+
+def _bars(ends: Integers, weights: Floats, vertices: int) -> Floats:
+    """Sorting the edges would take most of the time, so only the few that end a bar are ever sorted."""
+    first, second, strength, births = _basins(ends, weights, vertices)
+    merges = _spanning_forest(first, second, strength, len(births))
+    return _elder_rule(first, second, strength, births, merges[np.argsort(-strength[merges])])
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
+def _root(parents: Integers, vertex: np.uint32) -> np.uint32:
+    while parents[vertex] != vertex:
+        parents[vertex] = parents[parents[vertex]]
+        vertex = parents[vertex]
+    return vertex
+
+
+@numba.njit(cache=True, nogil=True)
+def _elder_rule(
+    first: Integers, second: Integers, strength: Floats, births: Floats, merges: Integers
+) -> Floats:
+    parents, bars, found = np.arange(len(births), dtype=np.uint32), np.empty((len(births), 2)), 0
+    for edge in merges:
+        elder, younger = _root(parents, first[edge]), _root(parents, second[edge])
+        if births[elder] < births[younger]:
+            elder, younger = younger, elder
+        parents[younger] = elder
+        bars[found, 0], bars[found, 1] = -births[younger], -strength[edge]
+        found += births[younger] > strength[edge]
+    for basin in range(len(births)):
+        if parents[basin] == basin:
+            bars[found, 0], bars[found, 1] = -births[basin], np.inf
+            found += 1
+    return bars[:found].copy()
+
+
+@numba.njit(cache=True, nogil=True)
+def _contract(
+    first: Integers, second: Integers, strength: Floats, vertices: int
+) -> tuple[Integers, Integers, Integers]:
+    """One round of Boruvka's algorithm: join each vertex to the far end of its strongest edge.
+
+    Gives the group of each vertex that has an edge, numbered from 0; each group's peak, the one edge that
+    both of its ends chose; and the other chosen edges.
+    """
+    best, chosen = np.zeros(vertices, strength.dtype), np.zeros(vertices, np.uint32)
+    for edge in range(len(first)):
+        for vertex in (first[edge], second[edge]):
+            # The earlier edge wins a tie, so the choices form no cycle.
+            known, choice = best[vertex], chosen[vertex]
+            chosen[vertex] = np.uint32(edge) if strength[edge] > known else choice
+            best[vertex] = max(known, strength[edge])
+    parents, group = np.arange(vertices, dtype=np.uint32), np.zeros(vertices, np.uint32)
+    peaks, slopes = np.empty(vertices, np.uint32), np.empty(vertices, np.uint32)
+    # Counting in place of branching keeps these loops quick, since no branch here could be predicted.
+    linked, count = np.empty(vertices, np.uint32), np.uint32(0)
+    for vertex in range(vertices):
+        linked[count] = vertex
+        count = np.uint32(count + (best[vertex] > 0))
+    groups = others = np.uint32(0)
+    for vertex in linked[:count]:
+        choice = chosen[vertex]
+        far = np.uint32(first[choice] ^ second[choice] ^ vertex)
+        is_shared = chosen[far] == choice
+        is_peak = is_shared & (vertex <= far)
+        parents[vertex] = vertex if is_peak else far
+        group[vertex], peaks[groups], slopes[others] = groups, choice, choice
+        groups, others = np.uint32(groups + is_peak), np.uint32(others + (not is_shared))
+    for vertex in linked[:count]:
+        group[vertex] = group[_root(parents, parents[parents[vertex]])]
+    return group, peaks[:groups], slopes[:others]
+
+
+@numba.njit(cache=True, nogil=True)
+def _crossing(group: Integers, first: Integers, second: Integers, strength: Floats, names: Integers) -> int:
+    """Move the edges between groups to the front, with the groups as their ends, and count them."""
+    count = np.uint32(0)
+    for edge in range(len(first)):
+        start, stop = group[first[edge]], group[second[edge]]
+        first[count], second[count], strength[count], names[count] = start, stop, strength[edge], names[edge]
+        count = np.uint32(count + (start != stop))
+    return int(count)
+
+
+@numba.njit(cache=True, nogil=True)
+def _basins(ends: Integers, weights: Floats, vertices: int) -> tuple[Integers, Integers, Floats, Floats]:
+    """The edges between basins, and each basin's birth.
+
+    A vertex's strongest edge leads to one that is no younger, so within a basin every bar has length zero.
+    """
+    first, second = np.empty(len(ends), np.uint32), np.empty(len(ends), np.uint32)
+    strength, present = np.empty(len(ends), weights.dtype), np.uint32(0)
+    for edge in range(len(ends)):
+        first[present], second[present], strength[present] = ends[edge, 0], ends[edge, 1], abs(weights[edge])
+        present = np.uint32(present + (weights[edge] != 0))
+    first, second, strength = first[:present], second[:present], strength[:present]
+    group, peaks, _ = _contract(first, second, strength, vertices)
+    births = strength[peaks]
+    count = _crossing(group, first, second, strength, np.empty(len(first), np.uint32))
+    return first[:count], second[:count], strength[:count], births
+
+
+@numba.njit(cache=True, nogil=True)
+def _spanning_forest(first: Integers, second: Integers, strength: Floats, vertices: int) -> Integers:
+    """The edges of the strongest spanning forest. The graph has no loops."""
+    first, second, strength = first.copy(), second.copy(), strength.copy()
+    names, count = np.arange(len(first), dtype=np.uint32), len(first)
+    forest, found = np.empty(vertices, np.uint32), 0
+    while count:
+        group, peaks, slopes = _contract(first[:count], second[:count], strength[:count], vertices)
+        for edges in (peaks, slopes):
+            forest[found : found + len(edges)] = names[edges]
+            found += len(edges)
+        vertices, count = len(peaks), _crossing(group, first[:count], second[:count], strength, names)
+    return forest[:found]

@@ -1,0 +1,19 @@
+"""Spreading compiled loops, which release the GIL, over torch's number of threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+
+
+def in_parts(work: Callable[[range], _Result], count: int) -> list[_Result]:
+    """`work` on consecutive parts of range(count), one a thread."""
+    threads = max(1, min(count, torch.get_num_threads()))
+    if threads == 1:
+        return [work(range(count))]
+    parts = (range(part * count // threads, (part + 1) * count // threads) for part in range(threads))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, parts))
