@@ -25,8 +25,8 @@ class ImageResult:
     """One image, or one frame of a file.
 
     `verdict` is other than `clean` exactly when `p_value` is at most alpha. `score` is the evidence for
-    `attacked`, and `evidence` holds the detector's separate measurements. A batch detector judges no single
-    image, and leaves them None and empty.
+    `attacked`, or for `altered` from a detector that gives only that, and `evidence` holds the detector's
+    separate measurements. A batch detector judges no single image, and leaves them None and empty.
     """
 
     path: str
@@ -44,12 +44,13 @@ class ImageResult:
 class Exhibit:
     """Material for the HTML page on `Report.images[index]`.
 
-    `thumbnail` is H x W x 3. `cloud` holds the image's embedding and then its views', one a row.
+    `thumbnail` is H x W x 3. `cloud` holds the image's embedding and then its views', one a row, if it has
+    any.
     """
 
     index: int
     thumbnail: Array
-    cloud: Floats
+    cloud: Floats | None
     view_predictions: tuple[str, ...]
 
 
@@ -57,9 +58,10 @@ class Exhibit:
 class Report:
     """A scanned batch. It is `incomplete` where it would be `clean` but some files could not be read.
 
-    An image is `attacked` when its score is above `threshold`. `distinct` is the number of images in the
-    batch test, and `too_small` says that so few could not have been called attacked whatever their scores.
-    `exhibits` covers the most suspicious images only.
+    Without `tells_attacks` the detector also flags harmless changes, and so says `altered` and never
+    `attacked`. An image is flagged when its score is above `threshold`. `distinct` is the number of images in
+    the batch test, and `too_small` says that so few could not have been called attacked whatever their
+    scores. `exhibits` covers the most suspicious images only.
 
     A batch detector has a `statistic` and no `threshold`, and its `clean_scores` are the permuted statistics.
     """
@@ -68,6 +70,7 @@ class Report:
     p_value: float
     alpha: float
     detector: str
+    tells_attacks: bool
     threshold: float | None
     statistic: float | None
     model: str
@@ -108,6 +111,7 @@ class Report:
             "p_value": self.p_value,
             "alpha": self.alpha,
             "detector": self.detector,
+            "tells_attacks": self.tells_attacks,
             "threshold": self.threshold,
             "statistic": self.statistic,
             "model": self.model,
@@ -148,6 +152,7 @@ class FitSummary:
     unused: int
     duplicates: int
     keeps_pixels: bool
+    tells_attacks: bool
     smallest_alpha: float
     accuracy: float | None
     unreadable: tuple[Unreadable, ...]

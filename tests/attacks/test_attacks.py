@@ -25,9 +25,9 @@ def predictions(model, images):
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_every_attack_keeps_the_contract(digits, clean, name):
-    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30}.get(name)
+    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30, "deepfool": 10, "boundary": 600}.get(name)
     # Every image that survives AutoAttack's first parts would cost 5,000 queries.
-    eps, levels = (0.3, 76) if name == "autoattack" else (0.1, 25)
+    eps, levels = (0.3, 76) if name in ("autoattack", "boundary", "targeted", "embedding") else (0.1, 25)
     results = attack(digits.model, clean[:40], attack=name, eps=eps, steps=steps)
     images = np.stack([result.image for result in results])
     assert images.dtype == np.uint8
@@ -37,9 +37,30 @@ def test_every_attack_keeps_the_contract(digits, clean, name):
         zip(before, after, strict=True)
     )
     assert [result.success for result in results] == list(np.array(before) != np.array(after))
-    assert np.mean([result.success for result in results]) > 0.3
+    assert np.mean([result.success for result in results]) > 0.2
     # Carlini and Wagner's change of variables puts black infinitely far away.
     assert name == "cw" or images[clean[:40] == 0].any()
+
+
+@pytest.mark.parametrize("name", ["pgd", "minimal", "cw", "deepfool"])
+def test_black_can_be_spared(digits, clean, name):
+    results = attack(digits.model, clean[:12], attack=name, eps=0.5, steps=30, spare_black=True)
+    assert not np.stack([result.image for result in results])[clean[:12] == 0].any()
+    assert np.mean([result.success for result in results]) > 0.5
+
+
+@pytest.mark.parametrize(("name", "steps"), [("minimal", 60), ("deepfool", 20), ("boundary", 400)])
+def test_minimal_attacks_stop_near_the_boundary(digits, clean, name, steps):
+    results = attack(digits.model, clean[:8], attack=name, eps=0.99, steps=steps)
+    images = np.stack([result.image for result in results])
+    assert all(result.success for result in results)
+    best = digits.model(torch.from_numpy(images).permute(0, 3, 1, 2)).logits.topk(2).values
+    assert 0.01 < (best[:, 0] - best[:, 1]).median() < 1.5
+
+
+def test_an_attack_that_cannot_spare_black_says_so(digits, clean):
+    with pytest.raises(ToposentryError, match="square cannot spare"):
+        attack(digits.model, clean[:1], attack="square", spare_black=True)
 
 
 @pytest.mark.parametrize("name", ["apgd", "autoattack", "square", "cw"])

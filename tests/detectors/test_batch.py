@@ -6,9 +6,9 @@ from safetensors.numpy import load_file
 from scipy.stats import binomtest
 
 from toposentry import Sentry, ToposentryError, attack
+from toposentry.arrays import take
 from toposentry.detectors import BATCH_DETECTORS
 from toposentry.images.convert import channels_first
-from toposentry.sentry.measuring import take
 
 FORMS = [(name, {}) for name in BATCH_DETECTORS] + [
     ("tpsammd", {"max_dim": 1, "order": 2}),

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from toposentry.arrays import Array
+from toposentry.attacks.evasion import Evasion
 from toposentry.attacks.run import AttackSettings, attack_stream
 from toposentry.errors import ToposentryError
 from toposentry.files import check_writable, write_atomically
@@ -33,6 +34,7 @@ class ManifestRow:
 class Manifest:
     model: str
     settings: AttackSettings
+    evasion: str | None
     images: tuple[ManifestRow, ...]
     unreadable: tuple[Unreadable, ...]
 
@@ -53,6 +55,7 @@ def save_attacks(
     stream: ImageStream,
     settings: AttackSettings,
     folder: Path,
+    evasion: Evasion | None = None,
     *,
     only_successful: bool = False,
     progress: bool = False,
@@ -60,7 +63,7 @@ def save_attacks(
     """Write each attacked image as it is made, numbered in input order, and the manifest last."""
     check_unused(folder)
     rows = []
-    for number, result in enumerate(attack_stream(model, stream, settings, progress=progress)):
+    for number, result in enumerate(attack_stream(model, stream, settings, evasion, progress=progress)):
         name = None
         if result.success or not only_successful:
             name = f"{number:06}-{Path(result.source).stem[:50]}.png"
@@ -68,6 +71,7 @@ def save_attacks(
         rows.append(
             ManifestRow(name, result.source, result.original_prediction, result.prediction, result.success)
         )
-    manifest = Manifest(model.recipe.source.name, settings, tuple(rows), tuple(stream.unreadable))
+    evaded = None if evasion is None else f"{'without' if evasion.key is None else 'with'} the key"
+    manifest = Manifest(model.recipe.source.name, settings, evaded, tuple(rows), tuple(stream.unreadable))
     write_atomically(folder / MANIFEST, json.dumps(asdict(manifest), indent=2).encode() + b"\n")
     return manifest

@@ -1,48 +1,64 @@
-"""FGSM, BIM and PGD: one projected-gradient loop in the maximum norm."""
+"""Attacks that follow the gradient: one projected loop in the maximum norm, and one that stops early."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from toposentry.errors import ToposentryError
-from toposentry.models import Model
+from toposentry.attacks.task import MARGIN, Task, as_saved, features_of, gradients_of, lead, log_odds
+from toposentry.models import Features
+
+# What an attack raises, a number an image.
+Aim = Callable[[Features], Tensor]
+# The root mean square of a step, in levels. Rounding hides the first few from the model.
+_SMALL_STEP = 0.15
+_STEP_GROWTH = 1.1
+
+
+def any_other_class(task: Task) -> Aim:
+    return lambda features: -log_odds(features.logits, task.own_classes)
+
+
+def random_class(task: Task) -> Aim:
+    draws = torch.rand(task.own_classes.shape, generator=task.generator).to(task.own_classes.device)
+    draws = draws.masked_fill(task.own_classes, -1)
+    target = draws == draws.amax(dim=1, keepdim=True)
+    return lambda features: log_odds(features.logits, target)
+
+
+def other_embedding(task: Task) -> Aim:
+    """Away from the image's own embedding, for an attacker who does not know the classes."""
+    with torch.no_grad():
+        own = features_of(task.model, task.originals).embedding
+    return lambda features: -(features.embedding * own).sum(dim=1)
 
 
 @dataclass(frozen=True)
 class GradientAttack:
-    iterative: bool
+    default_steps: int
     random_start: bool
+    aim: Callable[[Task], Aim] = any_other_class
+    can_spare_black = True
+    is_minimal = False
 
-    @property
-    def default_steps(self) -> int:
-        return 10 if self.iterative else 1
-
-    def __call__(
-        self,
-        model: Model,
-        originals: Sequence[Tensor],
-        own_classes: Tensor,
-        *,
-        levels: int,
-        steps: int,
-        generator: torch.Generator,
-    ) -> list[Tensor]:
-        """Move uint8 images of any sizes by at most `levels`, away from the (n, classes) `own_classes`."""
-        steps = steps if self.iterative else 1
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def __call__(self, task: Task) -> list[Tensor]:
         # Enough to cross the whole budget and come back a little (Madry et al., 2018).
-        stride = min(levels, 2.5 * levels / steps)
-        images = [original.to(model.device, torch.float32) for original in originals]
-        bounds = [((image - levels).clamp(min=0), (image + levels).clamp(max=255)) for image in images]
+        stride = min(task.levels, 2.5 * task.levels / task.steps)
+        bounds = [task.bounds(original) for original in task.originals]
+        images = [original.to(task.model.device, torch.float32) for original in task.originals]
         if self.random_start:
             images = [
-                low + (high - low) * torch.rand(low.shape, generator=generator).to(low)
+                low + (high - low) * torch.rand(low.shape, generator=task.generator).to(low)
                 for low, high in bounds
             ]
-        for _ in range(steps):
+        aim = self.aim(task)
+        for _ in range(task.steps):
             # Projecting outside the graph matters: clamp passes no gradient at its bounds.
-            gradients = _gradients(model, images, own_classes)
+            inputs = [(image / 255).requires_grad_() for image in images]
+            gradients = gradients_of(aim(features_of(task.model, inputs)), inputs)
             images = [
                 (image + stride * gradient.sign()).clamp(*bound)
                 for image, gradient, bound in zip(images, gradients, bounds, strict=True)
@@ -50,23 +66,31 @@ class GradientAttack:
         return [image.round().to("cpu", torch.uint8) for image in images]
 
 
-def logits_of(model: Model, images: Sequence[Tensor]) -> Tensor:
-    """One pass over (C, H, W) images that may differ in size."""
-    return model(torch.stack([model.preprocess.resize(image) for image in images])).logits
+@dataclass(frozen=True)
+class FirstFlip:
+    """Small Euclidean steps, which stop for each image as soon as its saved form changes the prediction."""
 
+    default_steps: int = 40
+    can_spare_black = True
+    is_minimal = True
 
-def require_gradient(logits: Tensor) -> None:
-    if not logits.requires_grad:
-        raise ToposentryError("the model passes no gradient; remove no_grad or detach from its forward")
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _gradients(model: Model, images: list[Tensor], own_classes: Tensor) -> list[Tensor]:
-    images = [(image / 255).requires_grad_() for image in images]
-    logits = logits_of(model, images)
-    require_gradient(logits)
-    # The log-odds of a wrong class rise with the cross-entropy, but do not saturate on confident images.
-    wrong, right = (logits.masked_fill(mask, -torch.inf) for mask in (own_classes.clone(), ~own_classes))
-    loss = (wrong.logsumexp(dim=1) - right.logsumexp(dim=1)).sum()
-    return [gradient.nan_to_num() for gradient in torch.autograd.grad(loss, images)]
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def __call__(self, task: Task) -> list[Tensor]:
+        model, attacked = task.model, list(task.originals)
+        left = {row: image.to(model.device, torch.float32) for row, image in enumerate(task.originals)}
+        for step in range(task.steps + 1):
+            inputs = [(image / 255).requires_grad_() for image in left.values()]
+            logits = model(torch.stack([as_saved(model, image) for image in inputs])).logits
+            leads = lead(logits, task.own_classes[list(left)])
+            for row, ahead, gradient in zip(list(left), leads, gradients_of(leads, inputs), strict=True):
+                image, (low, high) = left.pop(row), task.bounds(task.originals[row])
+                if ahead < -MARGIN:
+                    attacked[row] = image.round().to("cpu", torch.uint8)
+                    continue
+                gradient = gradient * torch.where(gradient > 0, image > low, image < high)
+                size = _SMALL_STEP * _STEP_GROWTH**step / gradient.square().mean().sqrt().clamp(min=1e-20)
+                left[row] = (image - size * gradient).clamp(low, high)
+            if not left:
+                break
+        return attacked

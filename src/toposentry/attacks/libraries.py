@@ -1,19 +1,19 @@
-"""APGD, AutoAttack and Square from pyautoattack, and Carlini-Wagner from foolbox."""
+"""APGD, AutoAttack and Square from pyautoattack; Carlini-Wagner, DeepFool and Boundary from foolbox."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
-from toposentry.attacks.gradient import require_gradient
+from toposentry.attacks.task import MARGIN, Task, as_saved, gradients_of
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
 
 _CW_STEPS_A_SEARCH = 100
-# In logits: enough that another processor's rounding does not undo a minimal change.
-_CW_MARGIN = 0.02
+_BOUNDARY_STARTS = 30
 
 
 class AsSaved(nn.Module):
@@ -35,12 +35,7 @@ class AsSaved(nn.Module):
         return logits
 
     def _logits(self, pixels: Tensor) -> Tensor:
-        resize = self.model.preprocess.resize
-        seen = resize(to_levels(pixels.detach().clamp(0, 1))).to(pixels) / 255
-        if pixels.requires_grad:
-            smooth = resize(pixels)
-            seen = seen + (smooth - smooth.detach())
-        logits = self.model(seen).logits
+        logits = self.model(as_saved(self.model, pixels)).logits
         merged = logits.new_full((len(logits), self.classes), -torch.inf)
         return merged.scatter_reduce(1, self.name_of.expand_as(logits), logits, "amax")
 
@@ -58,24 +53,26 @@ class _PixelGradientOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        require_gradient(context.logits)
-        (gradient,) = torch.autograd.grad(context.logits, context.pixels, upstream)
-        return gradient.nan_to_num().contiguous(), None
+        with torch.enable_grad():
+            (gradient,) = gradients_of(context.logits * upstream, [context.pixels])
+        return gradient.contiguous(), None
 
 
 @dataclass(frozen=True)
 class Job:
-    """(N, C, H, W) `pixels` in [0, 1], to be moved by at most `eps` away from their `classes`."""
+    """(N, C, H, W) `pixels` in [0, 1], to be moved away from their `classes`.
+
+    They stay between `low` and `high`, which are at most `eps` from them.
+    """
 
     judge: AsSaved
     pixels: Tensor
     classes: Tensor
     eps: float
+    low: Tensor
+    high: Tensor
     steps: int
     seed: int
-
-    def inside_budget(self, pixels: Tensor) -> Tensor:
-        return pixels.clamp(self.pixels - self.eps, self.pixels + self.eps).clamp(0, 1)
 
 
 @dataclass(frozen=True)
@@ -83,29 +80,24 @@ class LibraryAttack:
     run: Callable[[Job], Tensor]
     package: str
     default_steps: int
+    can_spare_black: bool = False
+    is_minimal: bool = False
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def __call__(
-        self,
-        model: Model,
-        originals: Sequence[Tensor],
-        own_classes: Tensor,
-        *,
-        levels: int,
-        steps: int,
-        generator: torch.Generator,
-    ) -> list[Tensor]:
-        judge, attacked = AsSaved(model), list(originals)
-        classes = judge.name_of[own_classes.int().argmax(dim=1)]
-        for shape in dict.fromkeys(image.shape for image in originals):
-            rows = [row for row, image in enumerate(originals) if image.shape == shape]
-            pixels = torch.stack([originals[row] for row in rows]).to(model.device).contiguous() / 255
-            seed = int(torch.randint(2**31, (), generator=generator))
-            job = Job(judge, pixels, classes[rows], levels / 255, steps, seed)
-            # The libraries seed torch's global generators.
+    def __call__(self, task: Task) -> list[Tensor]:
+        judge, attacked = AsSaved(task.model), list(task.originals)
+        classes = judge.name_of[task.own_classes.int().argmax(dim=1)]
+        for shape in dict.fromkeys(image.shape for image in task.originals):
+            rows = [row for row, image in enumerate(task.originals) if image.shape == shape]
+            levels = torch.stack([task.originals[row] for row in rows]).to(task.model.device).contiguous()
+            low, high = (bound / 255 for bound in task.bounds(levels))
+            seed = int(torch.randint(2**31, (), generator=task.generator))
+            job = Job(judge, levels / 255, classes[rows], task.levels / 255, low, high, task.steps, seed)
+            # The libraries seed torch's global generators, or draw from them.
             with torch.random.fork_rng():
-                made = to_levels(job.inside_budget(self.run(job).detach())).cpu()
+                torch.manual_seed(seed)
+                made = to_levels(self.run(job).detach().clamp(low, high)).cpu()
             for row, image in zip(rows, made, strict=True):
                 attacked[row] = image
         return attacked
@@ -157,20 +149,30 @@ def autoattack(job: Job) -> Tensor:
 
 
 class _InsideBudget(nn.Module):
+    """The judge for attacks that know no budget. A class must lose by the margin to count as lost."""
+
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job = job
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        logits: Tensor = self.job.judge(self.job.inside_budget(pixels.detach()) + (pixels - pixels.detach()))
-        return logits
+        job, fixed = self.job, pixels.detach()
+        logits: Tensor = job.judge(fixed.clamp(job.low, job.high) + (pixels - fixed) * (job.low < job.high))
+        return logits + MARGIN * one_hot(job.classes, job.judge.classes)
+
+
+def _foolbox(attack: Any, job: Job, **options: Tensor) -> Tensor:
+    from foolbox.models.pytorch import PyTorchModel
+
+    model = PyTorchModel(_InsideBudget(job), bounds=(0, 1), device=job.pixels.device)
+    found: Tensor = attack.run(model, job.pixels, job.classes, **options)
+    return found
 
 
 def carlini_wagner(job: Job) -> Tensor:
     """The smallest change in the Euclidean norm, sought inside the budget."""
     from foolbox.attacks.carlini_wagner import L2CarliniWagnerAttack
-    from foolbox.models.pytorch import PyTorchModel
 
     searches = min(9, max(1, job.steps // _CW_STEPS_A_SEARCH))
     steps = job.steps // searches
@@ -179,12 +181,41 @@ def carlini_wagner(job: Job) -> Tensor:
         steps=steps,
         # A pixel moves by at most half of this, and must be able to cross the budget.
         stepsize=max(0.01, 5 * job.eps / steps),
-        confidence=_CW_MARGIN,
         initial_const=1.0,
         # Rounding makes the loss rise and fall, which the library would take for convergence.
         abort_early=False,
     )
-    model = PyTorchModel(_InsideBudget(job), bounds=(0, 1), device=job.pixels.device)
-    found: Tensor = attack.run(model, job.pixels, job.classes)
+    found = _foolbox(attack, job)
     # A failure comes back as a black image.
     return torch.where(found.any(dim=(1, 2, 3), keepdim=True), found, job.pixels)
+
+
+def deepfool(job: Job) -> Tensor:
+    """Euclidean steps to the nearest decision boundary, of the model made linear at each."""
+    from foolbox.attacks.deepfool import L2DeepFoolAttack
+
+    # A flat model sends an image to infinity.
+    found = _foolbox(L2DeepFoolAttack(steps=job.steps), job)
+    return torch.where(found.isfinite(), found, job.pixels)
+
+
+@torch.no_grad()
+def boundary(job: Job) -> Tensor:
+    """A walk along the decision boundary towards the image. It starts far off, outside any budget."""
+    from foolbox.attacks.boundary_attack import BoundaryAttack
+
+    free = replace(job, low=torch.zeros_like(job.low), high=torch.ones_like(job.high))
+    starts, found = job.pixels.clone(), torch.zeros_like(job.classes, dtype=torch.bool)
+    # The library's own start is noise, and fails a whole batch for one image that has noise's class.
+    for attempt in range(_BOUNDARY_STARTS):
+        coarse = torch.rand_like(job.pixels[:, :, : 2 + attempt % 6, : 2 + attempt % 6]).round()
+        pattern = nn.functional.interpolate(coarse, job.pixels.shape[2:])
+        is_new = ~found & (_InsideBudget(free)(pattern).argmax(dim=1) != job.classes)
+        starts[is_new], found = pattern[is_new], found | is_new
+        if found.all():
+            break
+    if found.any():
+        parts = {name: getattr(free, name)[found] for name in ("pixels", "classes", "low", "high")}
+        walk = BoundaryAttack(steps=job.steps)
+        starts[found] = _foolbox(walk, replace(free, **parts), starting_points=starts[found])
+    return starts

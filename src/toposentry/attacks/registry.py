@@ -3,20 +3,29 @@
 from importlib.util import find_spec
 
 from toposentry.attacks import libraries
-from toposentry.attacks.gradient import GradientAttack
+from toposentry.attacks.gradient import FirstFlip, GradientAttack, other_embedding, random_class
 from toposentry.attacks.libraries import LibraryAttack
 from toposentry.errors import ToposentryError
 
-Attack = GradientAttack | LibraryAttack
+Attack = GradientAttack | FirstFlip | LibraryAttack
 
 ATTACKS: dict[str, Attack] = {
-    "fgsm": GradientAttack(iterative=False, random_start=False),
-    "bim": GradientAttack(iterative=True, random_start=False),
-    "pgd": GradientAttack(iterative=True, random_start=True),
+    "fgsm": GradientAttack(default_steps=1, random_start=False),
+    "bim": GradientAttack(default_steps=10, random_start=False),
+    "pgd": GradientAttack(default_steps=10, random_start=True),
+    "targeted": GradientAttack(default_steps=10, random_start=True, aim=random_class),
+    "embedding": GradientAttack(default_steps=10, random_start=True, aim=other_embedding),
+    "minimal": FirstFlip(),
     "apgd": LibraryAttack(libraries.apgd, "pyautoattack", default_steps=100),
     "autoattack": LibraryAttack(libraries.autoattack, "pyautoattack", default_steps=100),
     "square": LibraryAttack(libraries.square, "pyautoattack", default_steps=5_000),
-    "cw": LibraryAttack(libraries.carlini_wagner, "foolbox", default_steps=500),
+    "cw": LibraryAttack(
+        libraries.carlini_wagner, "foolbox", default_steps=500, can_spare_black=True, is_minimal=True
+    ),
+    "deepfool": LibraryAttack(
+        libraries.deepfool, "foolbox", default_steps=50, can_spare_black=True, is_minimal=True
+    ),
+    "boundary": LibraryAttack(libraries.boundary, "foolbox", default_steps=5_000, is_minimal=True),
 }
 
 

@@ -1,26 +1,39 @@
 """Attacking a stream of images, and judging the result as it will be saved."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Self
+from functools import partial
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Array
-from toposentry.attacks.gradient import logits_of
+from toposentry.attacks.evasion import Evasion, evasion_steps
 from toposentry.attacks.registry import find_attack
+from toposentry.attacks.task import Task, features_of
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
 from toposentry.models.model import require_model
 from toposentry.progress import progress_bar
+from toposentry.sentry import Sentry
+from toposentry.sentry.calibration import DEFAULT_ALPHA
 
 _BATCH_PIXELS = 8_000_000
+_UNBOUNDED = 254
+_TITLES = {
+    "targeted": "Targeted PGD",
+    "embedding": "Embedding PGD",
+    "minimal": "Minimal",
+    "deepfool": "DeepFool",
+    "boundary": "Boundary",
+}
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -36,16 +49,20 @@ class AttackedImage:
 
 @dataclass(frozen=True)
 class AttackSettings:
-    """`levels` is the budget in steps of 1/255."""
+    """`levels` is the budget in steps of 1/255. With `spare_black`, black pixels stay black."""
 
     attack: str
     levels: int
     steps: int
     at_input_size: bool
     seed: int
+    spare_black: bool = False
 
     def __post_init__(self) -> None:
-        find_attack(self.attack)
+        if not find_attack(self.attack).can_spare_black and self.spare_black:
+            raise ToposentryError(
+                f"{self.attack} cannot spare black pixels; use pgd, cw or deepfool for that"
+            )
         if not 0 <= self.seed < 2**63:
             raise ToposentryError(f"seed is {self.seed}; give a whole number from 0 up, below 2**63")
         if self.steps < 1:
@@ -53,18 +70,27 @@ class AttackSettings:
 
     @classmethod
     def parse(
-        cls, attack: str, eps: float | str, steps: int | None, *, at_input_size: bool, seed: int
+        cls,
+        attack: str,
+        eps: float | str,
+        steps: int | None,
+        *,
+        at_input_size: bool,
+        seed: int,
+        spare_black: bool = False,
     ) -> Self:
         """Settings as users give them. Without `steps`, the attack takes its usual number."""
         name = attack.lower()
         usual = find_attack(name).default_steps
         # FGSM has one step, whatever is asked.
         steps = usual if steps is None else min(steps, 1) if usual == 1 else steps
-        return cls(name, whole_levels(eps), steps, at_input_size, seed)
+        return cls(name, whole_levels(eps), steps, at_input_size, seed, spare_black)
 
     @property
     def title(self) -> str:
-        return f"{self.attack.upper()} {self.levels}/255"
+        name = _TITLES.get(self.attack, self.attack.upper())
+        budget = "" if self.levels >= _UNBOUNDED else f" {self.levels}/255"
+        return f"{name}{budget}{', sparing black' * self.spare_black}"
 
 
 def whole_levels(eps: float | str) -> int:
@@ -87,46 +113,68 @@ def attack(
     eps: float | str = "4/255",
     steps: int | None = None,
     at_input_size: bool = False,
+    spare_black: bool = False,
+    evade: Sentry | None = None,
+    with_key: bool = True,
+    alpha: float = DEFAULT_ALPHA,
     seed: int = 0,
     progress: bool = False,
 ) -> list[AttackedImage]:
     """Attack each image's own prediction, moving no pixel by more than `eps`.
 
-    `attack` is `fgsm`, `bim`, `pgd`, `apgd`, `autoattack`, `square` or `cw`.
+    `attack` is a name in `toposentry.attacks.registry.ATTACKS`, such as `fgsm`, `pgd`, `apgd` or `cw`.
     Images are perturbed at their own size, through the model's resize, unless `at_input_size`.
+
+    With `evade`, a fitted sentry on this model, PGD also aims to be called clean at `alpha`.
     """
     require_model(model)
-    settings = AttackSettings.parse(attack, eps, steps, at_input_size=at_input_size, seed=seed)
+    evasion = None if evade is None else Evasion.against(evade, with_key=with_key, alpha=alpha)
+    if evade is not None and model is not evade.model:
+        evade.fitted.fingerprint.verify(model)
+        model = evade.model
+    steps = steps if evade is None else evasion_steps(attack, steps)
+    settings = AttackSettings.parse(
+        attack, eps, steps, at_input_size=at_input_size, seed=seed, spare_black=spare_black
+    )
     stream = ImageStream(images)
-    attacked = list(attack_stream(model, stream, settings, progress=progress))
+    attacked = list(attack_stream(model, stream, settings, evasion, progress=progress))
     for file in stream.unreadable:
         raise ToposentryError(f"cannot read {file.path}: {file.reason}")
     return attacked
 
 
 def attack_stream(
-    model: Model, stream: ImageStream, settings: AttackSettings, *, progress: bool
+    model: Model,
+    stream: ImageStream,
+    settings: AttackSettings,
+    evasion: Evasion | None = None,
+    *,
+    progress: bool,
 ) -> Iterator[AttackedImage]:
-    def prepare(pixels: Tensor) -> Tensor:
-        pixels = to_levels(model.preprocess.resize(pixels) if settings.at_input_size else pixels)
-        return pixels.expand(max(len(pixels), model.preprocess.channels), -1, -1)
-
     generator = torch.Generator().manual_seed(settings.seed)
+    frames = stream.frames(partial(attackable, model, at_input_size=settings.at_input_size), ahead=2)
     with progress_bar("Attacking", stream.total, shown=progress) as show:
-        for frames in _batches(stream.frames(prepare, ahead=2), model.batch_size // 2):
-            yield from _attack_batch(model, frames, settings, generator)
+        for batch in batches(model, frames, lambda frame: frame.pixels):
+            yield from _attack_batch(model, batch, settings, generator, evasion)
             show(stream.done)
         show(stream.done)
 
 
-def _batches(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
-    """Groups of up to `size` frames, and fewer where they are large, as each is held in float32."""
-    batch: list[Frame] = []
-    for frame in frames:
-        batch.append(frame)
-        if len(batch) >= size or sum(member.pixels[0].numel() for member in batch) >= _BATCH_PIXELS:
+def attackable(model: Model, pixels: Tensor, *, at_input_size: bool) -> Tensor:
+    """The uint8 (C, H, W) image that an attack changes."""
+    pixels = to_levels(model.preprocess.resize(pixels) if at_input_size else pixels)
+    return pixels.expand(max(len(pixels), model.preprocess.channels), -1, -1)
+
+
+def batches(model: Model, items: Iterable[_Item], pixels: Callable[[_Item], Tensor]) -> Iterator[list[_Item]]:
+    """Groups to attack at once: smaller where the images are large, as each is held in float32."""
+    batch, held, size = list[_Item](), 0, model.batch_size // 2
+    for item in items:
+        batch.append(item)
+        held += pixels(item)[0].numel()
+        if len(batch) >= size or held >= _BATCH_PIXELS:
             yield batch
-            batch = []
+            batch, held = [], 0
     if batch:
         yield batch
 
@@ -136,11 +184,12 @@ def _attack_batch(
     frames: list[Frame],
     settings: AttackSettings,
     generator: torch.Generator,
+    evasion: Evasion | None,
 ) -> Iterator[AttackedImage]:
     originals = [frame.pixels for frame in frames]
-    before = _predict(model, originals)
-    attacked = perturb(model, originals, before, settings, generator)
-    for frame, pixels, old, new in zip(frames, attacked, before, _predict(model, attacked), strict=True):
+    before = predict(model, originals)
+    attacked = perturb(model, originals, before, settings, generator, evasion)
+    for frame, pixels, old, new in zip(frames, attacked, before, predict(model, attacked), strict=True):
         yield AttackedImage(frame.path, old, new, new != old, pixels.permute(1, 2, 0).contiguous().numpy())
 
 
@@ -150,15 +199,19 @@ def perturb(
     predictions: Sequence[str],
     settings: AttackSettings,
     generator: torch.Generator,
+    evasion: Evasion | None = None,
 ) -> list[Tensor]:
     """One batch of uint8 (C, H, W) images, each moved away from its prediction."""
-    # Classes go by name, so that moving between two copies of one label is no success.
-    own = torch.from_numpy(np.array(predictions)[:, None] == np.array(model.labels)).to(model.device)
-    return find_attack(settings.attack)(
-        model, originals, own, levels=settings.levels, steps=settings.steps, generator=generator
-    )
+    own = classes_named(model, predictions)
+    task = Task(model, originals, own, settings.levels, settings.steps, settings.spare_black, generator)
+    return (evasion or find_attack(settings.attack))(task)
+
+
+def classes_named(model: Model, names: Sequence[str]) -> Tensor:
+    """Classes go by name, so that moving between two copies of one label is no success."""
+    return torch.from_numpy(np.array(names)[:, None] == np.array(model.labels)).to(model.device)
 
 
 @torch.no_grad()
-def _predict(model: Model, images: Sequence[Tensor]) -> list[str]:
-    return [model.labels[index] for index in logits_of(model, images).argmax(dim=1).tolist()]
+def predict(model: Model, images: Sequence[Tensor]) -> list[str]:
+    return [model.labels[index] for index in features_of(model, images).logits.argmax(dim=1).tolist()]

@@ -5,11 +5,15 @@ from inspect import signature
 from typing import Any
 
 from toposentry.detectors.default import DefaultDetector
+from toposentry.detectors.graphs import PersistenceDiagram, RawGraph
+from toposentry.detectors.layerwise import LID, Mahalanobis
 from toposentry.detectors.mmd import MMD, SAMMD
-from toposentry.detectors.protocol import Arrays, BatchDetector, Detector, ImageDetector, Scores
+from toposentry.detectors.protocol import BatchDetector, Detector, ImageDetector, Scores
+from toposentry.detectors.rivals import FeatureSqueezing, LowConfidence, NearestNeighbour, PaddingDrift
 from toposentry.detectors.topological import MKSAMMD, TPSAMMD
+from toposentry.detectors.views import View
 from toposentry.detectors.witnesses import C2ST, ME, SCF
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, check_choice
 
 BATCH_DETECTORS: dict[str, type[BatchDetector]] = {
     "tpsammd": TPSAMMD,
@@ -20,24 +24,35 @@ BATCH_DETECTORS: dict[str, type[BatchDetector]] = {
     "scf": SCF,
     "c2st": C2ST,
 }
-DETECTORS: dict[str, type[Detector]] = {"default": DefaultDetector, **BATCH_DETECTORS}
+IMAGE_DETECTORS: dict[str, type[ImageDetector]] = {
+    "default": DefaultDetector,
+    "persistence-diagram": PersistenceDiagram,
+    "raw-graph": RawGraph,
+    "lid": LID,
+    "mahalanobis": Mahalanobis,
+    "padding": PaddingDrift,
+    "squeezing": FeatureSqueezing,
+    "nearest-neighbour": NearestNeighbour,
+    "low-confidence": LowConfidence,
+}
+DETECTORS: dict[str, type[Detector]] = {**IMAGE_DETECTORS, **BATCH_DETECTORS}
 
 __all__ = [
     "BATCH_DETECTORS",
     "DETECTORS",
-    "Arrays",
+    "IMAGE_DETECTORS",
     "BatchDetector",
     "Detector",
     "ImageDetector",
     "Scores",
+    "View",
     "detector_class",
     "make_detector",
 ]
 
 
 def detector_class(name: str) -> type[Detector]:
-    if name not in DETECTORS:
-        raise ToposentryError(f"unknown detector '{name}'; choose from: {', '.join(DETECTORS)}")
+    check_choice("detector", name, DETECTORS)
     return DETECTORS[name]
 
 

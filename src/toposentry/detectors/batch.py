@@ -6,12 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Floats
-from toposentry.detectors.protocol import Arrays
+from toposentry.arrays import Arrays, Floats, prefixed, under
+from toposentry.detectors.protocol import predicted
 from toposentry.models import Model
 from toposentry.stats.training import Parameters
-
-_LEARNT = "learnt."
 
 
 class EmbeddingDetector:
@@ -31,12 +29,7 @@ class EmbeddingDetector:
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         features = model(pixels)
-        return {
-            # NaN here keeps an image that the model cannot classify out of the test.
-            "confidence": features.logits.amax(dim=1).cpu().numpy(),
-            "predictions": features.logits.argmax(dim=1, keepdim=True).cpu().numpy(),
-            "embeddings": features.embedding.cpu().numpy(),
-        }
+        return {**predicted(features.logits), "embeddings": features.embedding.cpu().numpy()}
 
     def anchor(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
         return self
@@ -45,11 +38,10 @@ class EmbeddingDetector:
         return {"embeddings": measured["embeddings"]}
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
-        return {}, {_LEARNT + name: values.numpy() for name, values in self._learnt.items()}
+        return {}, prefixed("learnt", {name: values.numpy() for name, values in self._learnt.items()})
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
         detector = cls(**settings)
-        names = (name for name in arrays if name.startswith(_LEARNT))
-        detector._learnt = {name.removeprefix(_LEARNT): torch.tensor(arrays[name]) for name in names}
+        detector._learnt = {name: torch.tensor(values) for name, values in under("learnt", arrays).items()}
         return detector

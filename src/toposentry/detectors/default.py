@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
@@ -10,146 +10,159 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from toposentry.arrays import Floats
-from toposentry.detectors.novelty import Novelty
-from toposentry.detectors.protocol import Arrays, Scores
-from toposentry.detectors.views import View, draw_views
-from toposentry.errors import ToposentryError
-from toposentry.images.convert import to_levels, to_unit_range
-from toposentry.models import Model
-from toposentry.topology import ReferenceCloud
+from toposentry.arrays import Arrays, prefixed, under
+from toposentry.detectors.changes import divergence, leading_classes, odds_drop
+from toposentry.detectors.novelty import Novelty, Whitening, held_out
+from toposentry.detectors.opinion import PixelOpinion, outline
+from toposentry.detectors.protocol import ImageDetector, Scores
+from toposentry.detectors.views import CROP, JPEG, PAD, View, check_views, is_small, with_views
+from toposentry.images.convert import to_unit_range
+from toposentry.models import Features, Model
+from toposentry.topology.insertion import insert_first
 
-EVIDENCE = ("view_insertion", "prediction_change", "confidence_drop", "novelty", "stability")
-_LEAST_SPREAD = 1e-3
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`weights` are those of the first three kinds of evidence in the score for `attacked`."""
-
-    views: tuple[View, ...]
-    weights: tuple[float, float, float]
-
-    def __post_init__(self) -> None:
-        if not 1 <= len(self.views) <= 32:
-            raise ToposentryError(f"got {len(self.views)} views; give from 1 to 32")
+VIEWS = (CROP, PAD, JPEG)
+SMALL_IMAGE_VIEWS = (View(bits=1), View(bits=2), View(bits=4), View(median=3))
+WEIGHTS = {"view_insertion": 1.0, "prediction_change": 0.6, "confidence_drop": 0.6, "second_opinion": 1.25}
+ALTERED = ("novelty", "stability")
+# A view may change this share more of the clean predictions than the gentlest one does.
+_MOST_FLIPS = 0.1
+_LEAST = 1e-3
+Tensors = Mapping[str, Tensor]
 
 
-DEFAULTS = Settings(
-    views=(
-        View(zoom=(1.11, 1.25), mirror=True),
-        View(zoom=(0.75, 0.85)),
-        View(jpeg_quality=40),
-    ),
-    weights=(1.0, 0.75, 0.75),
-)
+class DefaultDetector(ImageDetector):
+    """Up to six kinds of evidence, each in standard deviations from the clean reference's mean.
 
-
-class DefaultDetector:
-    """Five kinds of evidence, each in standard deviations from the clean reference's mean.
-
-    `view_insertion`, `prediction_change` and `confidence_drop` add up to the score for `attacked`. The larger
-    of `novelty` and `stability` is the score for `altered`.
+    Those in `WEIGHTS` add up to the score for `attacked`, and the larger of `ALTERED` is that for `altered`.
+    `fit` keeps those of the `views` that the clean predictions survive.
     """
 
-    _offsets: Floats
+    weights = WEIGHTS
+    _offsets: Tensor
+    _shares: Tensor
+    _moments: Tensor
     _novelty: Novelty
-    _centres: Floats
-    _spreads: Floats
+    _opinion: PixelOpinion | None
 
-    def __init__(self, settings: Settings = DEFAULTS) -> None:
-        self.settings = settings
-        self.passes = 1 + len(settings.views)
+    def __init__(self, *, views: Sequence[View] | None = None) -> None:
+        self._chosen = None if views is None else check_views(views)
+        self._offer(self._chosen or VIEWS)
+
+    def prepare(self, model: Model, seed: int) -> None:
+        self._offer(self._chosen or VIEWS + SMALL_IMAGE_VIEWS * is_small(model.preprocess.size))
+
+    def _offer(self, views: tuple[View, ...]) -> None:
+        self._offered = views
+        self._keep(range(len(views)))
+
+    def _keep(self, numbers: Sequence[int]) -> None:
+        self.views, self.passes = tuple(self._offered[number] for number in numbers), 1 + len(numbers)
+        self._columns = [0, *(1 + number for number in numbers)]
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        passes = [
-            to_unit_range(member)
-            for image, seed in zip(pixels, seeds, strict=True)
-            for member in (image, *draw_views(self.settings.views, to_levels(image), seed))
-        ]
-        features = model(torch.stack(passes))
+        features = model(with_views(self.views, pixels, seeds))
+        return {name: values.numpy() for name, values in self.observe(pixels, features).items()}
+
+    def observe(self, pixels: Tensor, features: Features) -> Tensors:
+        """`measure` from the `features` of the images with their views. A gradient reaches both."""
         logits, embeddings, hidden = (
-            values.unflatten(0, (len(pixels), -1))
+            values.unflatten(0, (len(pixels), -1)).cpu()
             for values in (features.logits, features.embedding, features.hidden)
         )
-        # The floor keeps a class that the model rules out with -inf from giving 0 * inf.
-        logs = logits.cpu().double().log_softmax(dim=2).clamp(min=-1e4)
-        measured = {
+        return {
             "predictions": logits.argmax(dim=2),
             "embeddings": embeddings,
-            "divergence": _divergence(logs),
-            "odds_drop": _odds_drop(logs),
+            "logs": leading_classes(logits),
             "hidden": hidden[:, 0].clone(),
+            **({"outlines": outline(to_unit_range(pixels)).cpu()} if is_small(pixels.shape[2:]) else {}),
         }
-        return {name: values.cpu().numpy() for name, values in measured.items()}
 
-    def fit(self, reference: Arrays) -> Self:
-        self._offsets = reference["embeddings"].mean(axis=0, dtype=np.float64)
-        self._novelty = Novelty.fit(reference["hidden"])
-        evidence = self._evidence(reference, Novelty.held_out(reference["hidden"]))
-        self._centres = evidence.mean(axis=1)
-        self._spreads = np.maximum(evidence.std(axis=1), _LEAST_SPREAD)
+    def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
+        predictions, hidden = reference["predictions"], reference["hidden"]
+        flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
+        self._keep(np.flatnonzero(flips <= flips.min() + _MOST_FLIPS * count + math.sqrt(count)).tolist())
+        observed = self._tensors(reference)
+        self._offsets = observed["embeddings"].double().mean(dim=0)
+        self._shares = 1 / (_drifts(self._cloud(observed)).mean(dim=0) + _LEAST)
+        self._shares /= self._shares.sum()
+
+        # The reference images get the values that they would have had as new ones.
+        self._novelty = Novelty.fit(hidden)
+        novelty = held_out(lambda rows, others: Novelty.fit(hidden[rows])(hidden[others]).numpy(), count)
+        opinion = (
+            PixelOpinion.fit(observed["outlines"], predictions[:, 0]) if "outlines" in observed else None
+        )
+        self._opinion, doubts = (opinion[0], torch.from_numpy(opinion[1])) if opinion else (None, None)
+        raw = torch.stack(list(self._raw(observed, torch.from_numpy(novelty), doubts).values()))
+        self._moments = torch.stack([raw.mean(dim=1), raw.std(dim=1).clamp(min=_LEAST)], dim=1)
         return self
 
     def score(self, measured: Arrays) -> Scores:
-        evidence = self._evidence(measured, self._novelty(measured["hidden"]))
-        standard = (evidence - self._centres[:, None]) / self._spreads[:, None]
+        observed = self._tensors(measured)
+        evidence = self.evidence(observed)
         return Scores(
-            attacked=np.array(self.settings.weights) @ standard[:3],
-            altered=standard[3:].max(axis=0),
-            evidence=dict(zip(EVIDENCE, standard, strict=True)),
+            attacked=self.attacked_score(evidence).numpy(),
+            altered=np.max([evidence[name].numpy() for name in ALTERED], axis=0),
+            evidence={name: values.numpy() for name, values in evidence.items()},
+            clouds=self._cloud(observed).numpy(),
         )
 
-    def cloud(self, measured: Arrays) -> Floats:
+    def evidence(self, observed: Tensors) -> Tensors:
+        opinion, predictions = self._opinion, observed["predictions"][:, 0].numpy()
+        doubts = None if opinion is None else opinion(observed["outlines"], predictions)
+        raw = self._raw(observed, self._novelty(observed["hidden"]), doubts)
+        pairs = zip(raw.items(), self._moments.tolist(), strict=True)
+        return {name: (values - centre) / spread for (name, values), (centre, spread) in pairs}
+
+    def attacked_score(self, evidence: Tensors) -> Tensor:
+        terms = [weight * evidence[name] for name, weight in self.weights.items() if name in evidence]
+        return torch.stack(terms).sum(dim=0)
+
+    def _tensors(self, measured: Arrays) -> Tensors:
+        """Without the views that `fit` dropped after they were measured."""
+        observed = {name: torch.tensor(values) for name, values in measured.items()}
+        if observed["logs"].shape[1] > self.passes:
+            observed |= {name: observed[name][:, self._columns] for name in ("embeddings", "logs")}
+        return observed
+
+    def _cloud(self, observed: Tensors) -> Tensor:
         # A view moves every image's embedding in much the same direction, which says nothing about this one.
-        centred: Floats = measured["embeddings"] - self._offsets
-        return centred
+        return observed["embeddings"] - self._offsets
 
-    def _evidence(self, measured: Arrays, novelty: Floats) -> Floats:
-        """(5, n) in the order of EVIDENCE, each on a scale where clean images spread about evenly."""
-        insertion = [
-            float(ReferenceCloud(cloud[1:]).insert(cloud[:1]).change) for cloud in self.cloud(measured)
-        ]
-        embeddings = measured["embeddings"]
-        drift = np.linalg.norm(embeddings[:, 1:] - embeddings[:, :1], axis=2).mean(axis=1)
-        return np.stack(
-            [
-                insertion,
-                np.sqrt(measured["divergence"]),
-                measured["odds_drop"],
-                np.arcsinh(novelty),
-                -np.log(drift + 1e-3),
-            ]
-        )
+    def _raw(self, observed: Tensors, novelty: Tensor, doubts: Tensor | None) -> dict[str, Tensor]:
+        """Each on a scale where clean images spread about evenly."""
+        return {
+            "view_insertion": insert_first(self._cloud(observed)),
+            "prediction_change": (divergence(observed["logs"], self._shares) + 1e-12).sqrt(),
+            "confidence_drop": odds_drop(observed["logs"], self._shares),
+            **({} if doubts is None else {"second_opinion": doubts.double()}),
+            "novelty": novelty.arcsinh(),
+            "stability": -(_drifts(observed["embeddings"].double()).mean(dim=1) + _LEAST).log(),
+        }
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
-        arrays = {"offsets": self._offsets, "centres": self._centres, "spreads": self._spreads}
-        return asdict(self.settings), {**arrays, **asdict(self._novelty)}
+        learnt = {"offsets": self._offsets, "shares": self._shares, "moments": self._moments}
+        return {"views": list(map(asdict, self.views)), "weights": self.weights}, {
+            **{name: values.numpy() for name, values in learnt.items()},
+            "reference": self._novelty.reference,
+            **asdict(self._novelty.whiten),
+            **prefixed("opinion", asdict(self._opinion) if self._opinion else {}),
+        }
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
-        detector = cls(TypeAdapter(Settings).validate_python(settings))
-        detector._offsets = arrays["offsets"]
-        detector._centres, detector._spreads = arrays["centres"], arrays["spreads"]
-        detector._novelty = Novelty(arrays["reference"], arrays["axes"], arrays["gains"])
+        detector, opinion = cls(views=settings["views"]), under("opinion", arrays)
+        detector.weights = TypeAdapter(dict[str, float]).validate_python(settings["weights"])
+        detector._offsets, detector._shares, detector._moments = (
+            torch.tensor(arrays[name]) for name in ("offsets", "shares", "moments")
+        )
+        detector._novelty = Novelty(arrays["reference"], Whitening(arrays["axes"], arrays["gains"]))
+        detector._opinion = PixelOpinion(**opinion) if opinion else None
         return detector
 
 
-def _divergence(logs: Tensor) -> Tensor:
-    """The Kullback-Leibler divergence, both ways added, between each image's prediction and its views' mean.
-
-    `logs` is (n, passes, classes) log-probabilities, the image's own first.
-    """
-    own, views = logs[:, 0], logs[:, 1:].logsumexp(dim=1) - math.log(logs.shape[1] - 1)
-    return ((own.exp() - views.exp()) * (own - views)).sum(dim=1).clamp(min=0)
-
-
-def _odds_drop(logs: Tensor) -> Tensor:
-    """How far the log-odds of each image's predicted class fall in its views, on average.
-
-    Iterative attacks overshoot, so this is large even where the wrong class survives the views.
-    """
-    predicted = logs[:, :1].argmax(dim=2, keepdim=True).expand(-1, logs.shape[1], 1)
-    odds = logs.gather(2, predicted)[:, :, 0] - logs.scatter(2, predicted, -math.inf).logsumexp(dim=2)
-    return odds[:, 0] - odds[:, 1:].mean(dim=1)
+def _drifts(cloud: Tensor) -> Tensor:
+    """(n, views): how far each view is from its image."""
+    drifts: Tensor = torch.linalg.vector_norm(cloud[:, 1:] - cloud[:, :1], dim=2)
+    return drifts

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toposentry.arrays import Arrays
 from toposentry.detectors.batch import EmbeddingDetector
-from toposentry.detectors.protocol import Arrays
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
 from toposentry.models import Model

@@ -1,34 +1,55 @@
 """What a sentry asks of a detector, which scores single images or tests whole batches."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
+import numpy as np
 from torch import Tensor
 
-from toposentry.arrays import Array, Floats
+from toposentry.arrays import Array, Arrays, Floats
+from toposentry.errors import ToposentryError
 from toposentry.models import Model
 from toposentry.stats import TwoSampleTest
-
-Arrays = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A number an image for each verdict, and the `evidence` behind them. Higher is more suspicious."""
+    """A number an image for one verdict or both, and the `evidence` behind them. Higher is more suspicious.
 
-    attacked: Floats
-    altered: Floats
-    evidence: Mapping[str, Floats]
+    A detector that cannot tell an attack from a harmless change gives `altered` alone. `clouds` is for the
+    report: (N, points, d), for each image its own point and then those it was compared with.
+    """
+
+    attacked: Floats | None = None
+    altered: Floats | None = None
+    evidence: Mapping[str, Floats] = field(default_factory=dict)
+    clouds: Floats | None = None
+
+    @property
+    def main(self) -> Floats:
+        """The score for `attacked` if there is one."""
+        if (scores := self.altered if self.attacked is None else self.attacked) is None:
+            raise ToposentryError("the detector gave no scores; set attacked, altered or both")
+        return scores
+
+    def both(self) -> Floats:
+        """(2, N), with zeros for a verdict that is never given."""
+        kinds = self.attacked, self.altered
+        return np.array([np.zeros(len(self.main)) if scores is None else scores for scores in kinds], float)
 
 
 class _Common(Protocol):
-    """Model passes happen in `measure` alone, so that measurements can be cached, split and fitted again."""
+    """Model passes happen in `measure` alone, so that measurements can be cached, split and fitted again.
 
-    @property
-    def passes(self) -> int:
-        """Model passes an image."""
+    `passes` counts them for an image. With `keeps_pixels`, reference images can be read from the state.
+    """
 
+    passes: int = 1
+    keeps_pixels: bool = False
+
+    @abstractmethod
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         """Arrays with a row for each of the (N, C, H, W) `pixels`, which have the model's size.
 
@@ -37,27 +58,40 @@ class _Common(Protocol):
         """
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
-        """JSON settings and arrays that decide all that the fitted detector does."""
+        """JSON settings and arrays that decide all that the fitted detector does. Only saving needs them."""
+        return {}, {}
 
     @classmethod
-    def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self: ...
+    def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
+        return cls(**settings)
 
 
 class ImageDetector(_Common, Protocol):
-    def fit(self, reference: Arrays) -> Self:
-        """Learn from the measurements of clean images."""
+    """Subclass this, and write `measure` and `score`.
 
+    One in `reference_every` clean images goes to `fit`, up to `most_reference`, and the rest calibrate.
+    """
+
+    reference_every: int = 5
+    most_reference: int = 2_000
+    is_trainable: bool = False
+
+    def prepare(self, model: Model, seed: int) -> None:
+        """Choose what depends on the model alone, before any `measure`."""
+        return
+
+    def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
+        """Learn from the measurements of clean images and, if `is_trainable`, of attacked ones."""
+        return self
+
+    @abstractmethod
     def score(self, measured: Arrays) -> Scores: ...
-
-    def cloud(self, measured: Arrays) -> Floats:
-        """(N, points, d): for each image its own point, then those it was compared with."""
 
 
 @runtime_checkable
 class BatchDetector(_Common, Protocol):
     """A two-sample test. It can use up to `holdout_size` clean images, and pool up to `most_images`."""
 
-    keeps_pixels: bool
     holdout_size: int
     most_images: int
 
@@ -78,3 +112,9 @@ class BatchDetector(_Common, Protocol):
 
 
 Detector = ImageDetector | BatchDetector
+
+
+def predicted(logits: Tensor) -> dict[str, Array]:
+    """The `predictions` of one pass, and their logit, whose NaN keeps an image from being scored."""
+    best = logits.max(dim=1, keepdim=True)
+    return {"predictions": best.indices.cpu().numpy(), "confidence": best.values[:, 0].cpu().numpy()}

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Floats
+from toposentry.arrays import Arrays, Floats
 from toposentry.detectors.mmd import MMD, pooled
-from toposentry.detectors.protocol import Arrays
 from toposentry.errors import ToposentryError
 from toposentry.models import Model
 from toposentry.stats.kernels import FLOOR

@@ -4,8 +4,8 @@ from typing import ClassVar, Self
 
 import torch
 
+from toposentry.arrays import Arrays
 from toposentry.detectors.batch import EmbeddingDetector
-from toposentry.detectors.protocol import Arrays
 from toposentry.stats import TwoSampleTest
 from toposentry.stats.witnesses import Classifier, MeanEmbedding, SmoothCharacteristic, Witness
 

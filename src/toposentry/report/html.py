@@ -1,14 +1,16 @@
 """One self-contained HTML page."""
 
 import base64
+from collections.abc import Mapping, Sequence
 
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from toposentry.arrays import Array
 from toposentry.images.convert import encode
 from toposentry.report import wording
-from toposentry.report.plots import COLOURS, permutation_plot, persistence_plot, score_plot
+from toposentry.report.plots import COLOURS, permutation_plot, persistence_plot, score_plot, svg
 from toposentry.results import Report, printable, suspicion
 
 _MOST_ROWS = 1_000
@@ -16,6 +18,34 @@ _MOST_ROWS = 1_000
 
 def render_html(report: Report) -> str:
     """The page for `report`. It loads nothing from elsewhere and runs no script."""
+    exhibits = [(report.images[exhibit.index], exhibit) for exhibit in report.exhibits]
+    figures = None
+    if exhibits:
+        image, exhibit = exhibits[0]
+        figures = {"scores": _embed(score_plot(report), "svg+xml"), "subject": image, "persistence": None}
+        if exhibit.cloud is not None:
+            plot = persistence_plot(exhibit.cloud, COLOURS[str(image.verdict)])
+            figures["persistence"] = _embed(plot, "svg+xml")
+    return _render(
+        "page",
+        report=report,
+        wording=wording,
+        flagged=len(report.flagged()),
+        cards=[(image, exhibit) for image, exhibit in exhibits if image.verdict != "clean"],
+        figures=figures,
+        permutations=None if report.statistic is None else _embed(permutation_plot(report), "svg+xml"),
+        rows=sorted(report.images, key=suspicion)[:_MOST_ROWS],
+    )
+
+
+def render_tables(
+    title: str, notes: Sequence[str], figure: Figure, tables: Mapping[str, Sequence[Sequence[str]]]
+) -> str:
+    """A page like a scan's, of one figure and of titled tables whose first row is the heading."""
+    return _render("tables", title=title, notes=notes, figure=_embed(svg(figure), "svg+xml"), tables=tables)
+
+
+def _render(name: str, **content: object) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -24,25 +54,7 @@ def render_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(printable=printable, name=wording.image_name, thumbnail=_thumbnail)
-    exhibits = [(report.images[exhibit.index], exhibit) for exhibit in report.exhibits]
-    figures = None
-    if exhibits:
-        image, exhibit = exhibits[0]
-        figures = {
-            "scores": _embed(score_plot(report), "svg+xml"),
-            "persistence": _embed(persistence_plot(exhibit.cloud, COLOURS[str(image.verdict)]), "svg+xml"),
-            "subject": image,
-        }
-    return environment.get_template("page.html.jinja").render(
-        report=report,
-        wording=wording,
-        colours=COLOURS,
-        flagged=len(report.flagged()),
-        cards=[(image, exhibit) for image, exhibit in exhibits if image.verdict != "clean"],
-        figures=figures,
-        permutations=None if report.statistic is None else _embed(permutation_plot(report), "svg+xml"),
-        rows=sorted(report.images, key=suspicion)[:_MOST_ROWS],
-    )
+    return environment.get_template(f"{name}.html.jinja").render(colours=COLOURS, **content)
 
 
 def _thumbnail(pixels: Array) -> str:

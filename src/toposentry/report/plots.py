@@ -29,10 +29,13 @@ def score_plot(report: Report) -> bytes:
                 label=f"{verdict} ({len(scores):,})", rasterized=len(scores) > _MOST_DOTS,
             )  # fmt: skip
     bottom.set(ylabel="this batch", yticks=[], ylim=(-0.15, 1.15), xlabel="score (higher is more suspicious)")
-    for axes, label in ((top, "attacked above this"), (bottom, None)):
+    for axes, label in (
+        (top, f"{'attacked' if report.tells_attacks else 'altered'} above this"),
+        (bottom, None),
+    ):
         axes.axvline(report.threshold or 0, color="black", linestyle="--", linewidth=1, label=label)
     figure.legend(loc="outside right upper", frameon=False)
-    return _svg(figure)
+    return svg(figure)
 
 
 def permutation_plot(report: Report) -> bytes:
@@ -43,7 +46,7 @@ def permutation_plot(report: Report) -> bytes:
     axes.axvline(report.statistic or 0, color=COLOURS[report.verdict], linewidth=2, label="this batch")
     axes.set(xlabel="statistic (higher is more unlike the clean images)", ylabel="permutations")
     figure.legend(loc="outside right upper", frameon=False)
-    return _svg(figure)
+    return svg(figure)
 
 
 def persistence_plot(cloud: Floats, colour: str) -> bytes:
@@ -65,10 +68,10 @@ def persistence_plot(cloud: Floats, colour: str) -> bytes:
     barcode.set(xlabel="distance between embeddings", yticks=[], xlim=(0, limit), title="The same bars")
     barcode.invert_yaxis()
     figure.legend(loc="outside right upper", frameon=False)
-    return _svg(figure)
+    return svg(figure)
 
 
-def _svg(figure: Figure) -> bytes:
+def svg(figure: Figure) -> bytes:
     axes: Axes
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)

@@ -25,6 +25,9 @@ _MOST_ROWS = 20
 class Terminal:
     def __init__(self, *, stderr: bool = False) -> None:
         self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+        if not self._console.is_terminal:
+            # A path folded over two lines could not be searched for in a log.
+            self._console.width = 10_000
 
     def say(self, text: str = "") -> None:
         self._console.print(printable(text), soft_wrap=True)
@@ -38,14 +41,11 @@ class Terminal:
             numbers = (Column(title, justify="right", no_wrap=True) for title in ("p-value", "score"))
             texts = (Column(title, overflow="fold") for title in ("prediction", "image"))
             table = Table(Column("verdict", no_wrap=True), *numbers, *texts, box=None, pad_edge=False)
-            if not self._console.is_terminal:
-                # A path folded over two lines could not be searched for in a log.
-                self._console.width = 10_000
             for image in flagged[:_MOST_ROWS]:
                 table.add_row(
                     Text(str(image.verdict), _STYLES[str(image.verdict)]),
                     f"{image.p_value:.2g}",
-                    f"{image.score:.1f}",
+                    f"{image.score:.2f}",
                     Text(printable(image.prediction)),
                     Text(image_name(image)),
                 )
@@ -73,11 +73,15 @@ class Terminal:
             self.say(f"Left out {plural(summary.duplicates, 'repeated image')}.")
         if summary.accuracy is not None:
             self.say(f"The model's accuracy on these images: {summary.accuracy:.1%}.")
+        if not summary.tells_attacks:
+            self.say(
+                "This detector cannot tell an attack from a harmless change, so it will say altered for both."
+            )
         smallest = round_up(summary.smallest_alpha)
         caution = f" The default is {DEFAULT_ALPHA}, so add images or give scan --alpha."
         self.say(f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}")
         self._left_out(summary.unreadable, summary.skipped)
-        pixels = " and the pixels of the reference images" if summary.keeps_pixels else ""
+        pixels = " and pixels of the reference images" if summary.keeps_pixels else ""
         self.say(f"Wrote {path}. It holds a secret key{pixels}: keep it private.")
 
     def attack(self, manifest: Manifest, folder: Path) -> None:
@@ -87,8 +91,19 @@ class Terminal:
             f"{manifest.settings.attack.upper()} at {manifest.settings.levels}/255 changed the prediction "
             f"for {successes:,} of {plural(len(manifest.images), 'image')}."
         )
+        if manifest.evasion:
+            self.say(f"It aimed at the sentry too, {manifest.evasion}. Scan the folder to see how it fared.")
         self.say(f"Wrote {plural(written, 'PNG file')} and {MANIFEST} to {folder}.")
         self._left_out(manifest.unreadable, ())
+
+    def table(self, title: str, lines: Sequence[Sequence[str]]) -> None:
+        """`lines` are printable, and begin with the heading."""
+        table = Table(*(Column(Text(text), overflow="fold") for text in lines[0]), box=None, pad_edge=False)
+        for line in lines[1:]:
+            table.add_row(*map(Text, line))
+        self.say()
+        self.say(title)
+        self._console.print(table)
 
     def _left_out(self, unreadable: Sequence[Unreadable], skipped: Sequence[str]) -> None:
         if unreadable:

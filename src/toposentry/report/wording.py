@@ -30,11 +30,11 @@ def advice(report: Report) -> str:
         return "To see the test at work, scan others."
     if report.verdict == "clean" and not report.judges_images:
         return "That does not clear each image: a few attacked ones show only to the default detector."
-    if report.verdict == "altered" and not report.judges_images:
+    if report.verdict == "altered" and not report.tells_attacks:
         return f"{report.detector} cannot tell an attack from a harmless change. {_NEXT_STEPS['altered']}"
     if report.verdict == "clean" and report.too_small:
         return (
-            "It is too small for the batch test to call attacked with this sentry, so go by each image's own "
+            "It is too small for the batch test to flag with this sentry, so go by each image's own "
             "verdict (--fail-on image)."
         )
     return _NEXT_STEPS[report.verdict]

@@ -1,30 +1,32 @@
 """From scores to p-values and verdicts, against clean images that the detector was not fitted on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from toposentry.arrays import Array, Floats
-from toposentry.detectors import Arrays, ImageDetector
+from toposentry.arrays import Array, Arrays, Floats, take
+from toposentry.detectors import ImageDetector
 from toposentry.errors import ToposentryError
 from toposentry.results import Verdict
-from toposentry.sentry.measuring import take
-from toposentry.stats import conformal_p_values, tail_test
-from toposentry.stats.tail import DEPTHS, TOLERANCE
+from toposentry.stats import conformal_p_values
+from toposentry.stats.tail import DEPTHS, TOLERANCE, Tail
 
 DEFAULT_ALPHA = 0.05
 FEWEST_IMAGES = 25
-_REFERENCE_EVERY = 5
-_MOST_REFERENCE = 2_000
+_FEWEST_EXAMPLES = 5
 # So that rounding in a division cannot turn p = alpha into p > alpha.
 _SLACK = 1 + 1e-9
 
 
 @dataclass(frozen=True)
 class Policy:
-    """How alpha and `risk`, the share of fits whose batch test may not keep its level, are spent."""
+    """How alpha and `risk`, the share of fits whose batch test may not keep its level, are spent.
+
+    A detector that gives only one verdict has an `attacked_share` of 0 or 1.
+    """
 
     attacked_share: float = 0.75
     depths: tuple[float, ...] = DEPTHS
@@ -32,8 +34,12 @@ class Policy:
     tolerance: float = TOLERANCE
 
     def __post_init__(self) -> None:
-        if not 0 < self.attacked_share < 1:
-            raise ToposentryError(f"attacked_share is {self.attacked_share}; give a number between 0 and 1")
+        if not 0 <= self.attacked_share <= 1:
+            raise ToposentryError(f"attacked_share is {self.attacked_share}; give a number from 0 to 1")
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        return self.attacked_share, 1 - self.attacked_share
 
 
 @dataclass(frozen=True)
@@ -55,68 +61,94 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The two scores of each calibration image."""
+    """The (2, n) `scores` of the calibration images: for `attacked`, and for `altered`."""
 
-    attacked: Floats
-    altered: Floats
+    scores: Floats
     policy: Policy
 
     @property
-    def smallest_alpha(self) -> float:
-        """Below this, even a score above all the clean ones could not earn both verdicts."""
-        return 1 / ((len(self.attacked) + 1) * self._smaller_share)
+    def size(self) -> int:
+        return int(self.scores.shape[1])
 
     @property
-    def _smaller_share(self) -> float:
-        return min(self.policy.attacked_share, 1 - self.policy.attacked_share)
+    def main_verdict(self) -> Verdict:
+        """The verdict that an image's reported score is evidence for."""
+        return "attacked" if self.policy.attacked_share else "altered"
 
-    def images_needed(self, alpha: float) -> int:
-        calibration = math.ceil(1 / (alpha * self._smaller_share) / _SLACK) - 1
-        return calibration + min((calibration - 1) // (_REFERENCE_EVERY - 1), _MOST_REFERENCE)
+    @property
+    def main_scores(self) -> Floats:
+        return np.array(self.scores[int(self.main_verdict == "altered")])
 
-    def check_alpha(self, alpha: float) -> None:
-        check_rate(alpha)
+    @property
+    def smallest_alpha(self) -> float:
+        """Below this, even a score above all the clean ones could not earn every verdict."""
+        return 1 / ((self.size + 1) * min(filter(None, self.policy.shares)))
+
+    def check_alpha(self, alpha: float, detector: ImageDetector) -> None:
         if alpha * _SLACK < self.smallest_alpha:
+            size = math.ceil((self.size + 1) * self.smallest_alpha / alpha / _SLACK) - 1
+            needed = size + min((size - 1) // (detector.reference_every - 1), detector.most_reference)
             raise ToposentryError(
-                f"too few clean images for alpha {alpha:g}; fit on at least {self.images_needed(alpha):,} "
+                f"too few clean images for alpha {alpha:g}; fit on at least {needed:,} "
                 f"distinct ones, or use an alpha of {round_up(self.smallest_alpha):g} or more"
             )
 
-    def threshold(self, alpha: float) -> float:
-        """An image is `attacked` when its score is above this."""
-        allowed = math.floor(alpha * _SLACK * self.policy.attacked_share * (len(self.attacked) + 1))
-        return float(np.sort(self.attacked)[-allowed])
+    def threshold(self, alpha: float, verdict: Verdict | None = None) -> float:
+        """An image earns the `verdict`, by default the main one, when its score for it is above this."""
+        kind = int((verdict or self.main_verdict) == "altered")
+        allowed = math.floor(alpha * _SLACK * self.policy.shares[kind] * (self.size + 1))
+        return float(np.sort(self.scores[kind])[-allowed])
 
-    def judge_images(self, attacked: Floats, altered: Floats) -> list[Judgement]:
-        p_values = conformal_p_values(attacked, self.attacked), conformal_p_values(altered, self.altered)
-        return [self._judge(*pair) for pair in zip(*p_values, strict=True)]
+    def judge_images(self, scores: Floats) -> list[Judgement]:
+        """From (2, m) `scores`."""
+        p_values = map(conformal_p_values, scores, self.scores)
+        return [self._judge(pair) for pair in zip(*p_values, strict=True)]
 
-    def judge_batch(self, attacked: Floats, altered: Floats, identities: Array) -> Judgement:
+    def judge_batch(self, scores: Floats, identities: Array) -> Judgement:
         """Images of one identity count once: the test needs independent images, which copies are not."""
-        policy, rows = self.policy, np.unique(identities, return_index=True)[1]
-        test = partial(tail_test, depths=policy.depths, tolerance=policy.tolerance)
-        attacked_risk = policy.risk * policy.attacked_share
-        return self._judge(
-            test(attacked[rows], self.attacked, risk=attacked_risk).p_value,
-            test(altered[rows], self.altered, risk=policy.risk - attacked_risk).p_value,
+        return self.judge_batches(scores[:, None, np.unique(identities, return_index=True)[1]])[0]
+
+    def judge_batches(self, scores: Floats) -> list[Judgement]:
+        """From the (2, batches, m) `scores` of independent images."""
+        tail = partial(Tail.of, depths=self.policy.depths, tolerance=self.policy.tolerance)
+        p_values = (
+            tail(clean, risk=self.policy.risk * share).p_values(own) if share else np.ones(len(own))
+            for own, clean, share in zip(scores, self.scores, self.policy.shares, strict=True)
         )
+        return [self._judge(pair) for pair in zip(*p_values, strict=True)]
 
-    def _judge(self, attacked: float, altered: float) -> Judgement:
-        share = self.policy.attacked_share
-        return Judgement(min(1.0, float(attacked) / share), min(1.0, float(altered) / (1 - share)))
+    def _judge(self, p_values: Sequence[float]) -> Judgement:
+        pairs = zip(p_values, self.policy.shares, strict=True)
+        return Judgement(*(min(1.0, float(p_value) / share) if share else 1.0 for p_value, share in pairs))
 
 
-def calibrate(detector: ImageDetector, clean: Arrays, seed: int) -> Calibration:
-    """Fit `detector` on a random fifth of the distinct clean images, and score the rest.
+def calibrate(
+    detector: ImageDetector, clean: Arrays, seed: int, attacked: Arrays | None = None
+) -> Calibration:
+    """Fit `detector` on a random part of the distinct clean images, and score the rest."""
+    scores = detector.score(fit_on_part(detector, clean, seed, attacked))
+    if scores.attacked is None or scores.altered is None:
+        return Calibration(scores.both(), Policy(attacked_share=float(scores.altered is None)))
+    return Calibration(scores.both(), Policy())
 
-    Most go to calibration because the batch test's power rests on knowing the far tail.
-    """
+
+def fit_on_part(detector: ImageDetector, clean: Arrays, seed: int, attacked: Arrays | None) -> Arrays:
+    """Fit `detector` on its share of the clean images, and give the others."""
     count = len(clean["predictions"])
     check_enough(count)
+    check_examples(attacked)
     shuffled = np.random.default_rng(seed).permutation(count)
-    reference, held_out = np.split(shuffled, [min(count // _REFERENCE_EVERY, _MOST_REFERENCE)])
-    scores = detector.fit(take(clean, reference)).score(take(clean, held_out))
-    return Calibration(scores.attacked, scores.altered, Policy())
+    reference, left = np.split(shuffled, [min(count // detector.reference_every, detector.most_reference)])
+    detector.fit(take(clean, reference), attacked)
+    return take(clean, left)
+
+
+def check_examples(attacked: Arrays | None) -> None:
+    if attacked is not None and (count := len(attacked["predictions"])) < _FEWEST_EXAMPLES:
+        raise ToposentryError(
+            f"too few attacked examples: {count} that are distinct and not among the clean images; "
+            f"give at least {_FEWEST_EXAMPLES}, and better 50 or more"
+        )
 
 
 def check_rate(alpha: float) -> None:

@@ -4,13 +4,14 @@ import hmac
 
 import numpy as np
 
+from toposentry.arrays import join, take
 from toposentry.detectors import BatchDetector
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
 from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import join, measure, one_frame_a_file, take
+from toposentry.sentry.measuring import measure, one_frame_a_file
 from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
 
 
@@ -18,6 +19,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
     detector, reference = fitted.detector, fitted.calibration
     assert isinstance(detector, BatchDetector)
     assert isinstance(reference, Reference)
+    reference.check_alpha(alpha)
     limit = detector.most_images - reference.size
     _check_limit(stream.total or 0, limit)
     images, digests, parts = list[ImageResult](), list[bytes](), []
@@ -57,6 +59,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
         p_value=p_value,
         alpha=alpha,
         detector=fitted.detector_name,
+        tells_attacks=False,
         threshold=None,
         statistic=test.statistic if test else None,
         model=model.recipe.source.name,

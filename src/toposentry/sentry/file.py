@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from toposentry.arrays import Floats
-from toposentry.detectors import Arrays, BatchDetector, Detector, detector_class
+from toposentry.arrays import Arrays, Floats, prefixed, under
+from toposentry.detectors import BatchDetector, Detector, detector_class
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
 from toposentry.models import ModelRecipe
@@ -21,7 +21,6 @@ from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.reference import Reference
 
 FORMAT_VERSION = 1
-_DETECTOR, _REFERENCE = "detector.", "reference."
 
 
 @dataclass(frozen=True)
@@ -71,16 +70,16 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
     )
     if isinstance(calibration, Calibration):
         header = replace(header, policy=calibration.policy)
-        clean = {"calibration.attacked": calibration.attacked, "calibration.altered": calibration.altered}
+        clean = {"calibration": calibration.scores}
     else:
         header = replace(header, permutations=calibration.permutations)
-        clean = {_REFERENCE + name: values for name, values in calibration.sample.items()}
+        clean = prefixed("reference", calibration.sample)
     arrays = {
         **clean,
         "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
         "model.probe": fingerprint.probe,
         **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
-        **{_DETECTOR + name: values for name, values in learnt.items()},
+        **prefixed("detector", learnt),
     }
     arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
     text = json.dumps(TypeAdapter(_Header).dump_python(header))
@@ -96,7 +95,7 @@ def read_sentry(path: PathLike) -> Fitted:
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise ToposentryError(f"it has format version {version}; upgrade toposentry")
         header = TypeAdapter(_Header).validate_python(content)
-        detector = detector_class(header.detector).restore(header.settings, _under(_DETECTOR, arrays))
+        detector = detector_class(header.detector).restore(header.settings, under("detector", arrays))
         return Fitted(
             header.detector,
             header.chosen,
@@ -116,14 +115,10 @@ def read_sentry(path: PathLike) -> Fitted:
 
 def _calibration(detector: Detector, header: _Header, arrays: Arrays) -> Calibration | Reference:
     if isinstance(detector, BatchDetector):
-        return Reference(_under(_REFERENCE, arrays), header.permutations)
+        return Reference(under("reference", arrays), header.permutations)
     if header.policy is None:
         raise KeyError("policy")
-    return Calibration(arrays["calibration.attacked"], arrays["calibration.altered"], header.policy)
-
-
-def _under(prefix: str, arrays: Arrays) -> Arrays:
-    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
+    return Calibration(arrays["calibration"], header.policy)
 
 
 def _read(path: PathLike) -> tuple[str, Arrays]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from toposentry.arrays import Integers
-from toposentry.detectors import Arrays, BatchDetector, Detector, make_detector
+from toposentry.arrays import Arrays, Integers, join, take
+from toposentry.detectors import BatchDetector, Detector, make_detector
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -16,7 +16,7 @@ from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration, calibrate, check_enough
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.fingerprint import Fingerprint
-from toposentry.sentry.measuring import content_digest, join, measure, one_frame_a_file, take
+from toposentry.sentry.measuring import content_digest, measure, one_frame_a_file
 from toposentry.sentry.reference import Reference, fit_reference
 
 
@@ -52,28 +52,28 @@ def fit(
     if stream.total is not None:
         check_enough(stream.total)
     detector = make_detector(name, settings)
-    if attacked is not None and not isinstance(detector, BatchDetector):
-        raise ToposentryError(
-            f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
-        )
+    if not isinstance(detector, BatchDetector):
+        if attacked is not None and not detector.is_trainable:
+            raise ToposentryError(
+                f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
+            )
+        detector.prepare(model, seed)
     fingerprint = Fingerprint.of(model)
     clean = _measure_distinct(model, detector, key, stream, "Fitting", progress)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
     calibration: Calibration | Reference
+    examples = None
+    if attacked is not None:
+        found = _measure_distinct(model, detector, key, attacked, "Attacked examples", progress)
+        examples = take(found.arrays, np.array([image.digest not in clean.copies for image in found.images]))
     if isinstance(detector, BatchDetector):
-        examples = None
-        if attacked is not None:
-            found = _measure_distinct(model, detector, key, attacked, "Attacked examples", progress)
-            examples = take(
-                found.arrays, np.array([image.digest not in clean.copies for image in found.images])
-            )
         calibration, (holdout, training, reference) = fit_reference(
             detector, clean.arrays, examples, vectors, seed
         )
         scored, trusted = 0, frozenset(clean.copies)
     else:
-        calibration, holdout, training = calibrate(detector, clean.arrays, seed), 0, 0
-        scored = len(calibration.attacked)
+        calibration, holdout, training = calibrate(detector, clean.arrays, seed, examples), 0, 0
+        scored = calibration.size
         reference = len(clean.images) - scored
         trusted = frozenset(digest for digest, count in clean.copies.items() if count > 1)
     streams = [stream] if attacked is None else [stream, attacked]
@@ -84,13 +84,21 @@ def fit(
         training=training,
         unused=len(clean.images) - reference - scored - holdout - training,
         duplicates=clean.copies.total() - len(clean.images),
-        keeps_pixels=isinstance(detector, BatchDetector) and detector.keeps_pixels,
+        keeps_pixels=detector.keeps_pixels,
+        tells_attacks=isinstance(calibration, Calibration) and calibration.main_verdict == "attacked",
         smallest_alpha=calibration.smallest_alpha,
         accuracy=_accuracy(clean.images, clean.arrays["predictions"][:, 0], model.labels),
         unreadable=tuple(file for each in streams for file in each.unreadable),
         skipped=tuple(file for each in streams for file in each.skipped),
     )
-    return Fitted(name, settings, detector, calibration, fingerprint, vectors, trusted, key), summary
+    return Fitted(name, _saved(settings), detector, calibration, fingerprint, vectors, trusted, key), summary
+
+
+def _saved(settings: dict[str, Any]) -> dict[str, Any]:
+    """The initial weights stay out of the file. Naming their rule makes a later fit ask for them again."""
+    if settings.get("initial") is None:
+        return settings
+    return {**settings, "initial": None, "select": settings.get("select") or "change"}
 
 
 def _measure_distinct(

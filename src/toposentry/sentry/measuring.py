@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Array
-from toposentry.detectors import Arrays, Detector
+from toposentry.arrays import Arrays, take
+from toposentry.detectors import Detector
 from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Model
@@ -32,12 +32,12 @@ def measure(
     model: Model, detector: Detector, key: bytes, stream: ImageStream, *, title: str, progress: bool
 ) -> Iterator[Measured]:
     """Measure the stream batch by batch. An image that the model cannot score joins `stream.unreadable`."""
-    size = max(1, model.batch_size // detector.passes)
+    size = batch_size(model, detector)
     remaining = stream.frames(model.preprocess.resize, ahead=2 * size)
     with progress_bar(title, stream.total, shown=progress) as show:
         while frames := list(islice(remaining, size)):
             images = [frame.pixels for frame in frames]
-            digests = [hmac.digest(key, content_digest(image), "sha256") for image in images]
+            digests = [keyed_digest(key, image) for image in images]
             if any(image.is_floating_point() for image in images):
                 images = [to_unit_range(image) for image in images]
             arrays = detector.measure(model, torch.stack(images), digests)
@@ -56,12 +56,8 @@ def measure(
         show(stream.done)
 
 
-def take(arrays: Arrays, rows: Array | slice) -> Arrays:
-    return {name: values[rows] for name, values in arrays.items()}
-
-
-def join(parts: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def batch_size(model: Model, detector: Detector) -> int:
+    return max(1, model.batch_size // detector.passes)
 
 
 def one_frame_a_file(paths: Sequence[str], digests: Sequence[bytes]) -> list[int]:
@@ -74,6 +70,10 @@ def one_frame_a_file(paths: Sequence[str], digests: Sequence[bytes]) -> list[int
         if digests[row] <= digests[chosen.get(path, row)]:
             chosen[path] = row
     return list(chosen.values())
+
+
+def keyed_digest(key: bytes, pixels: Tensor) -> bytes:
+    return hmac.digest(key, content_digest(pixels), "sha256")
 
 
 def content_digest(pixels: Tensor) -> bytes:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toposentry.arrays import Floats
-from toposentry.detectors import Arrays, BatchDetector
+from toposentry.arrays import Arrays, Floats, take
+from toposentry.detectors import BatchDetector
 from toposentry.errors import ToposentryError
-from toposentry.sentry.calibration import check_enough, check_rate
-from toposentry.sentry.measuring import take
+from toposentry.sentry.calibration import check_enough, check_examples
 from toposentry.stats.permutation import PERMUTATIONS
 
 FEWEST_IN_BATCH = 5
@@ -37,7 +36,6 @@ class Reference:
         return 1 / (1 + self.permutations)
 
     def check_alpha(self, alpha: float) -> None:
-        check_rate(alpha)
         if alpha < self.smallest_alpha:
             raise ToposentryError(
                 f"{self.permutations} permutations cannot reach alpha {alpha:g}; give "
@@ -58,11 +56,7 @@ def fit_reference(
     """Fit `detector` on disjoint parts of the distinct clean images. Also gives the `split_sizes`."""
     count, examples = len(clean["predictions"]), 0 if attacked is None else len(attacked["predictions"])
     check_enough(count)
-    if attacked is not None and examples < FEWEST_IN_BATCH:
-        raise ToposentryError(
-            f"too few attacked examples: {examples} that are distinct and not among the clean images; "
-            f"give at least {FEWEST_IN_BATCH}, and better 50 or more"
-        )
+    check_examples(attacked)
     random, sizes = np.random.default_rng(seed), split_sizes(detector, count, examples)
     holdout, training, reference, _ = np.split(random.permutation(count), np.cumsum(sizes))
     detector.anchor(take(clean, holdout), class_vectors)

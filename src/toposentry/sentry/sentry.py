@@ -14,7 +14,7 @@ from toposentry.images import Images, ImageStream
 from toposentry.models import Model, restore_model
 from toposentry.models.model import require_model
 from toposentry.results import FitSummary, ImageResult, Report, suspicion
-from toposentry.sentry.calibration import DEFAULT_ALPHA
+from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 from toposentry.sentry.comparing import compare
 from toposentry.sentry.file import Fitted, read_sentry, write_sentry
 from toposentry.sentry.fitting import fit
@@ -25,7 +25,7 @@ class Sentry:
     """Guards one model. `summary` describes the latest `fit`.
 
     `seed` splits the clean images. `key` draws each image's views: leave it out, so that it is secret, except
-    in experiments that must repeat. `settings` go to the detector: `order`, `sigma` and `max_dim`.
+    in experiments that must repeat. `settings` go to the detector, such as `order` or `layers`.
     """
 
     def __init__(
@@ -43,7 +43,10 @@ class Sentry:
         if key is not None and not isinstance(key, bytes):
             raise ToposentryError(f"key is a {type(key).__name__}; give bytes, or leave it out")
         # NumPy's scalars, as a sweep gives them, have no JSON.
-        settings = {name: np.asarray(value).tolist() for name, value in settings.items()}
+        settings = {
+            name: value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+            for name, value in settings.items()
+        }
         if isinstance(made := make_detector(detector, settings), BatchDetector):
             made.check_model(model)
         self.model = model
@@ -61,7 +64,7 @@ class Sentry:
     ) -> Self:
         """Learn what clean images are like. Give at least 100, drawn as incoming images will be.
 
-        A batch detector can also train on `attacked` examples, made from other images than these.
+        The papers' detectors can also train on `attacked` examples, made from other images than these.
         """
         key = secrets.token_bytes(32) if self._key is None else self._key
         examples = None if attacked is None else _stream(attacked)
@@ -81,8 +84,8 @@ class Sentry:
         self, images: Images | ImageStream, *, alpha: float = DEFAULT_ALPHA, progress: bool = False
     ) -> Report:
         """Judge each image and the batch. `alpha` bounds the chance that a clean one is not called clean."""
-        fitted = self._require_fit()
-        fitted.calibration.check_alpha(alpha)
+        fitted = self.fitted
+        check_rate(alpha)
         judge = scan if self.judges_images else compare
         return judge(self.model, fitted, _stream(images), float(alpha), progress=progress)
 
@@ -99,7 +102,7 @@ class Sentry:
     @property
     def judges_images(self) -> bool:
         """False for a batch detector, which leaves each image's verdict, p-value and score None."""
-        return not isinstance(self._require_fit().detector, BatchDetector)
+        return not isinstance(self.fitted.detector, BatchDetector)
 
     def require_image_verdicts(self) -> None:
         if not self.judges_images:
@@ -110,11 +113,11 @@ class Sentry:
 
     @property
     def smallest_alpha(self) -> float:
-        return self._require_fit().calibration.smallest_alpha
+        return self.fitted.calibration.smallest_alpha
 
     def save(self, path: PathLike) -> None:
         """Write the file atomically, readable by its owner only, since it holds the key."""
-        write_sentry(path, self._require_fit())
+        write_sentry(path, self.fitted)
 
     @classmethod
     def load(
@@ -137,7 +140,8 @@ class Sentry:
         sentry._fitted = fitted
         return sentry
 
-    def _require_fit(self) -> Fitted:
+    @property
+    def fitted(self) -> Fitted:
         if self._fitted is None:
             raise ToposentryError("this sentry is not fitted; call fit(clean_images) or Sentry.load(path)")
         return self._fitted
