@@ -18,12 +18,13 @@ import numpy as np
 from PIL import Image
 
 from toposentry import attack, load_model
+from toposentry.arrays import join, take
 from toposentry.detectors import DefaultDetector
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.controls import noisy, recompressed
 from toposentry.images import ImageStream
 from toposentry.sentry.calibration import calibrate
-from toposentry.sentry.measuring import join, measure, take
+from toposentry.sentry.measuring import measure
 from toposentry.stats import intervals
 
 ALPHA = 0.05

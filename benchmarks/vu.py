@@ -12,15 +12,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from pages import Run, attacks, write_page, write_section
 from toposentry import load_model
-from toposentry.attacks.run import AttackSettings
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import open_dataset
 from toposentry.experiments.plan import Plan
-from toposentry.experiments.reproduce import EXPERIMENTS
+from toposentry.experiments.reproduce import VU
 from toposentry.experiments.study import Splits, Study
 
-DOCS = Path(__file__).parents[1] / "docs"
 VIT, RN50 = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
 SIGLIP = "google/siglip-base-patch16-224"
 INTRODUCTION = """# Tables for Vu et al.
@@ -28,18 +27,6 @@ INTRODUCTION = """# Tables for Vu et al.
 `python benchmarks/vu.py DATA` writes this page. [Reproducing Vu et al.](vu.md) gives the protocol, and sets
 these figures beside the paper's claims. Brackets hold 95% intervals.
 """
-
-# A heading, the experiment, its plan, and the name of its picture if the docs show it.
-Run = tuple[str, str, Plan, str | None]
-
-
-def attacks(names: str, *levels: int, steps: int = 10) -> tuple[AttackSettings, ...]:
-    return tuple(
-        AttackSettings.parse(name, f"{level}/255", steps, at_input_size=True, seed=0)
-        for name in names.split()
-        for level in levels
-    )
-
 
 PGD, GRID = Plan(attacks("pgd", 4)), attacks("pgd bim fgsm", 4, 1)
 
@@ -87,14 +74,7 @@ def section(title: str, data: Path, cache: Path) -> str:
         shutil.unpack_archive(path, path := cache / path.stem)
     dataset = open_dataset(str(path), cache)
     loaded = load_model(model, labels=dataset.classes or data / "imagenet-labels.txt")
-    study, text = Study(loaded, dataset, Cache(cache), Splits(), progress=True), f"\n## {title}\n"
-    for heading, name, plan, picture in runs():
-        outcome = EXPERIMENTS[name](study, plan)
-        text += f"\n### {heading}\n\n{outcome.markdown()}"
-        if picture:
-            (DOCS / "pictures").mkdir(exist_ok=True)
-            outcome.figure.savefig(DOCS / "pictures" / f"{picture}.png", dpi=80)
-    return text
+    return write_section(title, VU, Study(loaded, dataset, Cache(cache), Splits(), progress=True), runs())
 
 
 def main() -> None:
@@ -103,7 +83,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
     arguments = parser.parse_args()
     sections = [section(title, arguments.data, arguments.cache) for title in STUDIES]
-    (DOCS / "vu-tables.md").write_text(INTRODUCTION + "".join(sections), encoding="utf-8")
+    write_page("vu-tables.md", INTRODUCTION, sections)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,12 @@ if TYPE_CHECKING:
     from toposentry import topology as topology
     from toposentry.attacks import attack as attack
     from toposentry.errors import ToposentryError as ToposentryError
+    from toposentry.experiments.evaluation import Evader as Evader
+    from toposentry.experiments.evaluation import evaluate as evaluate
     from toposentry.models import Model as Model
+    from toposentry.models import induced_graph as induced_graph
     from toposentry.models import load_model as load_model
+    from toposentry.models import prune as prune
     from toposentry.models import wrap as wrap
     from toposentry.results import ImageResult as ImageResult
     from toposentry.results import Report as Report
@@ -17,13 +21,17 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `toposentry --help` never imports torch.
 _HOMES = {
+    "Evader": "experiments.evaluation",
     "ImageResult": "results",
     "Model": "models",
     "Report": "results",
     "Sentry": "sentry",
     "ToposentryError": "errors",
     "attack": "attacks",
+    "evaluate": "experiments.evaluation",
+    "induced_graph": "models",
     "load_model": "models",
+    "prune": "models",
     "wrap": "models",
 }
 __all__ = [*_HOMES, "stats", "topology"]

@@ -118,7 +118,7 @@ def test_the_monotonicity_table_is_the_losses_ratio(study):
 
 
 @pytest.mark.parametrize("name", ["monotonicity", "clusters", "features", "power"])
-def test_each_result_writes_its_files_and_resumes_without_new_passes(name, monkeypatch):
+def test_each_result_writes_its_files_and_resumes_without_new_attacks_or_tests(name, monkeypatch):
     line = (
         f"reproduce {name} --data digits.npy --model toposentry.experiments.digits:trained_model -o out "
         "--attack fgsm,PGD --eps 0.2 --images 40 --holdout 60 --pool 100 --training 10 --batch-size 20 "
@@ -130,7 +130,7 @@ def test_each_result_writes_its_files_and_resumes_without_new_passes(name, monke
     titles = [row[0] for row in json.loads(Path(f"out/{name}.json").read_text())[-1]["rows"]]
     assert {"FGSM 51/255", "PGD 51/255", "Noise 51/255", "JPEG 75"} <= set(titles)
     assert np.asarray(Image.open(f"out/{name}.png")).std() > 10
-    monkeypatch.setattr(study_module, "channels_first", None)
+    monkeypatch.setattr(study_module, "perturb", None)
     monkeypatch.setattr(MMD, "test", None)
     assert CliRunner().invoke(app, line.split()).stdout == first.stdout
 
@@ -144,7 +144,7 @@ def test_a_folder_and_a_named_data_set_give_their_images(monkeypatch):
     images = noise_images(6)
 
     class Stored(list):
-        classes = ("sea_lion", "fox")
+        classes, targets = ("sea_lion", "fox"), [0] * 6
 
     monkeypatch.setattr(
         torchvision.datasets,
@@ -155,8 +155,9 @@ def test_a_folder_and_a_named_data_set_give_their_images(monkeypatch):
     named, folder = open_dataset("cifar100", Path()), open_dataset("folder", Path())
     assert named.classes == ["sea lion", "fox"]
     for dataset in (named, folder):
-        found = list(dataset.shuffled(lambda pixels: pixels, seed=3))
-        np.testing.assert_array_equal(found, images[np.random.default_rng(3).permutation(6)])
+        rows, found = zip(*dataset.shuffled(lambda pixels: pixels, seed=3), strict=True)
+        assert list(rows) == np.random.default_rng(3).permutation(6).tolist()
+        np.testing.assert_array_equal(found, images[list(rows)])
 
 
 def test_names_stay_text_in_a_table():

@@ -5,17 +5,17 @@ import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from toposentry.cli import options
-from toposentry.cli.reproduce import reproduce
+from toposentry.cli import options, reproduce, studies
+from toposentry.cli.evaluate import evaluate
 from toposentry.cli.status import ERROR, VERDICT_STATUS, exits
 from toposentry.errors import ToposentryError
-from toposentry.files import write_atomically
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode="markdown")
+_SETTINGS = ("order", "sigma", "max_dim", "layers", "share", "select", "initial", "form", "infinite_bars")
 
 
 class FailOn(StrEnum):
@@ -36,12 +36,6 @@ def _show_version(asked: bool) -> None:
 
         print(f"toposentry {version('toposentry')}")
         raise typer.Exit
-
-
-def _report_option(kind: str) -> Any:
-    return typer.Option(
-        metavar="OUT", help=f"Write {kind}; '-' is standard output.", rich_help_panel="Reports"
-    )
 
 
 @app.callback()
@@ -84,18 +78,41 @@ def fit(
     detector: Annotated[
         str,
         typer.Option(
-            metavar="NAME", help=f"default, or a test of whole batches: {options.BATCH_DETECTOR_NAMES}."
+            metavar="NAME",
+            help=f"{options.IMAGE_DETECTOR_NAMES}, or a batch test: {options.BATCH_DETECTOR_NAMES}.",
         ),
     ] = "default",
     attacked: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="IMAGES", help="Attacked examples, for a batch detector to train on. May be repeated."
+            metavar="IMAGES",
+            help="Attacked examples, for the papers' detectors to train on. May be repeated.",
         ),
     ] = None,
     order: options.Order = None,
     sigma: options.Sigma = None,
     max_dim: options.MaxDim = None,
+    layers: Annotated[
+        list[str] | None,
+        options.graph_option("The layers to read, also for lid and mahalanobis. Default: found.", "LIST"),
+    ] = None,
+    share: Annotated[
+        float | None, options.graph_option("The share of each layer's weights kept. Default: 0.025.", "X")
+    ] = None,
+    select: Annotated[
+        str | None,
+        options.graph_option(
+            f"{options.RULE_NAMES}. Default: change with --initial, else magnitude.", "RULE"
+        ),
+    ] = None,
+    initial: Annotated[
+        str | None,
+        options.graph_option("The weights before training, as safetensors or a state dict.", "FILE"),
+    ] = None,
+    form: Annotated[str | None, options.graph_option("auto (default), class or poster.", "NAME")] = None,
+    infinite_bars: Annotated[
+        str | None, options.graph_option("close, or match: the default of the poster's form.", "RULE")
+    ] = None,
     seed: Annotated[int, options.seed_option("Splits the images. The key is always secret.")] = 0,
     template: options.Template = None,
     revision: options.Revision = None,
@@ -121,14 +138,15 @@ def fit(
         raise ToposentryError(
             "a sentry holds a secret key and is not written to standard output; give a file"
         )
-    options.check_outputs([output], [*images, *(attacked or ()), labels])
+    options.check_outputs([output], [*images, *(attacked or ()), labels, initial])
     from toposentry.detectors import make_detector
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
     from toposentry.sentry import Sentry
 
     stream, examples = ImageStream(images), ImageStream(attacked) if attacked else None
-    settings = options.given(arguments, ("order", "sigma", "max_dim"))
+    arguments["layers"] = layers and list(studies.items(layers))
+    settings = options.given(arguments, _SETTINGS)
     make_detector(detector, settings)  # A mistake here should not wait for the model's download.
     sentry = Sentry(options.model_from(arguments), detector, seed=seed, **settings)
     sentry.fit(stream, attacked=examples, progress=True).save(output)
@@ -148,14 +166,14 @@ def scan(
             "--model", metavar="MODEL", help="The fitted model, if it is your own code or has moved."
         ),
     ] = None,
-    alpha: Annotated[float, typer.Option(metavar="A", help="The false-alarm rate.")] = 0.05,
+    alpha: options.Alpha = 0.05,
     fail_on: Annotated[
         FailOn,
         typer.Option(help="Whether the batch's verdict alone, or any image's too, sets the exit status."),
     ] = FailOn.BATCH,
-    json: Annotated[str | None, _report_option("the report as JSON")] = None,
-    csv: Annotated[str | None, _report_option("a row an image")] = None,
-    html: Annotated[str | None, _report_option("a self-contained page")] = None,
+    json: Annotated[str | None, options.report_option("the report as JSON")] = None,
+    csv: Annotated[str | None, options.report_option("a row an image")] = None,
+    html: Annotated[str | None, options.report_option("a self-contained page")] = None,
     device: options.Device = "auto",
 ) -> int:
     """Judge each image, and the batch: clean, attacked or altered.
@@ -164,7 +182,6 @@ def scan(
 
     Example: `toposentry scan photos.sentry incoming/ --html report.html`
     """
-    json, csv, html = ("-" if name in ("/dev/stdout", "/dev/fd/1") else name for name in (json, csv, html))
     options.check_outputs([json, csv, html], [file, *images])
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
@@ -182,13 +199,8 @@ def scan(
 
         return render_html(report)
 
-    for target, render in ((json, report.to_json), (csv, report.to_csv), (html, to_html)):
-        if target == "-":
-            sys.stdout.buffer.write(render().encode())
-            sys.stdout.buffer.flush()
-        elif target is not None:
-            write_atomically(target, render().encode())
-    Terminal(stderr="-" in (json, csv, html)).scan(report)
+    is_taken = options.write_reports([(json, report.to_json), (csv, report.to_csv), (html, to_html)])
+    Terminal(stderr=is_taken).scan(report)
     return VERDICT_STATUS[report.outcome(any_image=fail_on is FailOn.IMAGE)]
 
 
@@ -202,12 +214,24 @@ def attack(
     attack: Annotated[str, typer.Option(metavar="NAME", help=f"One of {options.ATTACK_NAMES}.")] = "pgd",
     eps: Annotated[str, typer.Option(metavar="X", help="The most that any pixel may change.")] = "4/255",
     steps: options.Steps = None,
-    at_input_size: Annotated[
-        bool, typer.Option("--at-input-size", help="Resize to the model's input first, and perturb there.")
+    at_input_size: options.AtInputSize = False,
+    spare_black: Annotated[
+        bool, typer.Option("--spare-black", help="Leave black pixels, such as a digit's background, alone.")
     ] = False,
     only_successful: Annotated[
         bool, typer.Option("--only-successful", help="Write only the images whose prediction changed.")
     ] = False,
+    evade: Annotated[
+        str | None,
+        studies.option("Also aim to pass this sentry. Takes 100 steps by default.", "FILE", "Evasion"),
+    ] = None,
+    without_key: Annotated[
+        bool,
+        typer.Option(
+            "--without-key", help="Use all of that file but its secret key.", rich_help_panel="Evasion"
+        ),
+    ] = False,
+    alpha: Annotated[float, studies.option("The alpha that the scan will use.", "A", "Evasion")] = 0.05,
     seed: Annotated[int, options.seed_option("Draws the attack's random choices.")] = 0,
     template: options.Template = None,
     revision: options.Revision = None,
@@ -229,24 +253,33 @@ def attack(
     Example: `toposentry attack spare/ --model timm/resnet18.a1_in1k --attack pgd --eps 4/255 -o attacked/`
     """
     arguments = dict(locals())
+    if without_key and evade is None:
+        raise ToposentryError("--without-key needs a sentry to aim at; give --evade FILE")
+    from toposentry.attacks.evasion import Evasion, evasion_steps
     from toposentry.attacks.folder import check_unused, save_attacks
     from toposentry.attacks.run import AttackSettings
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
+    from toposentry.sentry import Sentry
 
-    settings = AttackSettings.parse(attack, eps, steps, at_input_size=at_input_size, seed=seed)
+    steps = steps if evade is None else evasion_steps(attack, steps)
+    settings = AttackSettings.parse(
+        attack, eps, steps, at_input_size=at_input_size, seed=seed, spare_black=spare_black
+    )
     folder, stream = output.expanduser(), ImageStream(images)
     check_unused(folder)
+    if evade is None:
+        loaded, evasion = options.model_from(arguments), None
+    else:
+        given = options.model_from(arguments) if options.describe_model(arguments) else model
+        sentry = Sentry.load(evade, given, device=device)
+        loaded, evasion = sentry.model, Evasion.against(sentry, with_key=not without_key, alpha=alpha)
     manifest = save_attacks(
-        options.model_from(arguments),
-        stream,
-        settings,
-        folder,
-        only_successful=only_successful,
-        progress=True,
+        loaded, stream, settings, folder, evasion, only_successful=only_successful, progress=True
     )
     Terminal().attack(manifest, folder)
     return ERROR if manifest.unreadable else 0
 
 
-app.command()(exits(reproduce))
+app.command()(exits(evaluate))
+app.add_typer(reproduce.app, name="reproduce")

@@ -1,13 +1,14 @@
 """Arguments that several commands share."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from toposentry.errors import ToposentryError
-from toposentry.files import check_writable
+from toposentry.files import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from toposentry.models import Model
@@ -27,6 +28,16 @@ def _module_option(text: str, metavar: str) -> Any:
 
 def _loss_option(text: str, metavar: str) -> Any:
     return _model_option(text, metavar, "Topological losses (tpsammd, mksammd)")
+
+
+def report_option(kind: str) -> Any:
+    return typer.Option(
+        metavar="OUT", help=f"Write {kind}; '-' is standard output.", rich_help_panel="Reports"
+    )
+
+
+def graph_option(text: str, metavar: str) -> Any:
+    return _model_option(text, metavar, "Induced graphs (persistence-diagram, raw-graph)")
 
 
 Images = Annotated[
@@ -57,11 +68,16 @@ Std = Annotated[str | None, _module_option("Channel standard deviations: 0.229,0
 Interpolation = Annotated[str | None, _module_option("bilinear (default) or bicubic.", "NAME")]
 ResizeMode = Annotated[str | None, _module_option("crop (default) or squash.", "NAME")]
 CropFraction = Annotated[float | None, _module_option("The share kept by the centre crop. Default: 1.", "X")]
+Alpha = Annotated[float, typer.Option(metavar="A", help="The false-alarm rate.")]
+AtInputSize = Annotated[
+    bool, typer.Option("--at-input-size", help="Resize to the model's input first, and perturb there.")
+]
 Steps = Annotated[
     int | None,
     typer.Option(
         metavar="N",
-        help="Default: 10 for bim and pgd, 100 for apgd and autoattack, 500 for cw, 5,000 for square.",
+        help="Default: 10; 40 for minimal, 50 for deepfool, 100 for apgd and autoattack, "
+        "500 for cw, 5,000 for square and boundary.",
     ),
 ]
 Order = Annotated[
@@ -72,14 +88,27 @@ Sigma = Annotated[
 ]
 MaxDim = Annotated[int | None, _loss_option("The highest degree of homology. Default: 0.", "N")]
 
+IMAGE_DETECTOR_NAMES = (
+    "default, persistence-diagram, raw-graph, lid, mahalanobis, padding, squeezing, nearest-neighbour, "
+    "low-confidence"
+)
 BATCH_DETECTOR_NAMES = "tpsammd, mksammd, sammd, mmd, me, scf, c2st"
-ATTACK_NAMES = "fgsm, bim, pgd, apgd, autoattack, square and cw"
+ATTACK_NAMES = (
+    "fgsm, bim, pgd, targeted, embedding, minimal, apgd, autoattack, square, cw, deepfool and boundary"
+)
+RULE_NAMES = "change, growth, magnitude, random"
+_STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 _CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
 _MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
 
 
 def given(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
+
+
+def describe_model(arguments: dict[str, Any]) -> bool:
+    """Whether they say more of the model than its name and where it runs."""
+    return bool(given(arguments, _CHECKPOINT + _MODULE).keys() - {"device", "precision"})
 
 
 def model_from(arguments: dict[str, Any], default_labels: list[str] | None = None) -> "Model":
@@ -105,11 +134,22 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -
     for name in outputs:
         if name is None:
             continue
-        place = Path(name) if name == "-" else Path(name).expanduser().resolve()
+        place = Path("-") if name in _STANDARD_OUTPUT else Path(name).expanduser().resolve()
         if place in taken:
             raise ToposentryError(
                 f"the output '{name}' is also given as an input or another output; rename it"
             )
         taken.add(place)
-        if name != "-":
+        if name not in _STANDARD_OUTPUT:
             check_writable(name)
+
+
+def write_reports(reports: Sequence[tuple[str | None, Callable[[], str]]]) -> bool:
+    """Write each report that has a target. True if one took standard output."""
+    for target, render in reports:
+        if target in _STANDARD_OUTPUT:
+            sys.stdout.buffer.write(render().encode())
+            sys.stdout.buffer.flush()
+        elif target is not None:
+            write_atomically(target, render().encode())
+    return any(target in _STANDARD_OUTPUT for target, _ in reports)

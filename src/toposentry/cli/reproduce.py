@@ -1,56 +1,51 @@
-"""The `reproduce` command."""
+"""The `reproduce` commands, one a result."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from toposentry.cli import options
+from toposentry.cli import options, studies
+from toposentry.cli.status import exits
+from toposentry.cli.studies import items, numbers, option
 from toposentry.errors import ToposentryError
 
+if TYPE_CHECKING:
+    from toposentry.experiments.plan import Plan
+    from toposentry.experiments.tables import Outcome
 
-def _option(text: str, metavar: str, panel: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode="markdown",
+    help="Run one experiment of either paper, and write its table and picture.\n\nSlow results are cached, "
+    "so a stopped run resumes and the experiments share their attacked images.",
+)
+_RESULTS = Path("toposentry-results")
+Output = Annotated[
+    Path, typer.Option("--output", "-o", metavar="DIR", help="Gets NAME.md, NAME.json and NAME.png.")
+]
 
 
-def _items(values: list[str]) -> tuple[str, ...]:
-    """An option that may be repeated, or list its values with commas."""
-    return tuple(
-        dict.fromkeys(item.strip().lower() for value in values for item in value.split(",") if item.strip())
-    )
-
-
-def reproduce(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="monotonicity, clusters, features or power.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Gets NAME.md, NAME.json and NAME.png.")
-    ] = Path("toposentry-results"),
-    cache: Annotated[
-        Path, typer.Option(metavar="DIR", help="Keeps attacked images, features, trials and downloaded data.")
-    ] = Path(".cache/toposentry"),
-    seed: Annotated[int, options.seed_option("Draws the splits, the attacks and the trials.")] = 0,
-    data: Annotated[
-        str | None,
-        _option(
-            "A folder of images, an .npy or .npz file, or cifar10, cifar100, mnist, fashion-mnist or "
-            "imagenet.",
-            "DATA", "Images", "--data",
-        ),
-    ] = None,
-    images: Annotated[int, _option("Successes wanted of each attack.", "N", "Images")] = 200,
-    holdout: Annotated[int, _option("Clean images that anchor the features.", "N", "Images")] = 1_000,
-    pool: Annotated[int, _option("Clean images that clean samples are drawn from.", "N", "Images")] = 500,
-    attack: Annotated[list[str], _option(f"Any of {options.ATTACK_NAMES}.", "LIST", "Attacks")] = ["pgd"],  # noqa: B006
-    eps: Annotated[list[str], _option("Budgets, each run with each attack.", "LIST", "Attacks")] = ["4/255"],  # noqa: B006
+def vu(
+    context: typer.Context,
+    output: Output = _RESULTS,
+    cache: studies.CacheFolder = studies.CACHE,
+    seed: studies.Seed = 0,
+    data: Annotated[str | None, option(studies.DATA_FORMS, "DATA", "Images", "--data")] = None,
+    images: studies.Count = 200,
+    holdout: studies.Holdout = 1_000,
+    pool: studies.Pool = 500,
+    training: studies.Training = 50,
+    attack: studies.Attacks = ["pgd"],
+    eps: studies.Budgets = ["4/255"],
     steps: options.Steps = None,
     detector: Annotated[
         list[str],
-        _option("Also tpsammd-per-batch and mksammd-per-batch, the paper's inexact forms.", "LIST", "Power"),
-    ] = [options.BATCH_DETECTOR_NAMES],  # noqa: B006
-    batch_size: Annotated[list[str], _option("Images in each sample.", "LIST", "Power")] = ["5,10,20,50"],  # noqa: B006
-    trials: Annotated[int, _option("Batches of each attack and size.", "N", "Power")] = 200,
-    clean_trials: Annotated[int, _option("Clean batches of each size.", "N", "Power")] = 1_000,
-    training: Annotated[int, _option("Attacked examples to train on; 0 for none.", "N", "Power")] = 50,
+        option("Also tpsammd-per-batch and mksammd-per-batch, the paper's inexact forms.", "LIST", "Batches"),
+    ] = [options.BATCH_DETECTOR_NAMES],
+    batch_size: studies.BatchSizes = ["5,10,20,50"],
+    trials: studies.Trials = 200,
+    clean_trials: Annotated[int, option("Clean batches of each size.", "N", "Batches")] = 1_000,
     order: options.Order = None,
     sigma: options.Sigma = None,
     max_dim: options.MaxDim = None,
@@ -67,53 +62,114 @@ def reproduce(
     interpolation: options.Interpolation = None,
     resize_mode: options.ResizeMode = None,
     crop_fraction: options.CropFraction = None,
-) -> int:  # fmt: skip
-    """Run one experiment of Vu et al., and write its table and picture.
-
-    Slow results are cached, so a stopped run resumes and the experiments share their attacked images.
-
-    Example: `toposentry reproduce power --data cifar10 --attack fgsm,pgd --eps 1/255,4/255`
-    """
+) -> int:
     arguments = dict(locals())
-    from toposentry.attacks.run import AttackSettings
     from toposentry.experiments.cache import Cache
     from toposentry.experiments.datasets import open_dataset
-    from toposentry.experiments.plan import Plan
-    from toposentry.experiments.reproduce import find_experiment
+    from toposentry.experiments.reproduce import VU
     from toposentry.experiments.study import Splits, Study
-    from toposentry.experiments.tables import SUFFIXES
     from toposentry.experiments.vu import clusters
-    from toposentry.report.terminal import Terminal
 
-    experiment, stem, cache = find_experiment(name), output.expanduser() / name, cache.expanduser()
-    options.check_outputs([*(f"{stem}{suffix}" for suffix in SUFFIXES), str(cache / "entry")], [labels])
-    if not all(item.isdecimal() for item in _items(batch_size)):
-        raise ToposentryError(
-            f"--batch-size is '{','.join(batch_size)}'; give whole numbers, with commas between"
-        )
-    attacks = (
-        AttackSettings.parse(kind, budget, steps, at_input_size=True, seed=seed)
-        for kind in _items(attack)
-        for budget in _items(eps)
+    name, cache, splits = str(context.info_name), cache.expanduser(), Splits(holdout, pool, seed)
+    plan = _plan(
+        arguments,
+        detectors=tuple(map(str.lower, items(detector))),
+        batch_sizes=numbers("batch-size", batch_size, int),
+        **options.given(arguments, ("trials", "clean_trials", "order", "sigma", "max_dim")),
     )
-    plan = Plan(
-        tuple(dict.fromkeys(attacks)),
-        detectors=_items(detector),
-        batch_sizes=tuple(sorted(set(map(int, _items(batch_size))))),
-        **options.given(
-            arguments, ("images", "trials", "clean_trials", "training", "order", "sigma", "max_dim")
-        ),
-    )
-    splits = Splits(holdout, pool, seed)
     if data is not None:
         dataset = open_dataset(data, cache / "datasets")
         loaded = options.model_from(arguments, default_labels=dataset.classes)
-        outcome = experiment(Study(loaded, dataset, Cache(cache), splits, progress=True), plan)
-    elif experiment is clusters.run:
-        outcome = clusters.run(None, plan)
-    else:
+        return _write(
+            VU[name](Study(loaded, dataset, Cache(cache), splits, progress=True), plan), output, name
+        )
+    if name != "clusters":
         raise ToposentryError(f"{name} needs images; give --data with a path, or a name such as cifar10")
-    outcome.save(stem)
+    return _write(clusters.run(None, plan), output, name)
+
+
+def goibert(
+    context: typer.Context,
+    data: Annotated[
+        str,
+        option(
+            "Test images: mnist, fashion-mnist, cifar10, or an .npz with labels.", "DATA", "Images", "--data"
+        ),
+    ],
+    train: Annotated[
+        str | None, option("An .npz to train on. A named data set brings its own.", "DATA", "Images")
+    ] = None,
+    output: Output = _RESULTS,
+    cache: studies.CacheFolder = studies.CACHE,
+    seed: studies.Seed = 0,
+    images: studies.Count = 250,
+    holdout: studies.Holdout = 1_400,
+    pool: studies.Pool = 400,
+    training: studies.Training = 80,
+    attack: studies.Attacks = ["pgd"],
+    eps: studies.Budgets = ["0.1"],
+    steps: options.Steps = None,
+    share: Annotated[
+        float | None, option("The share of edges kept. Default: the poster's for the data set.", "X", "Edges")
+    ] = None,
+    select: Annotated[list[str], option("The rules to prune by.", "LIST", "Pruning")] = [options.RULE_NAMES],
+    pruned: Annotated[list[str], option("The shares to prune.", "LIST", "Pruning")] = ["0.33,0.67,0.9"],
+    epochs: Annotated[int, option("Epochs of training after pruning.", "N", "Pruning")] = 2,
+    rewind: Annotated[
+        bool,
+        typer.Option("--rewind", help="Train from the initial weights again.", rich_help_panel="Pruning"),
+    ] = False,
+    device: options.Device = "auto",
+) -> int:
+    arguments = dict(locals())
+    from toposentry.experiments.cache import Cache
+    from toposentry.experiments.datasets import open_dataset
+    from toposentry.experiments.goibert.subject import Subject, trainer_for
+    from toposentry.experiments.reproduce import GOIBERT
+    from toposentry.experiments.study import Splits
+    from toposentry.models.hardware import choose_device
+
+    name, cache, splits = str(context.info_name), cache.expanduser(), Splits(holdout, pool, seed)
+    shares = numbers("pruned", pruned, float)
+    plan = _plan(arguments, rules=items(select), pruned=shares, epochs=epochs, rewind=rewind)
+    if (source := Path(data).expanduser()).exists() and source.samefile(Path(train or data).expanduser()):
+        raise ToposentryError("the network is trained here; give --train with other images than --data")
+    tested = open_dataset(data, cache / "datasets")
+    tested.require_labels()
+    learnt = open_dataset(train or data, cache / "datasets", training=True)
+    trainer = trainer_for(learnt, Cache(cache), choose_device(device), seed, progress=True)
+    return _write(GOIBERT[name](Subject.train(trainer, tested, splits, share), plan), output, name)
+
+
+def _plan(arguments: dict[str, Any], **settings: Any) -> "Plan":
+    """Also refuses outputs that cannot be written."""
+    from toposentry.experiments.plan import Plan, attack_grid
+    from toposentry.experiments.tables import SUFFIXES
+
+    files = [f"{arguments['output'] / arguments['context'].info_name}{suffix}" for suffix in SUFFIXES]
+    options.check_outputs([*files, str(arguments["cache"] / "entry")], [arguments.get("labels")])
+    names, budgets = items(arguments["attack"]), items(arguments["eps"])
+    attacks = attack_grid(names, budgets, arguments["steps"], at_input_size=True, seed=arguments["seed"])
+    return Plan(attacks, arguments["images"], training=arguments["training"], **settings)
+
+
+def _write(outcome: "Outcome", output: Path, name: str) -> int:
+    from toposentry.report.terminal import Terminal
+
+    outcome.save(stem := output.expanduser() / name)
     print(outcome.markdown(), end="")
     Terminal(stderr=True).say(f"Wrote {stem}.md, .json and .png.")
     return 0
+
+
+for _name, _command, _text in (
+    ("monotonicity", vu, "Vu et al., Fig. 3: the losses against the share of attacked images."),
+    ("clusters", vu, "Vu et al., Figs. 4, 5 and 15: the cluster model."),
+    ("features", vu, "Vu et al., Fig. 6: the topological features."),
+    ("power", vu, "Vu et al., Figs. 7 to 9: the batch tests."),
+    ("auc", goibert, "Goibert et al.: the four detectors' AUC, on a network trained here."),
+    ("ablation", goibert, "Goibert et al.: under-optimised against random edges."),
+    ("pruning", goibert, "Goibert et al.: accuracy against the share of edges pruned."),
+    ("graph", goibert, "Goibert et al.: a clean and an attacked image's graph and diagram."),
+):
+    app.command(_name, help=_text)(exits(_command))

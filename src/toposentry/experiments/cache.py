@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from toposentry.arrays import Array
-from toposentry.detectors import Arrays
+from toposentry.arrays import Array, Arrays
 from toposentry.files import write_atomically
 
 _RELEASE = version("toposentry")

@@ -1,32 +1,36 @@
-"""Harmless changes to uint8 N x H x W x C images, which a detector of attacks should let pass."""
-
-from collections.abc import Callable
+"""Harmless changes to one uint8 (C, H, W) image, which a detector of attacks should let pass."""
 
 import numpy as np
 import torch
 from PIL import ImageFilter
+from torch import Tensor
 
-from toposentry.arrays import Array
-from toposentry.detectors.views import recompress
-from toposentry.images.convert import channels_first, from_pil, to_pil
+from toposentry.arrays import Integers
+from toposentry.images.convert import from_pil, to_pil
 
 
-def noisy(images: Array, levels: int, seed: int) -> Array:
+def noisy(image: Tensor, levels: int, random: np.random.Generator) -> Tensor:
     """Every value moved by `levels`, up or down: as far as an attack of that budget may move it."""
-    random, moved = np.random.default_rng(seed), np.empty_like(images)
-    for image, target in zip(images, moved, strict=True):
-        target[:] = (image + random.choice([-levels, levels], image.shape)).clip(0, 255)
-    return moved
+    moves = random.choice([-levels, levels], image.permute(1, 2, 0).shape)
+    return (image + torch.from_numpy(moves).permute(2, 0, 1)).clamp(0, 255).to(torch.uint8)
 
 
-def recompressed(images: Array, quality: int) -> Array:
-    return _each(lambda image: recompress(image, quality), images)
+def noise_like(image: Tensor, moves: Integers, random: np.random.Generator) -> Tensor:
+    """Noise as large in every norm as an attack that moved `moves[k]` values by k levels.
+
+    A move that would leave the range goes the other way, so that black images get as much as grey ones.
+    """
+    start = image.numpy().astype(np.int16)
+    steps = random.choice(len(moves), start.shape, p=moves / moves.sum()) * random.choice(
+        [-1, 1], start.shape
+    )
+    steps = np.where((start + steps < 0) | (start + steps > 255), -steps, steps)
+    return torch.from_numpy((start + steps).clip(0, 255).astype(np.uint8))
 
 
-def blurred(images: Array, radius: float) -> Array:
-    return _each(lambda image: from_pil(to_pil(image).filter(ImageFilter.GaussianBlur(radius))), images)
+def blurred(image: Tensor, radius: float) -> Tensor:
+    return from_pil(to_pil(image).filter(ImageFilter.GaussianBlur(radius)))
 
 
-def _each(change: Callable[[torch.Tensor], torch.Tensor], images: Array) -> Array:
-    changed = [change(image) for image in channels_first(images)]
-    return torch.stack(changed).permute(0, 2, 3, 1).numpy()
+def brightened(image: Tensor, factor: float) -> Tensor:
+    return (image * factor).round().clamp(max=255).to(torch.uint8)

@@ -16,14 +16,14 @@ _EPOCHS = 12
 
 
 def digit_scene(count: int) -> Scene:
-    images, labels = (values[_TRAINING_IMAGES:][:count] for values in _digits())
+    images, labels = (values[_TRAINING_IMAGES:][:count] for values in digit_images())
     options = f" --model {__name__}:{trained_model.__name__}"
     return Scene(trained_model(), images.permute(0, 2, 3, 1).numpy(), labels.numpy(), "32/255", options)
 
 
 def trained_model() -> Model:
     """Training is seeded, so one machine gets the same weights each time."""
-    images, labels = (values[:_TRAINING_IMAGES] for values in _digits())
+    images, labels = (values[:_TRAINING_IMAGES] for values in digit_images())
     inputs = _PREPROCESS.normalise(images / 255)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -49,7 +49,7 @@ def _stage(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
 
 
-def _digits() -> tuple[Tensor, Tensor]:
+def digit_images() -> tuple[Tensor, Tensor]:
     """All 1,797, shuffled and enlarged from 8 x 8."""
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.images))

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from matplotlib import colormaps
@@ -31,16 +32,21 @@ class Table:
     scale: int = 1
 
     def markdown(self) -> str:
-        lines = [list(map(self._text, row)) for row in (self.columns, *self.rows)]
+        escape = partial(re.sub, r"[\\`*<>\[\]|&]", r"\\\g<0>")
+        lines = [list(map(escape, line)) for line in self.texts()]
         lines.insert(1, ["---"] * len(self.columns))
-        return f"{self._text(self.title)}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return f"{escape(printable(self.title))}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    def texts(self) -> list[list[str]]:
+        """The heading, then the rows."""
+        return [list(map(self._text, row)) for row in (self.columns, *self.rows)]
 
     def _text(self, entry: Entry) -> str:
         if isinstance(entry, Estimate):
             value, low, high = (f"{self.scale * part:z.{self.digits}f}" for part in asdict(entry).values())
             return f"{value} ({low} to {high})"
         if isinstance(entry, str):
-            return re.sub(r"[\\`*<>\[\]|&]", r"\\\g<0>", printable(entry))
+            return printable(entry)
         return "" if entry is None else f"{entry:,}"
 
 

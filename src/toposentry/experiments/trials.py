@@ -10,11 +10,10 @@ from typing import Literal
 import numpy as np
 import torch
 
-from toposentry.arrays import Array, Integers, Mask
-from toposentry.detectors import Arrays, BatchDetector
+from toposentry.arrays import Array, Arrays, Integers, Mask, join, take
+from toposentry.detectors import BatchDetector
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
-from toposentry.sentry.measuring import join, take
 from toposentry.stats.intervals import Estimate, share, share_gain, widen
 from toposentry.stats.mmd import squared_distances
 
@@ -73,23 +72,30 @@ class Trials:
         # These two are made on first use, so that cached trials cost nothing.
         self._described, self._fold = cache(self._describe), cache(self._make_fold)
 
-    def rejections(self, source: Source, size: int) -> Rejections | None:
-        """None if the source has too few images: a cell needs two batches' worth."""
+    def rejections(self, source: Source, size: int, among: int = 0) -> Rejections | None:
+        """Batches of `size`, of which `among` are clean. None if the images do not fill two such trials."""
         plan, study = self._plan, self._study
         count = plan.clean_trials if source == "clean" else plan.trials
         folds, tested = min(plan.folds, count), str(source) if isinstance(source, str) else ""
         if isinstance(source, Cell):
-            folds = min(folds, min(len(self._rows[source]), len(self._pool)) // size)
+            folds = min(folds, len(self._rows[source]) // (size - among), len(self._pool) // (size + among))
             tested = hashlib.sha256(source.changed["embeddings"].data).hexdigest()
         if folds < 2:
             return None
-        recipe = study.identity, study.splits, vars(plan) | {"attacks": None, "batch_sizes": size}, tested
+        settings = vars(plan) | {
+            "attacks": None,
+            "batch_sizes": (size, among),
+            "detectors": list(self._detectors),
+        }
+        recipe = study.identity, study.splits, settings, tested
         inputs = [group["embeddings"] for group in (study.holdout, study.pool, self._trained_on.changed)]
-        hits = study.cache.get(recipe, np.concatenate(inputs), partial(self._run, source, size, count, folds))
+        hits = study.cache.get(
+            recipe, np.concatenate(inputs), partial(self._run, source, size, among, count, folds)
+        )
         # A clean trial's two samples are a random split, so the level holds whichever images the pool has.
         return Rejections(hits, 1 if source == "clean" else folds) if hits else None
 
-    def _run(self, source: Source, size: int, count: int, folds: int) -> Arrays:
+    def _run(self, source: Source, size: int, among: int, count: int, folds: int) -> Arrays:
         hits = {name: np.zeros(count, bool) for name in self._detectors}
         for trial in range(count):
             random = np.random.default_rng([self._study.splits.seed, size, trial])
@@ -98,8 +104,9 @@ class Trials:
             if source == "one class":
                 names, counts = np.unique(self._classes[rows], return_counts=True)
                 rows = rows[self._classes[rows] == random.choice(names[counts >= min(size, counts.max())])]
-            batch = random.permutation(rows)[:size]
-            reference = random.permutation(np.setdiff1d(fold.clean, batch))[:size]
+            batch = random.permutation(rows)[: size - among]
+            reference, others = np.split(random.permutation(np.setdiff1d(fold.clean, batch)), [size])
+            batch = random.permutation(np.concatenate([batch, others[:among]])) if among else batch
             if min(len(reference), len(batch)) < size:
                 return {}
             for name, described in self._described().items():

@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from toposentry.arrays import Floats, Mask
-from toposentry.detectors import Arrays
+from toposentry.arrays import Arrays, Floats, Mask
 from toposentry.errors import ToposentryError
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study

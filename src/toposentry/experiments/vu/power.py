@@ -14,6 +14,7 @@ from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
 from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
 from toposentry.experiments.trials import Rejections, Source, Trials
+from toposentry.sentry.reference import FEWEST_IN_BATCH
 from toposentry.topology.cycles import check_size
 
 # The paper's gain, and the same against the control that differs in the topological factor alone.
@@ -78,6 +79,8 @@ def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
 
 
 def _check_sizes(study: Study, plan: Plan) -> None:
+    if min(plan.batch_sizes) < FEWEST_IN_BATCH:
+        raise ToposentryError(f"the batch size must be at least {FEWEST_IN_BATCH}")
     size = max(plan.batch_sizes)
     if plan.images < 2 * max(size, plan.training) or study.splits.pool < 2 * size + plan.training:
         raise ToposentryError(

@@ -1,0 +1,74 @@
+"""The experiments of Goibert et al. that the docs report, as docs/goibert-tables.md and its pictures.
+
+    python benchmarks/goibert.py DATA
+
+`splits.py` says what DATA holds. Each line below is one `toposentry reproduce`. A stopped run resumes.
+"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import splits
+from pages import Run, attacks, write_page, write_section
+from toposentry.experiments.cache import Cache
+from toposentry.experiments.goibert.subject import Subject
+from toposentry.experiments.goibert.training import EPOCHS, Trainer
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.reproduce import GOIBERT
+from toposentry.experiments.study import Splits
+from toposentry.images.convert import channels_first
+
+INTRODUCTION = """# Tables for Goibert et al.
+
+`python benchmarks/goibert.py DATA` writes this page. [Reproducing Goibert et al.](goibert.md) gives the
+protocol, and sets these figures beside the poster's. Brackets hold 95% intervals.
+"""
+# The poster's 0.01, 0.1 and 0.4, in whole levels. The minimal attacks get no real bound.
+GRID = attacks("fgsm pgd", 3, 25, 102) + attacks("cw", 254, steps=200) + attacks("deepfool", 254, steps=50)
+
+
+def lenet(name: str) -> Iterator[Run]:
+    is_mnist = name == "mnist"
+    yield "Detection", "auc", Plan(GRID, images=250, training=80), f"auc-{name}"
+    yield "Edges", "ablation", Plan(attacks("pgd", 25), images=250), "ablation" if is_mnist else None
+    pruning = Plan(attacks("pgd", 25, 51) if is_mnist else attacks("pgd", 8, 25))
+    yield "Pruning", "pruning", pruning, "pruning" if is_mnist else None
+    if is_mnist:
+        rewound = replace(pruning, rules=("change", "magnitude"), pruned=(0.67,), epochs=EPOCHS, rewind=True)
+        yield "Pruning as in the authors' code", "pruning", rewound, None
+        yield "One image", "graph", Plan(attacks("pgd", 25)), "graph"
+
+
+def resnet(_: str) -> Iterator[Run]:
+    yield "Detection", "auc", Plan(attacks("pgd", 3, 25), images=250, training=80), None
+    yield "Edges", "ablation", Plan(attacks("pgd", 3), images=250), None
+    yield "Pruning", "pruning", Plan(attacks("pgd", 1, 3), pruned=(0.67,), epochs=1), None
+
+
+SUBJECTS = {"mnist": lenet, "fashion-mnist": lenet, "cifar10": resnet}
+
+
+def subject_for(name: str, data: Path, cache: Path) -> Subject:
+    images, labels = splits.training_set(data, name)
+    trainer = Trainer(channels_first(images), torch.tensor(labels).long(), Cache(cache), torch.device("cpu"))
+    return Subject.train(trainer, splits.dataset(data, name), Splits(holdout=1_400, pool=400))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
+    arguments = parser.parse_args()
+    sections = []
+    for name, runs in SUBJECTS.items():
+        subject = subject_for(name, arguments.data, arguments.cache)
+        sections.append(write_section(subject.study.title, GOIBERT, subject, runs(name)))
+    write_page("goibert-tables.md", INTRODUCTION, sections)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The data sets of the benchmarks, each cut into the images that settings were chosen on and the rest.
+
+DATA is a folder with `cifar10-test.npz`, `cifar10-train-10k.npz`, `mnist-train.npz` and `mnist-test.npz`
+(keys `images`, `labels` and `classes`), `imagenet-val-3k.zip` and `imagenet-labels.txt`. Fashion-MNIST comes
+from Debian's package `dataset-fashion-mnist`.
+"""
+
+import gzip
+import io
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from toposentry.experiments.datasets import Dataset
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+# LeNet trains on these, and the training set's other 5,000 are for tuning.
+TRAINED_ON = 55_000
+CIFAR_TUNING = 5_400
+IMAGENET_REPORTED = slice(500, 2_950)
+
+
+def _labelled(data: Path, name: str, part: str) -> tuple[np.ndarray, np.ndarray]:
+    if name == "fashion-mnist":
+        images, labels = (
+            np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8).copy()
+            for file in sorted(FASHION.glob("train-*" if part == "train" else "t10k-*"))
+        )
+        return images[16:].reshape(-1, 28, 28, 1), labels[8:]
+    archive = np.load(next(data.glob(f"{name}-{part}*.npz")))
+    return archive["images"], archive["labels"]
+
+
+def training_set(data: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = _labelled(data, name, "train")
+    return images[:TRAINED_ON], labels[:TRAINED_ON]
+
+
+def dataset(data: Path, name: str, *, tuning: bool = False) -> Dataset:
+    if name == "imagenet":
+        return _imagenet(data, tuning)
+    classes = None
+    if name == "cifar10":
+        part, rows = "test", slice(CIFAR_TUNING) if tuning else slice(CIFAR_TUNING, None)
+        classes = np.load(data / "cifar10-test.npz")["classes"].tolist()
+    else:
+        part, rows = ("train", slice(TRAINED_ON, None)) if tuning else ("test", slice(None))
+    images, labels = (values[rows] for values in _labelled(data, name, part))
+    return Dataset(name, len(images), lambda row: images[row : row + 1], classes, labels.tolist())
+
+
+def _imagenet(data: Path, tuning: bool) -> Dataset:
+    archive = zipfile.ZipFile(data / "imagenet-val-3k.zip")
+    names = sorted(name for name in archive.namelist() if not name.endswith("/"))
+    rows = np.random.default_rng(0).permutation(len(names))
+    rows = np.delete(rows, IMAGENET_REPORTED) if tuning else rows[IMAGENET_REPORTED]
+    classes = (data / "imagenet-labels.txt").read_text(encoding="utf-8").splitlines()
+    return Dataset(
+        "imagenet", len(rows), lambda row: Image.open(io.BytesIO(archive.read(names[rows[row]]))), classes
+    )

@@ -1,0 +1,86 @@
+"""Every detector on every set of images: singly, in batches, and against the clock."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from toposentry.arrays import Arrays
+from toposentry.attacks.registry import find_attack
+from toposentry.detectors import BatchDetector, Detector
+from toposentry.detectors.topological import TopologicalMMD
+from toposentry.detectors.views import is_small
+from toposentry.experiments.evaluation.examined import Examined
+from toposentry.experiments.evaluation.results import BatchRow, Cost, Evaluation, Source
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.scoring import measure_batch
+from toposentry.experiments.study import Cell, Study
+from toposentry.experiments.trials import Source as Drawn
+from toposentry.experiments.trials import Trials
+from toposentry.models import Model
+from toposentry.sentry.measuring import batch_size
+from toposentry.sentry.reference import FEWEST_IN_BATCH
+
+_USUAL_NOISE = 4
+
+
+def harmless_cells(study: Study, plan: Plan, at_input_size: bool) -> Iterator[Cell]:
+    """Noise of 4/255 and of each larger budget that an attack uses up, JPEG, a mild blur, and brightening."""
+    budgets = {settings.levels for settings in plan.attacks if not find_attack(settings.attack).is_minimal}
+    levels = sorted({_USUAL_NOISE, *(budget for budget in budgets if budget > _USUAL_NOISE)})
+    size = next(study.sources(study.originals(1), at_input_size)).shape[1:]
+    return study.controls(levels, 0.5 if is_small(size) else 1.0, plan.images, at_input_size)
+
+
+def examine(
+    study: Study, plan: Plan, detectors: Mapping[str, Detector], cells: Sequence[Cell], fitted: Arrays
+) -> tuple[Evaluation, dict[str, Examined]]:
+    """Also gives the fitted per-image detectors."""
+    examined = {
+        name: Examined(name, detector, study, plan, fitted)
+        for name, detector in detectors.items()
+        if not isinstance(detector, BatchDetector)
+    }
+    tests = {name: detector for name, detector in detectors.items() if isinstance(detector, BatchDetector)}
+    for test in tests.values():
+        test.anchor(fitted, study.texts if isinstance(test, TopologicalMMD) else None)
+    trials = Trials(study, plan, tests, cells[0], cells)
+
+    def tested(title: str, source: Drawn, size: int, changed: int) -> Iterator[BatchRow]:
+        found = trials.rejections(source, size, size - changed) if tests and size >= FEWEST_IN_BATCH else None
+        yield from (BatchRow(title, size, changed, name, None, found.share(name)) for name in tests if found)
+
+    images = [one.image_row("Clean", one.clean) for one in examined.values()]
+    batches = list[BatchRow]()
+    for size in plan.batch_sizes:
+        batches += [one.batch_row("Clean", one.clean, size, 0) for one in examined.values()]
+        batches += [replace(row, changed=0) for row in tested("Clean", "clean", size, size)]
+        batches += filter(None, (one.one_class_row(size) for one in examined.values()))
+        batches += tested("One class", "one class", size, size)
+    for cell in cells:
+        scores = {one: one.scores(cell.changed) for one in examined.values()}
+        images += [one.image_row(cell.title, own) for one, own in scores.items()]
+        for size in plan.batch_sizes:
+            for changed in sorted(
+                {size} if cell.is_harmless else {int(size * part + 1e-9) for part in plan.shares} - {0}
+            ):
+                batches += [one.batch_row(cell.title, own, size, changed) for one, own in scores.items()]
+                batches += tested(cell.title, cell, size, changed)
+
+    pool = len(study.pool["numbers"])
+    sources = (
+        Source("Clean", True, pool, pool),
+        *(Source(cell.title, cell.is_harmless, cell.size, cell.tried) for cell in cells),
+    )
+    costs = tuple(_cost(name, detector, study.model, study.pool) for name, detector in detectors.items())
+    count = len(fitted["numbers"])
+    return Evaluation(
+        study.title, plan.alpha, count, sources, tuple(images), tuple(batches), (), costs
+    ), examined
+
+
+def _cost(name: str, detector: Detector, model: Model, pool: Arrays) -> Cost:
+    """Of one batch of real passes and its scoring, without reading files."""
+    images, start = pool["pixels"][: batch_size(model, detector)], time.perf_counter()
+    measured = measure_batch(model, detector, images)
+    (detector.describe if isinstance(detector, BatchDetector) else detector.score)(measured)
+    return Cost(name, detector.passes, 1000 * (time.perf_counter() - start) / len(images))

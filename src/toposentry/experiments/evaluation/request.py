@@ -1,0 +1,152 @@
+"""`evaluate`: from what a user asks for to the protocol's parts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from toposentry.attacks.run import AttackSettings
+from toposentry.detectors import BatchDetector, Detector, ImageDetector, make_detector
+from toposentry.errors import ToposentryError
+from toposentry.experiments.cache import Cache
+from toposentry.experiments.datasets import Dataset, as_dataset
+from toposentry.experiments.evaluation.evading import Evader, evasion_rows
+from toposentry.experiments.evaluation.outside import Originals, read_attacked
+from toposentry.experiments.evaluation.protocol import examine, harmless_cells
+from toposentry.experiments.evaluation.results import Evaluation
+from toposentry.experiments.plan import Plan, attack_grid
+from toposentry.experiments.study import Cell, Splits, Study
+from toposentry.files import PathLike
+from toposentry.images import Images
+from toposentry.models import Model
+from toposentry.models.loading import call_named
+from toposentry.models.model import require_model
+from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
+
+USUAL_DETECTORS = ("default", "padding", "squeezing", "nearest-neighbour", "low-confidence")
+USUAL_ATTACKS = ("fgsm", "pgd", "minimal")
+Detectors = Sequence[str | ImageDetector] | Mapping[str, str | ImageDetector]
+
+
+def evaluate(
+    model: Model,
+    images: Images | Dataset,
+    *,
+    detectors: Detectors = USUAL_DETECTORS,
+    attacks: Sequence[str | AttackSettings] | None = None,
+    eps: Sequence[float | str] | float | str = "4/255",
+    steps: int | None = None,
+    at_input_size: bool = False,
+    attacked: Mapping[str, Images] | None = None,
+    transfer: Model | None = None,
+    evade: Evader | None = None,
+    mixed: bool = False,
+    count: int = 100,
+    holdout: int | None = None,
+    pool: int | None = None,
+    batch_sizes: Sequence[int] = (10, 50, 100),
+    shares: Sequence[float] = (0.05, 1),
+    trials: int = 200,
+    alpha: float = DEFAULT_ALPHA,
+    cache: PathLike | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> Evaluation:
+    """Measure `detectors` on the clean `images`, on attacks of them and on harmless changes.
+
+    A detector is a name, `package.module:Class`, or an `ImageDetector`. `holdout` images are fitted on, with
+    a quarter under noise and a quarter recompressed if `mixed`; `pool` others are tested; and each attack
+    runs on the rest until it has `count` successes. `attacked` names sets that were attacked elsewhere, and
+    then `attacks` defaults to none. With `transfer`, the attacks work on that model instead. `evade` adds the
+    attackers who know the default detector. With a `cache` folder, a stopped run resumes.
+    """
+    require_model(model)
+    check_rate(alpha)
+    made = _detectors(detectors, model, seed)
+    if evade is not None and "default" not in made:
+        raise ToposentryError("evasion aims at the default detector; add it to the detectors")
+    if attacks is None:
+        attacks = () if attacked else USUAL_ATTACKS
+    grid = _attacks([attacks] if isinstance(attacks, str) else attacks, eps, steps, at_input_size, seed)
+    plan = Plan(
+        grid,
+        count,
+        batch_sizes=tuple(batch_sizes),
+        shares=tuple(shares),
+        trials=trials,
+        clean_trials=trials,
+        training=0,
+        alpha=alpha,
+    )
+    with TemporaryDirectory() as temporary:
+        folder = Path(cache or temporary).expanduser()
+        dataset = as_dataset(images, folder / "datasets")
+        outside = {
+            title: read_attacked(title, given, model, folder) for title, given in (attacked or {}).items()
+        }
+        usual = min(1_000, dataset.size // 2), min(400, dataset.size // 4)
+        splits = Splits(usual[0] if holdout is None else holdout, usual[1] if pool is None else pool, seed)
+        barred = Originals(np.concatenate(list(outside.values()))).recognise if outside else None
+        study = Study(model, dataset, Cache(folder), splits, is_barred=barred, progress=progress)
+
+        cells = [study.cell(settings, count, transfer) for settings in grid]
+        for title, pixels in outside.items():
+            group = study.group("Attacked", pixels, -len(pixels))
+            cells.append(Cell(title, False, len(pixels), {}, group))
+        cells += harmless_cells(study, plan, at_input_size)
+        evaluation, examined = examine(
+            study, plan, made, cells, study.mixed(at_input_size) if mixed else study.holdout
+        )
+        if evade is None:
+            return evaluation
+        return replace(
+            evaluation, evasions=tuple(evasion_rows(study, examined["default"], evade, at_input_size))
+        )
+
+
+def _attacks(
+    attacks: Sequence[str | AttackSettings],
+    eps: Sequence[float | str] | float | str,
+    steps: int | None,
+    at_input_size: bool,
+    seed: int,
+) -> tuple[AttackSettings, ...]:
+    budgets = [eps] if isinstance(eps, str | float | int) else eps
+    grids = (
+        attack_grid([attack], budgets, steps, at_input_size=at_input_size, seed=seed)
+        if isinstance(attack, str)
+        else [attack]
+        for attack in attacks
+    )
+    return tuple(dict.fromkeys(settings for grid in grids for settings in grid))
+
+
+def _detectors(given: Detectors, model: Model, seed: int) -> dict[str, Detector]:
+    if not isinstance(given, Mapping):
+        listed = [given] if isinstance(given, str) else given
+        given = {one if isinstance(one, str) else type(one).__name__: one for one in listed}
+        if len(given) < len(set(listed)):
+            raise ToposentryError("two detectors have one name; give a dict from names to detectors")
+    if not given:
+        raise ToposentryError("no detectors were given; name at least one")
+    return {name: _detector(one, model, seed) for name, one in given.items()}
+
+
+def _detector(given: str | ImageDetector, model: Model, seed: int) -> Detector:
+    detector: Detector
+    if isinstance(given, str) and ":" not in given:
+        detector = make_detector(given.lower(), {})
+    else:
+        detector = call_named(given, "a detector") if isinstance(given, str) else given
+        if ImageDetector not in type(detector).__mro__:
+            raise ToposentryError(
+                f"cannot use a {type(detector).__name__} as a detector; give an instance of a subclass of "
+                "toposentry.detectors.ImageDetector"
+            )
+    if isinstance(detector, BatchDetector):
+        detector.check_model(model)
+    else:
+        detector.prepare(model, seed)
+    return detector

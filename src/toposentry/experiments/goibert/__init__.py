@@ -1,0 +1,1 @@
+"""The experiments of Goibert, Ricatte and Dohmatob, "Detecting by Dissecting"."""
