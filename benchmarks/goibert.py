@@ -5,7 +5,6 @@
 `splits.py` says what DATA holds. Each line below is one `toposentry reproduce`. A stopped run resumes.
 """
 
-import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import torch
 
 import splits
-from pages import Run, attacks, write_page, write_section
+from pages import Run, attacks, parse_arguments, write_page, write_section
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.goibert.subject import Subject
 from toposentry.experiments.goibert.training import EPOCHS, Trainer
@@ -59,15 +58,11 @@ def subject_for(name: str, data: Path, cache: Path) -> Subject:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
-    arguments = parser.parse_args()
-    sections = []
-    for name, runs in SUBJECTS.items():
+    arguments = parse_arguments(__doc__, list(SUBJECTS))
+    for name in arguments.only:
         subject = subject_for(name, arguments.data, arguments.cache)
-        sections.append(write_section(subject.study.title, GOIBERT, subject, runs(name)))
-    write_page("goibert-tables.md", INTRODUCTION, sections)
+        section = write_section(subject.study.title, GOIBERT, subject, SUBJECTS[name](name))
+        write_page("goibert-tables.md", INTRODUCTION, [section])
 
 
 if __name__ == "__main__":

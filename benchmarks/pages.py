@@ -1,6 +1,7 @@
 """Experiments written into the docs, as a page of tables and its pictures."""
 
-from collections.abc import Callable, Iterable, Mapping
+import argparse
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from toposentry.attacks.run import AttackSettings
@@ -36,4 +37,17 @@ def write_section(
 
 
 def write_page(name: str, introduction: str, sections: Iterable[str]) -> None:
-    (DOCS / name).write_text(introduction + "".join(sections), encoding="utf-8")
+    """Sections that were not run stay as they are."""
+    page, sections = DOCS / name, list(sections)
+    old = page.read_text(encoding="utf-8") if page.exists() else ""
+    found = {text.partition("\n")[0]: text for part in (old, *sections) for text in part.split("\n## ")[1:]}
+    text = "".join(f"\n## {found[title]}" for title in found)
+    page.write_text(introduction + text, encoding="utf-8")
+
+
+def parse_arguments(description: str, names: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to write")
+    parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
+    return parser.parse_args()

@@ -6,13 +6,12 @@ DATA is a folder with `cifar10-test.npz`, `cifar100-test-5k.npz`, `imagenet-val-
 `imagenet-labels.txt`. Each line below is one `toposentry reproduce`. A stopped run resumes.
 """
 
-import argparse
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pages import Run, attacks, write_page, write_section
+from pages import Run, attacks, parse_arguments, write_page, write_section
 from toposentry import load_model
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import open_dataset
@@ -78,11 +77,8 @@ def section(title: str, data: Path, cache: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
-    arguments = parser.parse_args()
-    sections = [section(title, arguments.data, arguments.cache) for title in STUDIES]
+    arguments = parse_arguments(__doc__, list(STUDIES))
+    sections = [section(title, arguments.data, arguments.cache) for title in arguments.only]
     write_page("vu-tables.md", INTRODUCTION, sections)
 
 

@@ -88,6 +88,12 @@ def test_attack_writes_what_scan_then_names():
     ]
 
 
+def test_an_evading_attack_says_what_it_knew():
+    result = run(f"attack clean/000.png {DIGITS} --evade a.sentry --without-key --eps 0.3 --steps 5 -o new")
+    assert result.exit_code == 0, result.stderr
+    assert json.loads(Path("new/manifest.json").read_text())["evasion"] == "without the key"
+
+
 def test_a_batch_detector_from_fit_to_report(digits, attacked):
     np.save("fit.npy", digits.images[:200])
     np.save("examples.npy", attacked)
@@ -130,7 +136,6 @@ def test_a_downloaded_classifier_from_fit_to_scan():
         (f"fit clean {DIGITS} --detector mmd --max-dim 1 -o new", "max_dim cannot be set"),
         (f"fit clean {DIGITS} --detector mksammd --sigma 0 -o new", "sigma is 0"),
         (f"fit clean {DIGITS} --attacked attacked -o new", "clean images alone"),
-        ("reproduce everything --cache new", "unknown result"),
         ("reproduce power --cache new", "needs images"),
         ("reproduce power --data absent --cache new", "no data set"),
         ("reproduce power --data clean --batch-size 5,ten --cache new", "--batch-size"),
@@ -152,6 +157,8 @@ def test_a_downloaded_classifier_from_fit_to_scan():
         (f"attack clean {DIGITS} --eps 4 -o new", "4/255"),
         (f"attack clean {DIGITS} --attack magic -o new", "unknown attack"),
         (f"attack clean {DIGITS} -o attacked", "not empty"),
+        (f"attack clean {DIGITS} --without-key -o new", "--evade FILE"),
+        (f"attack clean {DIGITS} --evade cut.sentry -o new", "truncated"),
         ("demo --offline -o clean", "not empty"),
     ],
 )

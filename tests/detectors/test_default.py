@@ -1,15 +1,19 @@
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist
 from scipy.special import logit, softmax
 from scipy.stats import entropy
 from sklearn.covariance import ledoit_wolf
-from torch import tensor
 
-from helpers import gudhi_deaths
+from helpers import gudhi_deaths, noise_images
 from toposentry import Sentry, attack
-from toposentry.detectors.default import _divergence, _odds_drop
+from toposentry.detectors.changes import divergence, leading_classes, odds_drop
 from toposentry.detectors.novelty import Novelty
+from toposentry.detectors.opinion import PixelOpinion, outline
+from toposentry.detectors.views import CROP, JPEG, View
+from toposentry.images.convert import channels_first
+from toposentry.stats.machines import second_opinion
 
 
 @pytest.mark.parametrize("shape", [(30, 5), (12, 40)])
@@ -25,22 +29,71 @@ def test_novelty_is_insertion_under_the_shrunk_covariance(shape):
 
 def test_novelty_with_constant_features_is_the_distance():
     queries = np.arange(8.0).reshape(2, 4)
-    found = Novelty.fit(np.ones((9, 4)))(queries)
+    found = Novelty.fit(np.ones((9, 4)))(queries).numpy()
     np.testing.assert_allclose(found / found[0], cdist(queries, np.ones((1, 4)))[:, 0] / np.sqrt(6))
 
 
-CHANCES = softmax(3 * np.random.default_rng(0).normal(size=(6, 4, 10)), axis=2)
+def test_novelty_has_the_numerical_gradient():
+    points = np.random.default_rng(0).normal(size=(14, 4))
+    assert torch.autograd.gradcheck(Novelty.fit(points[2:]), torch.tensor(points[:2], requires_grad=True))
+
+
+SHARES = np.array([0.5, 0.3, 0.2])
+
+
+def chances_of(classes):
+    return softmax(3 * np.random.default_rng(0).normal(size=(6, 4, classes)), axis=2)
 
 
 def test_divergence_is_scipys_both_ways():
-    own, views = CHANCES[:, 0], CHANCES[:, 1:].mean(axis=1)
+    chances = chances_of(10)
+    own, views = chances[:, 0], np.average(chances[:, 1:], axis=1, weights=SHARES)
     expected = entropy(own, views, axis=1) + entropy(views, own, axis=1)
-    np.testing.assert_allclose(_divergence(tensor(CHANCES).log()), expected)
+    found = divergence(leading_classes(torch.tensor(chances).log()), torch.tensor(SHARES))
+    np.testing.assert_allclose(found, expected)
 
 
-def test_odds_drop_is_that_of_the_predicted_class():
-    odds = logit([passes[:, passes[0].argmax()] for passes in CHANCES])
-    np.testing.assert_allclose(_odds_drop(tensor(CHANCES).log()), odds[:, 0] - odds[:, 1:].mean(axis=1))
+@pytest.mark.parametrize("classes", [2, 10, 1_000])
+def test_odds_drop_is_that_of_the_predicted_class(classes):
+    chances = chances_of(classes)
+    odds = logit([passes[:, passes[0].argmax()] for passes in chances])
+    found = odds_drop(leading_classes(torch.tensor(chances).log()), torch.tensor(SHARES))
+    np.testing.assert_allclose(found, odds[:, 0] - odds[:, 1:] @ SHARES, rtol=1e-6)
+
+
+def test_the_pixel_opinion_is_close_to_the_exact_kernels(digits):
+    points, labels = outline(channels_first(digits.images[:200]) / 255), digits.labels[:200]
+    squared = cdist(points, points[:150], "sqeuclidean")
+    exact, _ = second_opinion(squared[:150], labels[:150], np.zeros(150, bool))
+    opinion, _ = PixelOpinion.fit(points[:150], labels[:150])
+    np.testing.assert_allclose(
+        opinion(points[150:], labels[150:]), exact(squared[150:], labels[150:]), atol=0.15
+    )
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_pixels_that_say_nothing_of_the_class_give_no_opinion(classes):
+    assert PixelOpinion.fit(outline(channels_first(noise_images(80)) / 255), np.arange(80) % classes) is None
+
+
+def test_fit_drops_the_views_that_digits_do_not_survive(sentry, clean):
+    kept = sentry.fitted.detector.views
+    assert (CROP in kept, JPEG in kept) == (False, True)
+    assert len(sentry.scan(clean[:1]).exhibits[0].view_predictions) == len(kept)
+    assert "second_opinion" in sentry.check(clean[0]).evidence
+
+
+def test_calibration_scores_are_those_that_a_scan_gives(sentry, digits):
+    scanned = np.array([image.score for image in sentry.scan(digits.images[:400]).images])
+    assert np.abs(sentry.fitted.calibration.main_scores[:, None] - scanned).min(axis=1).max() < 1e-3
+
+
+def test_chosen_views_survive_the_file(digits, clean, tmp_path):
+    sentry = Sentry(digits.model, views=[View(median=3)]).fit(digits.images[:100])
+    sentry.save(tmp_path / "a.sentry")
+    loaded = Sentry.load(tmp_path / "a.sentry", digits.model)
+    assert loaded.scan(clean[:5]) == sentry.scan(clean[:5])
+    assert loaded.fit(digits.images[:100]).fitted.detector.views == (View(median=3),)
 
 
 def test_clip_names_attacked_cifar_images_but_not_noisy_ones(clip, data):

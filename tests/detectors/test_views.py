@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
+from scipy.ndimage import median_filter
 
 from helpers import noise_images
-from toposentry.detectors.default import DEFAULTS
-from toposentry.detectors.views import View, draw_views
+from toposentry.detectors.default import SMALL_IMAGE_VIEWS, VIEWS
+from toposentry.detectors.views import PAD, View, with_views
 
 IMAGE = torch.from_numpy(noise_images(1, 40, 60)[0]).permute(2, 0, 1)
 
@@ -11,11 +13,30 @@ IMAGE = torch.from_numpy(noise_images(1, 40, 60)[0]).permute(2, 0, 1)
 @pytest.mark.parametrize("image", [IMAGE, IMAGE[:1]])
 def test_the_seed_alone_decides_the_views(image):
     first, again, other = (
-        torch.stack(draw_views(DEFAULTS.views, image, seed)) for seed in (b"a", b"a", b"b")
+        with_views(VIEWS + SMALL_IMAGE_VIEWS, image[None], [seed]) for seed in (b"a", b"a", b"b")
     )
     assert first.shape[1:] == image.shape
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+
+
+def test_a_view_is_drawn_alike_in_any_list_and_anew_when_repeated():
+    _, alone, again = with_views([PAD, PAD], IMAGE[None], [b"a"])
+    assert torch.equal(alone, with_views(VIEWS, IMAGE[None], [b"a"])[1 + VIEWS.index(PAD)])
+    assert not torch.equal(alone, again)
+
+
+def test_a_gradient_passes_straight_through_and_changes_no_pixel():
+    image, views = (IMAGE[None] / 255).requires_grad_(), [View(mirror=True, jpeg_quality=40)]
+    drawn = with_views(views, image, [b"a"])
+    assert torch.equal(drawn, with_views(views, IMAGE[None], [b"a"]))
+    (drawn[1] * IMAGE).sum().backward()
+    assert torch.equal(image.grad[0], IMAGE.flip(2).float())
+
+
+def test_the_filters():
+    assert np.array_equal(View(median=3)(IMAGE, b""), median_filter(IMAGE, (1, 3, 3), mode="nearest"))
+    assert torch.equal(View(bits=2)(IMAGE, b""), IMAGE // 64 * 85)
 
 
 def test_mirroring():

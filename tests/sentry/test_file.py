@@ -2,7 +2,6 @@ import json
 import os
 import stat
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -58,9 +57,10 @@ def test_scan_follows_the_precision_of_the_fit(tmp_path):
 
 
 def test_new_defaults_do_not_change_an_old_file(fitted, path, monkeypatch):
-    changed = replace(default.DEFAULTS, views=(View(mirror=True),), weights=(9, 9, 9))
-    monkeypatch.setattr(default.DefaultDetector.__init__, "__defaults__", (changed,))
-    assert Sentry.load(path, tiny_network()).scan(INCOMING) == fitted.scan(INCOMING)
+    expected = fitted.scan(INCOMING)
+    monkeypatch.setattr(default, "VIEWS", (View(mirror=True),))
+    monkeypatch.setattr(default.DefaultDetector, "weights", dict.fromkeys(default.WEIGHTS, 9))
+    assert Sentry.load(path, tiny_network()).scan(INCOMING) == expected
 
 
 @pytest.mark.parametrize(

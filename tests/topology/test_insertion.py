@@ -26,6 +26,20 @@ def test_change_equals_one_full_filtration_per_point(pair, order):
     assert result.gradient.isfinite().all()
 
 
+@given(clouds(3, most=8).filter(lambda points: len(points) > 1))
+def test_small_clouds_at_once_equal_a_filtration_each(points):
+    both = torch.tensor(np.stack([points, points[::-1]]), requires_grad=True)
+    expected = [by_filtration(cloud[1:], cloud[:1], 1)[0] for cloud in both.detach().numpy()]
+    found = insertion.insert_first(both)
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-7)
+    assert torch.autograd.grad(found.sum(), both)[0].isfinite().all()
+
+
+def test_small_clouds_have_the_numerical_gradient():
+    points = torch.tensor(np.random.default_rng(0).normal(size=(3, 5, 4)), requires_grad=True)
+    assert torch.autograd.gradcheck(insertion.insert_first, points)
+
+
 @given(st.integers(0, 10**6), st.sampled_from([1, 2, 3, 40]), st.integers(1, 6), st.sampled_from(ORDERS))
 def test_gradient_equals_autograd_through_the_full_diagram(seed, count, columns, order):
     points = torch.tensor(np.random.default_rng(seed).normal(size=(count + 1, columns)), requires_grad=True)

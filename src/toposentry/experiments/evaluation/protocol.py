@@ -1,7 +1,7 @@
 """Every detector on every set of images: singly, in batches, and against the clock."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from toposentry.arrays import Arrays
@@ -32,9 +32,9 @@ def harmless_cells(study: Study, plan: Plan, at_input_size: bool) -> Iterator[Ce
 
 
 def examine(
-    study: Study, plan: Plan, detectors: Mapping[str, Detector], cells: Sequence[Cell], fitted: Arrays
+    study: Study, plan: Plan, detectors: Mapping[str, Detector], made: Iterable[Cell], fitted: Arrays
 ) -> tuple[Evaluation, dict[str, Examined]]:
-    """Also gives the fitted per-image detectors."""
+    """Also gives the fitted per-image detectors. They come first, so that an error waits for no attack."""
     examined = {
         name: Examined(name, detector, study, plan, fitted)
         for name, detector in detectors.items()
@@ -43,6 +43,7 @@ def examine(
     tests = {name: detector for name, detector in detectors.items() if isinstance(detector, BatchDetector)}
     for test in tests.values():
         test.anchor(fitted, study.texts if isinstance(test, TopologicalMMD) else None)
+    cells = list(made)
     trials = Trials(study, plan, tests, cells[0], cells)
 
     def tested(title: str, source: Drawn, size: int, changed: int) -> Iterator[BatchRow]:

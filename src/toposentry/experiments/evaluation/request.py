@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -91,11 +92,14 @@ def evaluate(
         barred = Originals(np.concatenate(list(outside.values()))).recognise if outside else None
         study = Study(model, dataset, Cache(folder), splits, is_barred=barred, progress=progress)
 
-        cells = [study.cell(settings, count, transfer) for settings in grid]
-        for title, pixels in outside.items():
-            group = study.group("Attacked", pixels, -len(pixels))
-            cells.append(Cell(title, False, len(pixels), {}, group))
-        cells += harmless_cells(study, plan, at_input_size)
+        cells = chain(
+            (study.cell(settings, count, transfer) for settings in grid),
+            (
+                Cell(title, False, len(pixels), {}, study.group("Attacked", pixels, -len(pixels)))
+                for title, pixels in outside.items()
+            ),
+            harmless_cells(study, plan, at_input_size),
+        )
         evaluation, examined = examine(
             study, plan, made, cells, study.mixed(at_input_size) if mixed else study.holdout
         )

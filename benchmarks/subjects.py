@@ -1,0 +1,78 @@
+"""The five pairs of a model and a data set that the default detector is measured on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import goibert
+import splits
+from pages import attacks
+from toposentry import Model, evaluate, load_model
+from toposentry.attacks.run import AttackSettings
+from toposentry.experiments.cache import Cache
+from toposentry.experiments.datasets import Dataset
+from toposentry.experiments.evaluation import Evaluation
+from toposentry.experiments.study import Splits, Study
+
+CLIP, RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet18.a1_in1k"
+SUBJECTS = {
+    "clip-cifar10": ("CLIP ViT-B/32 on CIFAR-10", CLIP, "cifar10"),
+    "clip-imagenet": ("CLIP ViT-B/32 on ImageNet", CLIP, "imagenet"),
+    "resnet-imagenet": ("ResNet-18 on ImageNet", RESNET, "imagenet"),
+    "lenet-mnist": ("LeNet on MNIST", None, "mnist"),
+    "lenet-fashion": ("LeNet on Fashion-MNIST", None, "fashion-mnist"),
+}
+HARMLESS = ("Noise 4/255", "JPEG", "Blur", "Brightness")
+
+
+def own_size(names: str, *levels: int, steps: int | None = None) -> tuple[AttackSettings, ...]:
+    return attacks(names, *levels, steps=steps, at_input_size=False)
+
+
+@dataclass
+class Subject:
+    name: str
+    data: Path
+    cache: Path
+    tuning: bool = False
+
+    def __post_init__(self) -> None:
+        self.title, self.checkpoint, self.images = SUBJECTS[self.name]
+        self.is_lenet = self.checkpoint is None
+        # LeNet is cheap, and its weakest attack needs many tries. ImageNet has few images to tune on.
+        sizes = (1_400, 600, 500) if self.is_lenet else (480, 120, 60) if self.tuning else (1_400, 600, 200)
+        self.holdout, self.pool, self.count = sizes
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return splits.dataset(self.data, self.images, tuning=self.tuning)
+
+    @cached_property
+    def model(self) -> Model:
+        if self.checkpoint is None:
+            return goibert.subject_for(self.images, self.data, self.cache).study.model
+        return load_model(self.checkpoint, default_labels=self.dataset.classes)
+
+    @property
+    def levels(self) -> int:
+        """The usual budget: the poster's 0.1, or 4/255."""
+        return 25 if self.is_lenet else 4
+
+    @property
+    def attacks(self) -> tuple[AttackSettings, ...]:
+        """The five that misses are averaged over."""
+        small, bound, steps = (3, 102, 20) if self.is_lenet else (1, 16, 10)
+        return (
+            own_size("fgsm", self.levels)
+            + own_size("pgd", small, self.levels)
+            + own_size("apgd", self.levels, steps=steps)
+            + own_size("minimal", bound)
+        )
+
+    def study(self) -> Study:
+        """The same splits and cache as `evaluate`."""
+        return Study(self.model, self.dataset, Cache(self.cache), Splits(self.holdout, self.pool))
+
+    def evaluate(self, **options: object) -> Evaluation:
+        usual = {"holdout": self.holdout, "pool": self.pool, "count": self.count, "cache": self.cache}
+        return evaluate(self.model, self.dataset, **usual | options)
