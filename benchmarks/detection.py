@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pages import parse_arguments, write_page
-from subjects import CLIP, HARMLESS, SUBJECTS, Subject, own_size
+from subjects import CLIP, HARMLESS, Subject, own_size, write_tables
 from toposentry.experiments.evaluation import Evaluation
 from toposentry.experiments.tables import Table
 from toposentry.stats.intervals import Estimate
@@ -83,13 +82,5 @@ def tables(subject: Subject) -> Iterator[Table]:
     yield Table("Attacked batches", ["Attack", "Attacked", "default", *tests], rows, digits=1, scale=100)
 
 
-def main() -> None:
-    arguments = parse_arguments(__doc__, list(SUBJECTS))
-    for name in arguments.only:
-        subject = Subject(name, arguments.data, arguments.cache)
-        text = "\n".join(table.markdown() for table in tables(subject))
-        write_page("results-tables.md", INTRODUCTION, [f"\n## {subject.title}\n\n{text}"])
-
-
 if __name__ == "__main__":
-    main()
+    write_tables(__doc__, "results-tables.md", INTRODUCTION, tables)

@@ -1,18 +1,20 @@
 """The five pairs of a model and a data set that the default detector is measured on."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import goibert
 import splits
-from pages import attacks
+from pages import attacks, parse_arguments, write_page
 from toposentry import Model, evaluate, load_model
 from toposentry.attacks.run import AttackSettings
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import Dataset
 from toposentry.experiments.evaluation import Evaluation
 from toposentry.experiments.study import Splits, Study
+from toposentry.experiments.tables import Table
 
 CLIP, RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet18.a1_in1k"
 SUBJECTS = {
@@ -76,3 +78,14 @@ class Subject:
     def evaluate(self, **options: object) -> Evaluation:
         usual = {"holdout": self.holdout, "pool": self.pool, "count": self.count, "cache": self.cache}
         return evaluate(self.model, self.dataset, **usual | options)
+
+
+def write_tables(
+    description: str, page: str, introduction: str, tables: Callable[[Subject], Iterable[Table]]
+) -> None:
+    """A benchmark's command: a section of the `page` for each subject."""
+    arguments = parse_arguments(description, list(SUBJECTS))
+    for name in arguments.only:
+        subject = Subject(name, arguments.data, arguments.cache)
+        text = "\n".join(table.markdown() for table in tables(subject))
+        write_page(page, introduction, [f"\n## {subject.title}\n\n{text}"])

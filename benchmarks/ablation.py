@@ -1,0 +1,133 @@
+"""What each part of the default detector adds, and its false alarms over refits, as docs/ablation-tables.md.
+
+    python benchmarks/ablation.py DATA
+
+`splits.py` says what DATA holds. The images are those of `detection.py`, and are measured once.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from subjects import HARMLESS, Subject, write_tables
+from toposentry.arrays import Arrays, join, take
+from toposentry.detectors.default import WEIGHTS, DefaultDetector
+from toposentry.detectors.views import CROP, JPEG, PAD
+from toposentry.experiments.evaluation.protocol import harmless_cells
+from toposentry.experiments.plan import Plan
+from toposentry.experiments.scoring import measure
+from toposentry.experiments.tables import Table
+from toposentry.sentry.calibration import DEFAULT_ALPHA, calibrate
+from toposentry.stats.intervals import Estimate
+
+INTRODUCTION = """# Tables for the parts of the default detector
+
+`python benchmarks/ablation.py DATA` writes this page, and [Results](results.md) explains it. Figures are
+percentages at alpha 0.05. Each is a mean over refits, with their 5th and 95th percentiles in brackets.
+"""
+ABLATION_FITS, LEVEL_FITS, TRIALS = 8, 100, 400
+
+
+class Variant(DefaultDetector):
+    """The default with other `weights`, with evidence `swapped` for another measure, or without a view."""
+
+    def __init__(self, model, weights=WEIGHTS, swapped=None, without=()):
+        super().__init__()
+        self.weights, self._swapped, self._without = weights, swapped or {}, without
+        self.prepare(model, 0)
+
+    def fit(self, reference, attacked=None):
+        # A view that changes every prediction is one that the fit drops.
+        predictions = reference["predictions"].copy()
+        predictions[:, [1 + row for row, view in enumerate(self._offered) if view in self._without]] = -1
+        return super().fit({**reference, "predictions": predictions})
+
+    def _raw(self, observed, novelty, doubts):
+        lengths = torch.cdist(*self._cloud(observed).tensor_split([1], dim=1))[:, 0]
+        swapped = {name: plain(lengths) for name, plain in self._swapped.items()}
+        return super()._raw(observed, novelty, doubts) | swapped
+
+
+def variants(subject: Subject) -> dict[str, Callable[[], Variant]]:
+    make = partial(Variant, subject.model)
+    kinds = [name for name in WEIGHTS if subject.is_lenet or name != "second_opinion"]
+    plain = {"mean": partial(torch.mean, dim=1), "least": partial(torch.amin, dim=1)}
+    views = {"the crop": [CROP], "the padding": [PAD], "JPEG": [JPEG]}
+    if subject.is_lenet:
+        offered = make().views
+        views = {
+            "JPEG": [JPEG],
+            "the bit depths": [view for view in offered if view.bits < 8],
+            "the median": [view for view in offered if view.median > 1],
+        }
+    return {
+        "The default": make,
+        **{f"Without {name}": partial(make, WEIGHTS | {name: 0}) for name in kinds},
+        **{
+            f"The {name} distance for insertion": partial(make, swapped={"view_insertion": function})
+            for name, function in plain.items()
+        },
+        "Insertion alone": partial(make, {"view_insertion": 1}),
+        **{
+            f"The {name} distance alone": partial(make, {"view_insertion": 1}, {"view_insertion": function})
+            for name, function in plain.items()
+        },
+        **{f"Without {name}": partial(make, without=dropped) for name, dropped in views.items()},
+    }
+
+
+def spread(values: np.ndarray) -> Estimate:
+    return Estimate(float(np.mean(values)), *np.quantile(values, [0.05, 0.95]).tolist())
+
+
+def ablation(subject: Subject, holdout: Arrays, attacks: list[Arrays], harmless: list[Arrays]) -> Table:
+    rows = []
+    for title, make in variants(subject).items():
+        found = []
+        for seed in range(ABLATION_FITS):
+            calibration = calibrate(detector := make(), holdout, seed)
+            limits = [calibration.threshold(DEFAULT_ALPHA, verdict) for verdict in ("attacked", "altered")]
+            over = [detector.score(one).both() > np.array(limits)[:, None] for one in attacks + harmless]
+            attacked, flagged = np.array([(one[0].mean(), one.any(axis=0).mean()) for one in over]).T
+            cut = len(attacks)
+            found.append([1 - attacked[:cut].mean(), attacked[cut:].max(), 1 - flagged[:cut].mean()])
+        rows.append([title, *map(spread, np.array(found).T)])
+    columns = ["Detector", "Attacks not attacked", "Worst harmless change", "Attacks called clean"]
+    return Table(f"Ablation, over {ABLATION_FITS} fits", columns, rows, digits=1, scale=100)
+
+
+def levels(subject: Subject, clean: Arrays) -> Table:
+    """Each fit takes a random part of all the clean images, and the rest are scanned."""
+    sizes, found = (10, 100, subject.pool), []
+    for seed in range(LEVEL_FITS):
+        random, detector = np.random.default_rng(seed), Variant(subject.model)
+        fitted, scanned = np.split(random.permutation(len(clean["predictions"])), [subject.holdout])
+        calibration = calibrate(detector, take(clean, fitted), seed)
+        scores = detector.score(take(clean, scanned)).both()
+        orders = np.argsort(random.random((TRIALS, len(scanned))), axis=1)
+        judged = [calibration.judge_images(scores)]
+        judged += [calibration.judge_batches(scores[:, orders[:, :size]]) for size in sizes]
+        found.append([np.mean([one.verdict(DEFAULT_ALPHA) != "clean" for one in each]) for each in judged])
+    rows = [
+        [title, spread(rates), f"{np.sum(rates <= DEFAULT_ALPHA)} of {LEVEL_FITS}"]
+        for title, rates in zip(
+            ["Image", *(f"Batch of {size}" for size in sizes)], np.array(found).T, strict=True
+        )
+    ]
+    return Table("False alarms", ["Clean", "Not clean", "Fits at or under 5%"], rows, digits=1, scale=100)
+
+
+def tables(subject: Subject) -> Iterator[Table]:
+    study = subject.study()
+    measured = partial(measure, study, Variant(subject.model))
+    attacks = [measured(study.cell(settings, subject.count).changed) for settings in subject.attacks]
+    cells = harmless_cells(study, Plan(subject.attacks, subject.count), at_input_size=False)
+    harmless = [measured(cell.changed) for cell in cells if cell.title.startswith(HARMLESS)]
+    yield ablation(subject, holdout := measured(study.holdout), attacks, harmless)
+    yield levels(subject, join([holdout, measured(study.pool)]))
+
+
+if __name__ == "__main__":
+    write_tables(__doc__, "ablation-tables.md", INTRODUCTION, tables)
