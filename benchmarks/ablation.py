@@ -10,24 +10,28 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy, normalize
 
 from subjects import HARMLESS, Subject, write_tables
 from toposentry.arrays import Arrays, join, take
+from toposentry.attacks.task import as_saved
 from toposentry.detectors.default import WEIGHTS, DefaultDetector
-from toposentry.detectors.views import CROP, JPEG, PAD
+from toposentry.detectors.views import CROP, JPEG, PAD, with_views
 from toposentry.experiments.evaluation.protocol import harmless_cells
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.scoring import measure
+from toposentry.experiments.study import Study
 from toposentry.experiments.tables import Table
 from toposentry.sentry.calibration import DEFAULT_ALPHA, calibrate
 from toposentry.stats.intervals import Estimate
 
 INTRODUCTION = """# Tables for the parts of the default detector
 
-`python benchmarks/ablation.py DATA` writes this page, and [Results](results.md) explains it. Figures are
-percentages at alpha 0.05. Each is a mean over refits, with their 5th and 95th percentiles in brackets.
+`python benchmarks/ablation.py DATA` writes this page, and [Results](results.md) explains it. Alpha is 0.05.
+Each percentage is a mean over refits, with their 5th and 95th percentiles in brackets.
 """
 ABLATION_FITS, LEVEL_FITS, TRIALS = 8, 100, 400
+AIMED, STEPS = 16, 24
 
 
 class Variant(DefaultDetector):
@@ -98,6 +102,58 @@ def ablation(subject: Subject, holdout: Arrays, attacks: list[Arrays], harmless:
     return Table(f"Ablation, over {ABLATION_FITS} fits", columns, rows, digits=1, scale=100)
 
 
+def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arrays) -> Arrays:
+    """PGD that carries the runner-up class into the views, and lowers the score or their plain distance."""
+    model, random = study.model, np.random.default_rng(0)
+    start = torch.stack(list(study.sources(group, at_input_size=False))).float()
+    targets = torch.tensor(group["logits"]).topk(2).indices[:, 1].repeat_interleave(detector.passes)
+    images, momentum = start, torch.zeros_like(start)
+    for step in range(STEPS):
+        inputs = (images / 255).requires_grad_()
+        pixels = torch.stack([as_saved(model, image) for image in inputs])
+        features = model(with_views(detector.views, pixels, [random.bytes(8) for _ in pixels]))
+        observed = detector.observe(pixels, features)
+        if aim == "score":
+            hiding = detector.attacked_score(detector.evidence(observed)).mean() / 2
+        else:
+            hiding = 10 * (observed["embeddings"][:, 1:] - observed["embeddings"][:, :1]).norm(dim=2).mean()
+        (gradient,) = torch.autograd.grad(cross_entropy(features.logits, targets) + hiding, inputs)
+        momentum = 0.7 * momentum + normalize(gradient.flatten(1)).view_as(gradient)
+        images = (
+            (images - (1 - 0.8 * step / STEPS) * momentum.sign()).clamp(start - 4, start + 4).clamp(0, 255)
+        )
+    return {"pixels": study.resized(iter(images.round().byte()))}
+
+
+def oddities(study: Study) -> Table:
+    """What the evidence for `altered` adds, against attackers who overlook it."""
+    fits = {}
+    for title, group in (("clean", study.holdout), ("mixed", study.mixed(at_input_size=False))):
+        detector = Variant(study.model)
+        fits[title] = detector, calibrate(detector, measure(study, detector, group), 0)
+    originals, rows = study.originals(AIMED), []
+    for aim in ("score", "distance"):
+        parts = (take(originals, slice(start, start + 8)) for start in range(0, AIMED, 8))
+        attack = partial(aimed_at_views, study, fits["clean"][0], aim)
+        made = join(
+            [study.cache.get((study.identity, aim), one["pixels"], partial(attack, one)) for one in parts]
+        )
+        made = study.group("", made["pixels"], 0)
+        fooling = take(made, study.predictions(made) != study.predictions(originals))
+        for title, (detector, calibration) in fits.items():
+            scores = detector.score(measure(study, detector, fooling))
+            odd = detector.oddities({name: torch.tensor(values) for name, values in scores.evidence.items()})
+            over = odd.numpy() > calibration.threshold(DEFAULT_ALPHA, "altered")
+            over = np.vstack([scores.attacked > calibration.threshold(DEFAULT_ALPHA), over])
+            rows.append(
+                [aim, title, len(scores.main), *over.sum(axis=1).tolist(), int(over.any(axis=0).sum())]
+            )
+    columns = ["Aim", "Fit", "Fool the model", "Attacked", "Novelty", "Stability", "Low insertion", "Any"]
+    return Table(
+        f"Counts of {AIMED} images under PGD 4/255 aimed at the views alone, {STEPS} steps", columns, rows
+    )
+
+
 def levels(subject: Subject, clean: Arrays) -> Table:
     """Each fit takes a random part of all the clean images, and the rest are scanned."""
     sizes, found = (10, 100, subject.pool), []
@@ -126,6 +182,8 @@ def tables(subject: Subject) -> Iterator[Table]:
     cells = harmless_cells(study, Plan(subject.attacks, subject.count), at_input_size=False)
     harmless = [measured(cell.changed) for cell in cells if cell.title.startswith(HARMLESS)]
     yield ablation(subject, holdout := measured(study.holdout), attacks, harmless)
+    if not subject.is_lenet:
+        yield oddities(study)
     yield levels(subject, join([holdout, measured(study.pool)]))
 
 

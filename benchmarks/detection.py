@@ -17,15 +17,15 @@ from toposentry.stats.intervals import Estimate
 INTRODUCTION = """# Tables for the default detector and its rivals
 
 `python benchmarks/detection.py DATA` writes this page, and [Results](results.md) gives the protocol.
-Figures are percentages at alpha 0.05, and brackets hold 95% intervals. The default counts its `attacked`
-verdict alone unless stated, and a rival any verdict but `clean`.
+Figures are percentages at alpha 0.05, and brackets hold 95% intervals. A detector counts its `attacked`
+verdicts unless stated, or its `altered` ones if it gives no other.
 """
 RIVALS = ("padding", "squeezing", "nearest-neighbour", "low-confidence", "lid", "mahalanobis")
 BATCH_SIZES = (1, 2, 3, 5, 10, 20, 50, 100)
 
 
 def called(row) -> Estimate:
-    return row.attacked if row.detector == "default" else row.flagged
+    return row.attacked if row.detector in ("default", "padding", "squeezing", "raw-graph") else row.flagged
 
 
 def summary(found: Evaluation, names: Sequence[str], attacks: Sequence[str]) -> Table:

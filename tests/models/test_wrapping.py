@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, ToposentryError, attack, wrap
+from toposentry.experiments.goibert.networks import lenet
 from toposentry.models.hardware import choose_precision
 from toposentry.models.layers import pool
 
@@ -90,3 +91,9 @@ def test_bfloat16_is_chosen_only_where_native(monkeypatch, flag, expected):
 def test_mistakes_are_named(options, message):
     with pytest.raises(ToposentryError, match=message):
         wrap(tiny_network(), **{**OPTIONS, **options})
+
+
+def test_a_thin_network_keeps_its_second_map_whole():
+    network, pixels = lenet(10), torch.rand(2, 1, 28, 28)
+    model = wrap(network, size=28, mean=0, std=1, precision="float32")
+    torch.testing.assert_close(model(pixels).hidden, network[:4](pixels).flatten(1))

@@ -53,3 +53,13 @@ def test_both_verdicts_together_spend_at_most_alpha(seed, alpha, share):
     verdicts = [judgement.verdict(alpha) for judgement in judged]
     assert 100 - verdicts.count("clean") <= 100 * alpha + 1e-6
     assert 100 * share * alpha - 1 <= verdicts.count("attacked") <= 100 * share * alpha + 1e-6
+
+
+def test_a_mild_excess_in_a_batch_is_altered_and_a_large_one_attacked():
+    clean = np.tile(np.arange(10_000) / 10_000, (2, 1))
+    calibration, verdicts = Calibration(clean, Policy()), []
+    for extra in (0, 40, 150):
+        batch = clean[:, 5::10].copy()
+        batch[0, :extra] = 0.97
+        verdicts.append(calibration.judge_batch(batch, np.arange(1_000)).verdict(0.05))
+    assert verdicts == ["clean", "altered", "attacked"]

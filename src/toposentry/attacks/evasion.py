@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from toposentry.attacks.task import Task, as_saved, gradients_of, lead
-from toposentry.detectors.default import ALTERED, DefaultDetector
+from toposentry.detectors.default import DefaultDetector
 from toposentry.detectors.views import with_views
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
@@ -116,7 +116,7 @@ class Evasion:
                 images[row] = (images[row] - stride * momenta[row].sign()).clamp(low, high)
 
     def _standing(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The right class's (n,) lead, and (3, n) excesses over the thresholds, in standard deviations."""
+        """The right class's (n,) lead, and (4, n) excesses over the thresholds, in standard deviations."""
         model, detector, calibration = task.model, self.detector, self.calibration
         pixels = torch.stack([as_saved(model, image) for image in inputs])
         seeds = [keyed_digest(self.key or b"", to_levels(image.detach()).cpu()) for image in pixels]
@@ -133,7 +133,7 @@ class Evasion:
         )
         evidence = detector.evidence(detector.observe(pixels, Features(logits, embedding, hidden)))
         attacked = detector.attacked_score(evidence) - calibration.threshold(self.alpha, "attacked")
-        altered = (evidence[name] - calibration.threshold(self.alpha, "altered") for name in ALTERED)
+        altered = detector.oddities(evidence) - calibration.threshold(self.alpha, "altered")
         spread = float(calibration.scores[0].std()) or 1
         return lead(own.logits, task.own_classes), torch.stack([attacked / spread, *altered])
 

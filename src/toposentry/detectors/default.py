@@ -23,7 +23,6 @@ from toposentry.topology.insertion import insert_first
 VIEWS = (CROP, PAD, JPEG)
 SMALL_IMAGE_VIEWS = (View(bits=1), View(bits=2), View(bits=4), View(median=3))
 WEIGHTS = {"view_insertion": 1.0, "prediction_change": 0.6, "confidence_drop": 0.6, "second_opinion": 1.25}
-ALTERED = ("novelty", "stability")
 # A view may change this share more of the clean predictions than the gentlest one does.
 _MOST_FLIPS = 0.1
 _LEAST = 1e-3
@@ -33,8 +32,8 @@ Tensors = Mapping[str, Tensor]
 class DefaultDetector(ImageDetector):
     """Up to six kinds of evidence, each in standard deviations from the clean reference's mean.
 
-    Those in `WEIGHTS` add up to the score for `attacked`, and the larger of `ALTERED` is that for `altered`.
-    `fit` keeps those of the `views` that the clean predictions survive.
+    Those in `WEIGHTS` add up to the score for `attacked`, and the largest of the `oddities` is that for
+    `altered`. `fit` keeps those of the `views` that the clean predictions survive.
     """
 
     weights = WEIGHTS
@@ -103,7 +102,7 @@ class DefaultDetector(ImageDetector):
         evidence = self.evidence(observed)
         return Scores(
             attacked=self.attacked_score(evidence).numpy(),
-            altered=np.max([evidence[name].numpy() for name in ALTERED], axis=0),
+            altered=self.oddities(evidence).amax(dim=0).numpy(),
             evidence={name: values.numpy() for name, values in evidence.items()},
             clouds=self._cloud(observed).numpy(),
         )
@@ -118,6 +117,10 @@ class DefaultDetector(ImageDetector):
     def attacked_score(self, evidence: Tensors) -> Tensor:
         terms = [weight * evidence[name] for name, weight in self.weights.items() if name in evidence]
         return torch.stack(terms).sum(dim=0)
+
+    def oddities(self, evidence: Tensors) -> Tensor:
+        """(3, n). An attacker who aims at the views tends to overshoot, in plain distance or in insertion."""
+        return torch.stack([evidence["novelty"], evidence["stability"], -evidence["view_insertion"]])
 
     def _tensors(self, measured: Arrays) -> Tensors:
         """Without the views that `fit` dropped after they were measured."""

@@ -18,6 +18,7 @@ from toposentry.models.recipe import Layers
 INPUT = ":input"
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 _MOST_STAGES = 6
+_FEWEST_CHANNELS = 32
 _MOST_STAGE_VALUES = 2_048
 
 
@@ -77,6 +78,14 @@ def pool(activations: Tensor) -> Tensor:
     return activations.to(torch.float32, copy=True)
 
 
+def pool_hidden(activations: Tensor) -> Tensor:
+    """As `pool`, but a small map is kept whole if its channels are so few that their means say little."""
+    is_thin = activations.ndim == 4 and _channels_first(activations).shape[1] < _FEWEST_CHANNELS
+    return pool(
+        activations.flatten(1) if is_thin and activations[0].numel() <= _MOST_STAGE_VALUES else activations
+    )
+
+
 def summarise(activations: Tensor) -> Tensor:
     """As `pool`, but a feature map keeps as fine a grid of means as about 2,000 values allow."""
     if activations.ndim != 4:
@@ -94,16 +103,18 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
     """Fill in the layers that were not named, from the order in which they run on `probe`.
 
     The embedding is what the last weighted layer receives. The hidden layer is the block a third of the way
-    in or, in a network without repeated blocks, the weighted layer there.
+    in or, in a network without repeated blocks, the weighted layer there. It is not the first of three or
+    more weighted layers, whose output is linear in the pixels.
     """
     if embedding is not None and hidden is not None:
         return Layers(embedding, hidden)
     weighted, stages = _survey(network, probe)
     if not weighted:
         raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
+    third = max(0, round(len(stages) / 3) - 1, int(stages == weighted and len(stages) > 2))
     return Layers(
         weighted[-1] + INPUT if embedding is None else embedding,
-        stages[max(0, round(len(stages) / 3) - 1)] if hidden is None else hidden,
+        stages[third] if hidden is None else hidden,
     )
 
 

@@ -16,7 +16,15 @@ from torch.nn.functional import normalize
 
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_unit_range
-from toposentry.models.layers import evaluating, find_stages, first_tensor, pool, summarise, watching
+from toposentry.models.layers import (
+    evaluating,
+    find_stages,
+    first_tensor,
+    pool,
+    pool_hidden,
+    summarise,
+    watching,
+)
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
 
@@ -87,9 +95,13 @@ class Model:
         weight, layers, inputs = first_weight(self.network), self.recipe.layers, self.inputs(pixels)
         pooled, found = dict[str, Tensor](), dict[str, Tensor]()
         names, is_half = [layers.embedding, layers.hidden], self.recipe.precision == "bfloat16"
+
+        def keep(name: str, activations: Tensor) -> None:
+            pooled[name] = (pool if name == layers.embedding else pool_hidden)(activations)
+
         with (
             self.borrowed(),
-            watching(self.network, names, len(inputs), lambda name, got: pooled.update({name: pool(got)})),
+            watching(self.network, names, len(inputs), keep),
             watching(
                 self.network, list(taps), len(inputs), lambda name, got: found.update({name: read(got)})
             ),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -25,17 +24,21 @@ _SLACK = 1 + 1e-9
 class Policy:
     """How alpha and `risk`, the share of fits whose batch test may not keep its level, are spent.
 
-    A detector that gives only one verdict has an `attacked_share` of 0 or 1.
+    A detector that gives only one verdict has an `attacked_share` of 0 or 1. Harmless changes can double
+    the share of mildly high scores, so a batch whose excess is within each depth's `leeway` is `altered`.
     """
 
     attacked_share: float = 0.75
     depths: tuple[float, ...] = DEPTHS
+    leeway: tuple[float, ...] = (0.0, 0.0, 0.015, 0.05)
     risk: float = 0.05
     tolerance: float = TOLERANCE
 
     def __post_init__(self) -> None:
         if not 0 <= self.attacked_share <= 1:
             raise ToposentryError(f"attacked_share is {self.attacked_share}; give a number from 0 to 1")
+        if len(self.leeway) != len(self.depths):
+            raise ToposentryError("the leeway needs a number for each depth")
 
     @property
     def shares(self) -> tuple[float, float]:
@@ -110,12 +113,19 @@ class Calibration:
 
     def judge_batches(self, scores: Floats) -> list[Judgement]:
         """From the (2, batches, m) `scores` of independent images."""
-        tail = partial(Tail.of, depths=self.policy.depths, tolerance=self.policy.tolerance)
-        p_values = (
-            tail(clean, risk=self.policy.risk * share).p_values(own) if share else np.ones(len(own))
-            for own, clean, share in zip(scores, self.scores, self.policy.shares, strict=True)
-        )
-        return [self._judge(pair) for pair in zip(*p_values, strict=True)]
+        policy = self.policy
+
+        def tested(kind: int, leeway: Sequence[float] = ()) -> Floats:
+            if not (share := policy.shares[kind]):
+                return np.ones(scores.shape[1])
+            options = {"risk": policy.risk * share, "tolerance": policy.tolerance}
+            tail = Tail.of(self.scores[kind], depths=policy.depths, leeway=leeway, **options)
+            return (tail.p_values(scores[kind]) / share).clip(max=1)
+
+        # Any excess still counts against `clean`, so the leeway changes neither the level nor the p-value.
+        excess = tested(0)
+        p_values = np.maximum(excess, tested(0, policy.leeway)), np.minimum(excess, tested(1))
+        return [Judgement(*pair) for pair in np.transpose(p_values).tolist()]
 
     def _judge(self, p_values: Sequence[float]) -> Judgement:
         pairs = zip(p_values, self.policy.shares, strict=True)

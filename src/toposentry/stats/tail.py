@@ -38,7 +38,16 @@ class Tail:
     bounds: Floats
 
     @classmethod
-    def of(cls, calibration: Scores, *, depths: Sequence[float], risk: float, tolerance: float) -> Self:
+    def of(
+        cls,
+        calibration: Scores,
+        *,
+        depths: Sequence[float],
+        risk: float,
+        tolerance: float,
+        leeway: Sequence[float] = (),
+    ) -> Self:
+        """`leeway` is a further tolerance for each depth."""
         clean = np.sort(as_scores(calibration, "calibration"))
         if len(clean) == 0:
             raise ToposentryError("calibration is empty; give the scores of clean images")
@@ -46,9 +55,9 @@ class Tail:
             len(depths) and all(0 <= depth < 1 for depth in depths) and 0 < risk < 1 and 0 <= tolerance < 1
         ):
             raise ToposentryError("give depths and tolerance in [0, 1), and risk in (0, 1)")
-        above = np.unique(np.floor(np.asarray(depths) * len(clean)).astype(int))
+        above, kept = np.unique(np.floor(np.asarray(depths) * len(clean)).astype(int), return_index=True)
         bounds = betaincinv(above + 1, len(clean) - above, 1 - risk / len(above)) + tolerance
-        return cls(clean[-1 - above], np.minimum(1, bounds))
+        return cls(clean[-1 - above], np.minimum(1, bounds + (np.array(leeway)[kept] if leeway else 0)))
 
     def counts(self, batches: Floats) -> Integers:
         """(batches, depths), from (batches, m) scores."""
