@@ -35,7 +35,10 @@ def tables(subject: Subject) -> Iterator[Table]:
     for mixed, reference in ((False, "clean"), (True, "clean, noisy and recompressed")):
         found = subject.evaluate(attacks=own_size("pgd", subject.levels), evade=evader, mixed=mixed, **QUICK)
         columns = ["Attacker", "Steps", "Fool the model", "Of those: attacked", "Altered", "Clean"]
-        rows = [list(vars(row).values()) for row in found.evasions]
+        rows = [
+            [row.attacker, row.steps, row.fooled, row.attacked, row.altered, row.clean]
+            for row in found.evasions
+        ]
         title = f"{images} images attacked within {evader.eps}; fitted on {reference} images"
         yield Table(title, columns, rows, digits=0, scale=100)
     yield verdicts("The mixed fit, without an attacker who knows it", found, 4)

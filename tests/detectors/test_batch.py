@@ -18,7 +18,7 @@ FORMS = [(name, {}) for name in BATCH_DETECTORS] + [
 
 @pytest.fixture(scope="module")
 def fooling(zero_shot, digits):
-    return [result.image for result in attack(zero_shot, digits.images[480:], eps=0.2) if result.success]
+    return [result.image for result in attack(zero_shot, digits.images[480:], eps=0.4) if result.success]
 
 
 @pytest.mark.parametrize("trained", [False, True])

@@ -140,7 +140,7 @@ def test_raw_graph_squashes_the_median_to_a_half_and_the_top_to_0_999(digits):
 
 def test_matching_infinite_bars_only_cuts_some_pairs_off(digits):
     detectors = [
-        PersistenceDiagram(layers=["10"], share=0.1, infinite_bars=rule) for rule in ("close", "match")
+        PersistenceDiagram(layers=["10"], share=0.01, infinite_bars=rule) for rule in ("close", "match")
     ]
     closed, matched = (one._ruler(measured_by(one, digits)["activations"])(None) for one in detectors)
     assert 0 < np.isinf(matched).mean() < 0.97

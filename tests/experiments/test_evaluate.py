@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from helpers import save_images
+from helpers import save_images, tiny_network
 from toposentry import Evader, ToposentryError, attack, evaluate, wrap
+from toposentry.attacks import save_attacks
+from toposentry.attacks.run import AttackSettings
 from toposentry.cli.app import app
 from toposentry.detectors import ImageDetector, Scores
 from toposentry.experiments import digits as digits_module
+from toposentry.experiments.evaluation.outside import read_attacked
 from toposentry.experiments.study import Study
+from toposentry.images import ImageStream
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SIZES = {"holdout": 250, "pool": 150, "count": 40, "batch_sizes": [20], "trials": 50}
@@ -30,6 +34,11 @@ class Coin(ImageDetector):
 
     def score(self, measured):
         return Scores(attacked=measured["draws"])
+
+
+class Short(Coin):
+    def score(self, measured):
+        return Scores(attacked=measured["draws"][:30])
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +74,37 @@ def test_more_submissions_pass_at_least_as_often(found):
 
 def test_the_originals_of_outside_images_are_in_no_split(digits):
     coin, originals = Coin(), digits.images[:30]
-    outside = [result.image for result in attack(digits.model, originals, eps="8/255")]
+    outside = [result.image for result in attack(digits.model, originals, eps="32/255")]
     found = evaluate(digits.model, digits.images, detectors=[coin], attacked={"Mine": outside}, **SIZES)
     assert (found.sources[1].images, found.sources[1].count) == ("Mine", 30)
     assert not {image.tobytes() for image in originals} & set(coin.seen)
+
+
+def test_a_folder_counts_its_tries_and_must_be_of_this_model(digits, tmp_path):
+    settings = AttackSettings.parse("pgd", "16/255", 10, at_input_size=False, seed=0)
+    made = save_attacks(digits.model, ImageStream(digits.images[:60]), settings, tmp_path)
+    found = read_attacked("Mine", tmp_path, digits.model, tmp_path)
+    assert (len(found.pixels), found.tried) == (sum(row.success for row in made.images), 60)
+    with pytest.raises(ToposentryError, match="another model"):
+        read_attacked("Mine", tmp_path, wrap(tiny_network(), size=16, mean=0, std=1), tmp_path)
+
+
+def test_a_weak_attack_is_named_and_the_rest_is_measured(digits):
+    options = {**SIZES, "count": 10, "batch_sizes": [10, 200]}
+    found = evaluate(
+        digits.model, digits.images, detectors=Coin(), attacks=["fgsm:1/255", "fgsm:0.2"], **options
+    )
+    assert "Not measured: FGSM 1/255" in found.notes()[-1]
+    assert found.sources[1].images == "FGSM 51/255"
+    assert {row.size for row in found.batches} == {10}
+
+
+def test_the_cache_tells_detectors_of_one_name_apart(digits, tmp_path):
+    def batches(name, cache):
+        options = {"detectors": {"x": name}, "attacks": "fgsm:0.2", "cache": cache, **SIZES}
+        return evaluate(digits.model, digits.images, **options).batches
+
+    assert batches("mmd", tmp_path) != batches("me", tmp_path) == batches("me", None)
 
 
 def test_an_attack_transfers_from_another_model(digits):
@@ -116,6 +152,8 @@ def test_the_example_runs(capsys, digits, monkeypatch):
         ({"detectors": [object()]}, "subclass of"),
         ({"detectors": ["psychic"]}, "unknown detector"),
         ({"detectors": ["padding"], "evade": Evader()}, "add it to the detectors"),
+        ({"detectors": [Short()]}, "one number an image"),
+        ({"evade": True}, "takes an Evader"),
         ({"alpha": 0.001}, "too few clean images for alpha"),
         ({"holdout": 590}, "smaller --holdout"),
     ],

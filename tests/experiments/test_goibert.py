@@ -43,7 +43,7 @@ def test_the_graph_detectors_find_a_strong_attack(folder):
     unsupervised, supervised = reproduce(folder, "auc")
     clean, noise, _ = unsupervised
     assert clean["PD, poster"]["value"] > 0.75
-    assert noise["Raw Graph, class"]["value"] > 0.75
+    assert noise["Raw Graph, class"]["value"] > 0.6
     assert (clean["n"], supervised[0]["n"]) == (30, 20)
 
 

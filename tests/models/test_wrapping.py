@@ -21,14 +21,20 @@ def test_features_equal_the_modules_own():
     inputs = (PIXELS - 0.5) / 0.25
     torch.testing.assert_close(features.logits, network.eval()(inputs))
     torch.testing.assert_close(features.embedding, normalize(network[:-1](inputs)))
-    torch.testing.assert_close(features.hidden, network[0](inputs).mean((2, 3)))
+    torch.testing.assert_close(features.hidden, network[:4](inputs).flatten(1))
 
 
 def test_named_layers_are_used():
     network = tiny_network().eval()
     features = wrap(network, embedding="8", hidden="4", **OPTIONS)(PIXELS)
     torch.testing.assert_close(features.embedding, normalize(features.logits))
-    torch.testing.assert_close(features.hidden, network[:5]((PIXELS - 0.5) / 0.25).mean((2, 3)))
+    torch.testing.assert_close(features.hidden, network[:5]((PIXELS - 0.5) / 0.25).flatten(1))
+
+
+def test_a_large_map_is_averaged():
+    network, pixels = tiny_network().eval(), torch.rand(2, 3, 32, 32)
+    features = wrap(network, **OPTIONS | {"size": 32})(pixels)
+    torch.testing.assert_close(features.hidden, network[:4]((pixels - 0.5) / 0.25).mean((2, 3)))
 
 
 def test_tokens_are_pooled_by_their_class_token_if_they_have_one():

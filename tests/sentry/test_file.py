@@ -69,7 +69,7 @@ def test_new_defaults_do_not_change_an_old_file(fitted, path, monkeypatch):
         (tiny_network(seed=1), "weights differ"),
         (tiny_network(activation=nn.Tanh), "other outputs"),
         (wrap(tiny_network(), **{**OPTIONS, "std": 0.5}), "preprocessing"),
-        (wrap(tiny_network(), hidden="3", **OPTIONS), "layers"),
+        (wrap(tiny_network(), hidden="0", **OPTIONS), "layers"),
         (wrap(tiny_network(), labels=list("dcba"), **OPTIONS), "labels"),
     ],
 )

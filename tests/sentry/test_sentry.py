@@ -8,6 +8,7 @@ from torch import nn
 
 from helpers import noise_images, save_images, tiny_network
 from toposentry import Sentry, ToposentryError, wrap
+from toposentry.detectors.views import PAD
 
 
 def scores(report):
@@ -48,7 +49,9 @@ def test_an_image_scores_the_same_in_any_batch_and_form(sentry, clean, tmp_path)
 
 
 def test_the_key_is_secret_and_not_from_the_seed(digits, clean):
-    first, second = (Sentry(digits.model, seed=0).fit(digits.images[:100]).scan(clean[:9]) for _ in range(2))
+    first, second = (
+        Sentry(digits.model, seed=0, views=[PAD]).fit(digits.images[:100]).scan(clean[:9]) for _ in range(2)
+    )
     assert np.abs(scores(first) - scores(second)).max() > 0.01
 
 

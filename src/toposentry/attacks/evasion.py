@@ -59,7 +59,7 @@ class Evasion:
 
     detector: DefaultDetector
     calibration: Calibration
-    key: bytes | None
+    key: bytes | None = field(repr=False)
     alpha: float = DEFAULT_ALPHA
 
     @classmethod

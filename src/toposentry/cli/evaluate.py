@@ -56,7 +56,7 @@ def evaluate(
         bool,
         typer.Option(
             "--evade",
-            help="Add attackers who know the default detector, at the first budget.",
+            help="Add attackers who know the default detector, within the first of --eps.",
             rich_help_panel="Evasion",
         ),
     ] = False,

@@ -114,6 +114,17 @@ class BatchDetector(_Common, Protocol):
 Detector = ImageDetector | BatchDetector
 
 
+def checked_scores(detector: ImageDetector, measured: Arrays) -> Scores:
+    """`detector.score`, for a detector that may be the user's own."""
+    scores, shape = detector.score(measured), (len(measured["predictions"]),)
+    kinds = [scores.attacked, scores.altered] if isinstance(scores, Scores) else [np.nan]
+    if any(kind is not None and (np.shape(kind) != shape or np.isnan(kind).any()) for kind in kinds):
+        raise ToposentryError(
+            f"{type(detector).__name__}.score must return Scores with one number an image, and no NaN"
+        )
+    return scores
+
+
 def predicted(logits: Tensor) -> dict[str, Array]:
     """The `predictions` of one pass, and their logit, whose NaN keeps an image from being scored."""
     best = logits.max(dim=1, keepdim=True)

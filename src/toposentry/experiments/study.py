@@ -45,6 +45,8 @@ class Splits:
     def __post_init__(self) -> None:
         if min(self.holdout, self.pool) < FEWEST_IN_CELL:
             raise ToposentryError(f"the holdout and the pool need at least {FEWEST_IN_CELL} images each")
+        if self.seed < 0:
+            raise ToposentryError(f"seed is {self.seed}; give a whole number from 0 up")
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +196,7 @@ class Study:
         if sum(outcomes) < FEWEST_IN_CELL:
             raise TooFewSuccessesError(
                 f"{title} fooled only {sum(outcomes)} of {len(outcomes):,} images; "
-                "give a larger eps, or more steps"
+                "give a larger eps, or a stronger attack"
             )
         tried = len(outcomes) if sum(outcomes) < count else int(np.flatnonzero(outcomes)[count - 1]) + 1
         groups = (take(join(parts), slice(count)) for parts in (originals, attacked))

@@ -69,6 +69,7 @@ class Trials:
         self._images, sizes = join(groups), [len(group["numbers"]) for group in groups]
         self._pool, *rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         self._rows, self._classes = dict(zip(cells, rows, strict=True)), study.predictions(self._images)
+        self._identities = [(name, type(one).__name__, _state_digest(one)) for name, one in detectors.items()]
         # These two are made on first use, so that cached trials cost nothing.
         self._described, self._fold = cache(self._describe), cache(self._make_fold)
 
@@ -85,7 +86,7 @@ class Trials:
         settings = vars(plan) | {
             "attacks": None,
             "batch_sizes": (size, among),
-            "detectors": list(self._detectors),
+            "detectors": self._identities,
         }
         recipe = study.identity, study.splits, settings, tested
         inputs = [group["embeddings"] for group in (study.holdout, study.pool, self._trained_on.changed)]
@@ -136,6 +137,14 @@ class Trials:
         if any(detector.keeps_pixels for detector in self._detectors.values()):
             images["pixels"] = _with_same_distances(images["pixels"])
         return {name: detector.describe(images) for name, detector in self._detectors.items()}
+
+
+def _state_digest(detector: BatchDetector) -> str:
+    settings, arrays = detector.state()
+    digest = hashlib.sha256(repr(settings).encode())
+    for values in arrays.values():
+        digest.update(values.tobytes())
+    return digest.hexdigest()
 
 
 def _with_same_distances(images: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from toposentry.arrays import Array, Arrays, Floats, take
 from toposentry.detectors import ImageDetector
+from toposentry.detectors.protocol import checked_scores
 from toposentry.errors import ToposentryError
 from toposentry.results import Verdict
 from toposentry.stats import conformal_p_values
@@ -136,7 +137,7 @@ def calibrate(
     detector: ImageDetector, clean: Arrays, seed: int, attacked: Arrays | None = None
 ) -> Calibration:
     """Fit `detector` on a random part of the distinct clean images, and score the rest."""
-    scores = detector.score(fit_on_part(detector, clean, seed, attacked))
+    scores = checked_scores(detector, fit_on_part(detector, clean, seed, attacked))
     if scores.attacked is None or scores.altered is None:
         return Calibration(scores.both(), Policy(attacked_share=float(scores.altered is None)))
     return Calibration(scores.both(), Policy())

@@ -73,7 +73,9 @@ def evasion_rows(
         for steps, own in zip(evader.checkpoints, np.array(_OUTCOMES)[outcomes], strict=True):
             fooled = own[own != "failed"]
             verdicts = (share(fooled == name) if len(fooled) else None for name in _OUTCOMES[2::-1])
-            yield EvasionRow(title, steps, share(own != "failed"), *verdicts)
+            yield EvasionRow(
+                title, f"{whole_levels(evader.eps)}/255", steps, share(own != "failed"), *verdicts
+            )
 
 
 def _outcomes(

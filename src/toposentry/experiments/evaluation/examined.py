@@ -7,6 +7,7 @@ from sklearn.metrics import roc_curve
 
 from toposentry.arrays import Array, Arrays, Floats, Integers, Mask
 from toposentry.detectors import ImageDetector
+from toposentry.detectors.protocol import checked_scores
 from toposentry.experiments.evaluation.results import BatchRow, ImageRow
 from toposentry.experiments.plan import FEWEST_IN_CELL, Plan
 from toposentry.experiments.scoring import measure
@@ -29,7 +30,7 @@ class Examined:
 
     def scores(self, group: Arrays) -> Floats:
         """(2, n), for `attacked` and for `altered`."""
-        return self.detector.score(measure(self._study, self.detector, group, self.name)).both()
+        return checked_scores(self.detector, measure(self._study, self.detector, group, self.name)).both()
 
     def verdicts(self, judgements: Sequence[Judgement]) -> Array:
         return np.array([judgement.verdict(self.alpha) for judgement in judgements])

@@ -1,6 +1,7 @@
 """Images that were attacked elsewhere."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from toposentry.arrays import Array
 from toposentry.attacks.folder import MANIFEST
+from toposentry.attacks.run import predict
 from toposentry.errors import ToposentryError
 from toposentry.experiments.datasets import as_dataset
 from toposentry.experiments.plan import FEWEST_IN_CELL
@@ -17,39 +19,72 @@ from toposentry.images.convert import channels_first
 from toposentry.models import Model
 
 _GRID = 12
-_SAME_PICTURE = 0.98
+# Outlines this alike are of one picture. So are similar ones, if no value differs by more than the budget.
+_SAME, _SIMILAR, _LARGEST_BUDGET = 0.98, 0.7, 64
 
 
-def read_attacked(title: str, images: Images, model: Model, downloads: Path) -> Array:
-    """uint8 N x H x W x C at the model's size. Of a folder that `attack` wrote, only the successes."""
-    if isinstance(images, str | Path) and (manifest := Path(images).expanduser() / MANIFEST).is_file():
-        try:
-            rows = json.loads(manifest.read_bytes())["images"]
-            images = [manifest.parent / Path(row["path"]).name for row in rows if row["success"]]
-        except (ValueError, KeyError, TypeError):
-            pass  # Another program's manifest, which says nothing of success.
+@dataclass(frozen=True)
+class Outside:
+    """uint8 N x H x W x C `pixels` at the model's size: the successes among `tried`."""
+
+    pixels: Array
+    tried: int
+
+
+def read_attacked(title: str, images: Images, model: Model, downloads: Path) -> Outside:
+    """Of a folder that `attack` wrote, only the images that still fool the model."""
+    successes, tried = _manifest(images)
+    if tried:
+        images = list(successes)
     found = (
-        []
-        if isinstance(images, list) and not images
-        else [pixels for _, pixels in as_dataset(images, downloads).shuffled(model.preprocess.resize, 0)]
+        list(as_dataset(images, downloads).shuffled(model.preprocess.resize, 0))
+        if successes or not tried
+        else []
     )
+    if successes:
+        recorded, pixels = list(successes.values()), channels_first(np.stack([image for _, image in found]))
+        now = [name for part in pixels.split(model.batch_size) for name in predict(model, part.unbind())]
+        found = [(row, image) for (row, image), name in zip(found, now, strict=True) if name == recorded[row]]
+        if 2 * len(found) < len(now):
+            raise ToposentryError(
+                f"{title} was made on another model, or with other labels: only {len(found)} of {len(now)} "
+                "images have the predictions in its manifest; attack this model, or use --transfer"
+            )
     if len(found) < FEWEST_IN_CELL:
         raise ToposentryError(
             f"{title} has {len(found)} distinct attacked images; give at least {FEWEST_IN_CELL}"
         )
-    return np.stack(found)
+    return Outside(np.stack([image for _, image in found]), tried or len(found))
+
+
+def _manifest(images: Images) -> tuple[dict[Path, str], int]:
+    """The successes with their predictions, and the number tried. Nothing, unless `attack` wrote them."""
+    if not isinstance(images, str | Path) or not (file := Path(images).expanduser() / MANIFEST).is_file():
+        return {}, 0
+    try:
+        rows = json.loads(file.read_bytes())["images"]
+        return {
+            file.parent / Path(row["path"]).name: row["prediction"] for row in rows if row["success"]
+        }, len(rows)
+    except (ValueError, KeyError, TypeError):
+        return {}, 0
 
 
 class Originals:
     """Recognises the clean images that `attacked` ones were made from, which must stay out of every split."""
 
     def __init__(self, attacked: Array) -> None:
+        self._attacked = attacked
         self._outlines = torch.cat(
             [_outline(part) for part in np.array_split(attacked, len(attacked) // 256 + 1)]
         )
 
     def recognise(self, image: Array) -> bool:
-        return bool((self._outlines @ _outline(image[None])[0]).max() > _SAME_PICTURE)
+        likeness, rows = (self._outlines @ _outline(image[None])[0]).topk(3)
+        gaps = (
+            np.abs(self._attacked[row].astype(np.int16) - image).max() for row in rows[likeness > _SIMILAR]
+        )
+        return bool(likeness[0] > _SAME) or any(gap <= _LARGEST_BUDGET for gap in gaps)
 
 
 def _outline(images: Array) -> torch.Tensor:

@@ -9,6 +9,7 @@ from toposentry.attacks.registry import find_attack
 from toposentry.detectors import BatchDetector, Detector
 from toposentry.detectors.topological import TopologicalMMD
 from toposentry.detectors.views import is_small
+from toposentry.errors import ToposentryError
 from toposentry.experiments.evaluation.examined import Examined
 from toposentry.experiments.evaluation.results import BatchRow, Cost, Evaluation, Source
 from toposentry.experiments.plan import Plan
@@ -44,6 +45,9 @@ def examine(
     for test in tests.values():
         test.anchor(fitted, study.texts if isinstance(test, TopologicalMMD) else None)
     cells = list(made)
+    titles, pool = ["Clean", "One class", *(cell.title for cell in cells)], len(study.pool["numbers"])
+    if len(set(titles)) < len(titles):
+        raise ToposentryError(f"two sets of images are called '{max(titles, key=titles.count)}'; rename one")
     trials = Trials(study, plan, tests, cells[0], cells)
 
     def tested(title: str, source: Drawn, size: int, changed: int) -> Iterator[BatchRow]:
@@ -52,7 +56,8 @@ def examine(
 
     images = [one.image_row("Clean", one.clean) for one in examined.values()]
     batches = list[BatchRow]()
-    for size in plan.batch_sizes:
+    # A batch that its images cannot fill would count copies as independent.
+    for size in (size for size in plan.batch_sizes if size <= pool):
         batches += [one.batch_row("Clean", one.clean, size, 0) for one in examined.values()]
         batches += [replace(row, changed=0) for row in tested("Clean", "clean", size, size)]
         batches += filter(None, (one.one_class_row(size) for one in examined.values()))
@@ -62,12 +67,13 @@ def examine(
         images += [one.image_row(cell.title, own) for one, own in scores.items()]
         for size in plan.batch_sizes:
             for changed in sorted(
-                {size} if cell.is_harmless else {int(size * part + 1e-9) for part in plan.shares} - {0}
+                {size} if cell.is_harmless else {max(1, int(size * part + 1e-9)) for part in plan.shares}
             ):
+                if changed > cell.size or size - changed > pool:
+                    continue
                 batches += [one.batch_row(cell.title, own, size, changed) for one, own in scores.items()]
                 batches += tested(cell.title, cell, size, changed)
 
-    pool = len(study.pool["numbers"])
     sources = (
         Source("Clean", True, pool, pool),
         *(Source(cell.title, cell.is_harmless, cell.size, cell.tried) for cell in cells),

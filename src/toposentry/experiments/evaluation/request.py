@@ -1,8 +1,7 @@
 """`evaluate`: from what a user asks for to the protocol's parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,7 +17,7 @@ from toposentry.experiments.evaluation.outside import Originals, read_attacked
 from toposentry.experiments.evaluation.protocol import examine, harmless_cells
 from toposentry.experiments.evaluation.results import Evaluation
 from toposentry.experiments.plan import Plan, attack_grid
-from toposentry.experiments.study import Cell, Splits, Study
+from toposentry.experiments.study import Cell, Splits, Study, TooFewSuccessesError
 from toposentry.files import PathLike
 from toposentry.images import Images
 from toposentry.models import Model
@@ -28,7 +27,8 @@ from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 
 USUAL_DETECTORS = ("default", "padding", "squeezing", "nearest-neighbour", "low-confidence")
 USUAL_ATTACKS = ("fgsm", "pgd", "minimal")
-Detectors = Sequence[str | ImageDetector] | Mapping[str, str | ImageDetector]
+_FEWEST_IMAGES = 200
+Detectors = str | ImageDetector | Sequence[str | ImageDetector] | Mapping[str, str | ImageDetector]
 
 
 def evaluate(
@@ -65,12 +65,18 @@ def evaluate(
     """
     require_model(model)
     check_rate(alpha)
+    if transfer is not None:
+        require_model(transfer)
+    if not isinstance(evade, Evader | None) or not isinstance(attacked, Mapping | None):
+        raise ToposentryError("evade takes an Evader, and attacked a dict from titles to images")
     made = _detectors(detectors, model, seed)
     if evade is not None and "default" not in made:
         raise ToposentryError("evasion aims at the default detector; add it to the detectors")
     if attacks is None:
         attacks = () if attacked else USUAL_ATTACKS
     grid = _attacks([attacks] if isinstance(attacks, str) else attacks, eps, steps, at_input_size, seed)
+    if transfer is not None and not grid:
+        raise ToposentryError("transfer needs an attack to run on the other model; name one")
     plan = Plan(
         grid,
         count,
@@ -87,27 +93,37 @@ def evaluate(
         outside = {
             title: read_attacked(title, given, model, folder) for title, given in (attacked or {}).items()
         }
-        usual = min(1_000, dataset.size // 2), min(400, dataset.size // 4)
-        splits = Splits(usual[0] if holdout is None else holdout, usual[1] if pool is None else pool, seed)
-        barred = Originals(np.concatenate(list(outside.values()))).recognise if outside else None
+        splits = _splits(dataset, holdout, pool, seed)
+        barred = (
+            Originals(np.concatenate([one.pixels for one in outside.values()])).recognise if outside else None
+        )
         study = Study(model, dataset, Cache(folder), splits, is_barred=barred, progress=progress)
+        unmeasured = list[str]()
 
-        cells = chain(
-            (study.cell(settings, count, transfer) for settings in grid),
-            (
-                Cell(title, False, len(pixels), {}, study.group("Attacked", pixels, -len(pixels)))
-                for title, pixels in outside.items()
-            ),
-            harmless_cells(study, plan, at_input_size),
+        def cells() -> Iterator[Cell]:
+            for settings in grid:
+                try:
+                    yield study.cell(settings, count, transfer)
+                except TooFewSuccessesError as error:
+                    unmeasured.append(str(error))
+            for title, one in outside.items():
+                yield Cell(title, False, one.tried, {}, study.group("Attacked", one.pixels, -len(one.pixels)))
+            yield from harmless_cells(study, plan, at_input_size)
+
+        fitted = study.mixed(at_input_size) if mixed else study.holdout
+        evaluation, examined = examine(study, plan, made, cells(), fitted)
+        evasions = () if evade is None else evasion_rows(study, examined["default"], evade, at_input_size)
+        return replace(evaluation, evasions=tuple(evasions), unmeasured=tuple(unmeasured))
+
+
+def _splits(dataset: Dataset, holdout: int | None, pool: int | None, seed: int) -> Splits:
+    if holdout is None and dataset.size < _FEWEST_IMAGES:
+        raise ToposentryError(
+            f"{dataset.name} has {dataset.size} images, which must serve for fitting, testing and attacking; "
+            f"give at least {_FEWEST_IMAGES}, and better 1,500"
         )
-        evaluation, examined = examine(
-            study, plan, made, cells, study.mixed(at_input_size) if mixed else study.holdout
-        )
-        if evade is None:
-            return evaluation
-        return replace(
-            evaluation, evasions=tuple(evasion_rows(study, examined["default"], evade, at_input_size))
-        )
+    usual = min(1_000, dataset.size // 2), min(400, dataset.size // 4)
+    return Splits(usual[0] if holdout is None else holdout, usual[1] if pool is None else pool, seed)
 
 
 def _attacks(
@@ -129,7 +145,7 @@ def _attacks(
 
 def _detectors(given: Detectors, model: Model, seed: int) -> dict[str, Detector]:
     if not isinstance(given, Mapping):
-        listed = [given] if isinstance(given, str) else given
+        listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         given = {one if isinstance(one, str) else type(one).__name__: one for one in listed}
         if len(given) < len(set(listed)):
             raise ToposentryError("two detectors have one name; give a dict from names to detectors")
@@ -146,7 +162,7 @@ def _detector(given: str | ImageDetector, model: Model, seed: int) -> Detector:
         detector = call_named(given, "a detector") if isinstance(given, str) else given
         if ImageDetector not in type(detector).__mro__:
             raise ToposentryError(
-                f"cannot use a {type(detector).__name__} as a detector; give an instance of a subclass of "
+                f"cannot use {detector!r} as a detector; give an instance of a subclass of "
                 "toposentry.detectors.ImageDetector"
             )
     if isinstance(detector, BatchDetector):

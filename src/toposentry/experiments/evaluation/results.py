@@ -55,6 +55,7 @@ class EvasionRow:
     """After `steps`, `fooled` of the tried images change the prediction. The verdicts are shares of those."""
 
     attacker: str
+    eps: str
     steps: int
     fooled: Estimate
     attacked: Estimate | None
@@ -71,7 +72,10 @@ class Cost:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`fitted` clean images set the detectors up, and the set "Clean" holds others."""
+    """`fitted` clean images set the detectors up, and the set "Clean" holds others.
+
+    `unmeasured` tells of the attacks that succeeded too seldom.
+    """
 
     title: str
     alpha: float
@@ -81,6 +85,7 @@ class Evaluation:
     batches: tuple[BatchRow, ...]
     evasions: tuple[EvasionRow, ...]
     costs: tuple[Cost, ...]
+    unmeasured: tuple[str, ...] = ()
 
     def row(self, images: str, detector: str) -> ImageRow:
         return {(row.images, row.detector): row for row in self.images}[images, detector]
@@ -91,6 +96,7 @@ class Evaluation:
             f"{self.alpha:g}.",
             "Figures are percentages with 95% intervals. Flagged means any verdict but clean.",
             "A detector of attacks should call the attacks attacked, and leave the harmless sets alone.",
+            *(f"Not measured: {reason}." for reason in self.unmeasured),
         ]
 
     def tables(self) -> list[Table]:
@@ -113,7 +119,7 @@ class Evaluation:
             ),
             (
                 "Attackers who know the default detector",
-                ["Attacker", "Steps", "Fool the model", "Of those: attacked", "Altered", "Clean"],
+                ["Attacker", "Budget", "Steps", "Fool the model", "Of those: attacked", "Altered", "Clean"],
                 [list(vars(row).values()) for row in self.evasions],
             ),
             (
