@@ -44,7 +44,7 @@ def lenet(name: str) -> Iterator[Run]:
 
 def resnet(_: str) -> Iterator[Run]:
     yield "Detection", "auc", Plan(attacks("pgd", 3, 25), images=250, training=80), None
-    yield "Edges", "ablation", Plan(attacks("pgd", 3), images=250), None
+    yield "Edges", "ablation", Plan(attacks("pgd", 25), images=250), None
     yield "Pruning", "pruning", Plan(attacks("pgd", 1, 3), pruned=(0.67,), epochs=1), None
 
 
