@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from subjects import CLIP, HARMLESS, Subject, own_size, write_tables
+from toposentry.detectors import View
+from toposentry.detectors.rivals import PaddingDrift
 from toposentry.experiments.evaluation import Evaluation
 from toposentry.experiments.tables import Table
 from toposentry.stats.intervals import Estimate
@@ -21,11 +23,16 @@ Figures are percentages at alpha 0.05, and brackets hold 95% intervals. A detect
 verdicts unless stated, or its `altered` ones if it gives no other.
 """
 RIVALS = ("padding", "squeezing", "nearest-neighbour", "low-confidence", "lid", "mahalanobis")
+WIDE = "padding, wide"
 BATCH_SIZES = (1, 2, 3, 5, 10, 20, 50, 100)
 
 
 def called(row) -> Estimate:
-    return row.attacked if row.detector in ("default", "padding", "squeezing", "raw-graph") else row.flagged
+    return (
+        row.attacked
+        if row.detector in ("default", "padding", WIDE, "squeezing", "raw-graph")
+        else row.flagged
+    )
 
 
 def summary(found: Evaluation, names: Sequence[str], attacks: Sequence[str]) -> Table:
@@ -43,11 +50,13 @@ def summary(found: Evaluation, names: Sequence[str], attacks: Sequence[str]) -> 
 
 
 def tables(subject: Subject) -> Iterator[Table]:
-    names = ["default", *RIVALS, *["raw-graph"] * subject.is_lenet]
+    names = {name: name for name in ("default", *RIVALS, *["raw-graph"] * subject.is_lenet)}
+    # On the CIFAR-10 tuning images, only this much padding spares JPEG.
+    names |= {} if subject.is_lenet else {WIDE: PaddingDrift(views=[View(zoom=(0.6, 0.7))])}
     tests = ["tpsammd"] * (subject.checkpoint == CLIP)
     others = own_size("targeted embedding", subject.levels) + own_size("pgd", 102) * subject.is_lenet
     found = subject.evaluate(detectors=names, attacks=subject.attacks + others, batch_sizes=[50], shares=[1])
-    yield summary(found, names, [settings.title for settings in subject.attacks])
+    yield summary(found, list(names), [settings.title for settings in subject.attacks])
 
     rows = [
         [

@@ -1,4 +1,4 @@
-"""The rivals' settings, tried on the tuning images. Their defaults are the best that spare harmless changes.
+"""The rivals' settings, tried on the tuning images.
 
     python benchmarks/tuning.py DATA
 
