@@ -37,8 +37,13 @@ def graph_diagrams(edges: Points, weights: Points) -> list[Tensor]:
         )
     if not np.isfinite(strengths).all():
         raise ToposentryError("weights holds NaN or infinity; remove those edges")
-    parts = in_parts(lambda rows: [_bars(ends, strengths[row], vertices) for row in rows], len(strengths))
-    return [torch.from_numpy(bars) for part in parts for bars in part]
+    parts = in_parts(lambda rows: _forests(ends, strengths[rows.start : rows.stop], vertices), len(strengths))
+    # Sorting all the edges would take most of the time, so only the few that end a bar are ever sorted.
+    return [
+        torch.from_numpy(_elder_rule(first, second, strength, births, np.argsort(-strength)))
+        for part in parts
+        for first, second, strength, births in part
+    ]
 
 
 def _as_edges(edges: Points) -> tuple[Integers, int]:
@@ -59,11 +64,17 @@ def _as_edges(edges: Points) -> tuple[Integers, int]:
     return ends, highest + 1
 
 
-def _bars(ends: Integers, weights: Floats, vertices: int) -> Floats:
-    """Sorting the edges would take most of the time, so only the few that end a bar are ever sorted."""
-    first, second, strength, births = _basins(ends, weights, vertices)
-    merges = _spanning_forest(first, second, strength, len(births))
-    return _elder_rule(first, second, strength, births, merges[np.argsort(-strength[merges])])
+@numba.njit(cache=True, nogil=True)
+def _forests(
+    ends: Integers, weights: Floats, vertices: int
+) -> list[tuple[Integers, Integers, Floats, Floats]]:
+    """For each row, the edges that merge basins, and their births. In one call, as threads wait at each."""
+    forests = []
+    for row in range(len(weights)):
+        first, second, strength, births = _basins(ends, weights[row], vertices)
+        merges = _spanning_forest(first, second, strength, len(births))
+        forests.append((first[merges], second[merges], strength[merges], births))
+    return forests
 
 
 @numba.njit(cache=True, nogil=True, inline="always")

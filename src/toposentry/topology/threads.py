@@ -14,6 +14,7 @@ def in_parts(work: Callable[[range], _Result], count: int) -> list[_Result]:
     threads = max(1, min(count, torch.get_num_threads()))
     if threads == 1:
         return [work(range(count))]
-    parts = (range(part * count // threads, (part + 1) * count // threads) for part in range(threads))
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, parts))
+    own, *parts = (range(part * count // threads, (part + 1) * count // threads) for part in range(threads))
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(work, parts)
+        return [work(own), *others]
