@@ -13,6 +13,7 @@ from toposentry.detectors.novelty import Novelty
 from toposentry.detectors.opinion import PixelOpinion, outline
 from toposentry.detectors.views import CROP, JPEG, View
 from toposentry.images.convert import channels_first
+from toposentry.report.html import render_html
 from toposentry.stats.machines import second_opinion
 
 
@@ -93,6 +94,7 @@ def test_chosen_views_survive_the_file(digits, clean, tmp_path):
     sentry.save(tmp_path / "a.sentry")
     loaded = Sentry.load(tmp_path / "a.sentry", digits.model)
     assert loaded.scan(clean[:5]) == sentry.scan(clean[:5])
+    assert "Persistence of" in render_html(loaded.scan(clean[:5]))
     assert loaded.fit(digits.images[:100]).fitted.detector.views == (View(median=3),)
 
 
