@@ -48,7 +48,7 @@ def test_exit_status_is_the_verdict(clean):
 
 
 def test_fail_on_image_acts_on_one_image():
-    line = f"scan a.sentry clean attacked/000.png {DIGITS}"
+    line = f"scan a.sentry clean attacked/000.png {DIGITS} --alpha 0.015"
     assert (run(line).exit_code, run(f"{line} --fail-on image").exit_code) == (0, 1)
 
 

@@ -44,7 +44,7 @@ def test_each_rival_is_its_formula(digits, clean):
 
 @pytest.mark.parametrize("name", ["padding", "squeezing", "nearest-neighbour", "low-confidence"])
 def test_a_saved_rival_scores_as_before_and_keeps_its_rate(name, digits, clean, tmp_path):
-    sentry = Sentry(digits.model, name).fit(digits.images[:300])
+    sentry = Sentry(digits.model, name, key=b"tests").fit(digits.images[:300])
     sentry.save(tmp_path / "saved")
     report = Sentry.load(tmp_path / "saved", digits.model).scan(clean, alpha=0.1)
     assert report == sentry.scan(clean, alpha=0.1)
