@@ -1,5 +1,6 @@
 """Array types shared by every layer, and named arrays that have a row an image."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,3 +32,10 @@ def under(prefix: str, arrays: Arrays) -> dict[str, Array]:
     """The arrays that were `prefixed`."""
     start = f"{prefix}."
     return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}
+
+
+def checksum(text: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, values in sorted(arrays.items()):
+        digest.update(f"{name} {values.dtype.name} {list(values.shape)}".encode() + values.tobytes())
+    return digest.hexdigest()

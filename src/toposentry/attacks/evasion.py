@@ -17,7 +17,7 @@ from toposentry.images.convert import to_levels
 from toposentry.models import Features
 from toposentry.sentry import Sentry
 from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration, check_rate
-from toposentry.sentry.measuring import keyed_digest
+from toposentry.sentry.measuring import batch_size, keyed_digest
 
 DEFAULT_STEPS = 100
 # In logits: how far the right class is pushed behind.
@@ -79,7 +79,7 @@ class Evasion:
 
     def __call__(self, task: Task) -> list[Tensor]:
         found, key = list[Tensor](), self.key or torch.rand(8, generator=task.generator).numpy().tobytes()
-        size = max(1, task.model.batch_size // self.detector.passes)
+        size = batch_size(task.model, self.detector)
         for start in range(0, len(task.originals), size):
             rows = slice(start, start + size)
             part = replace(task, originals=task.originals[rows], own_classes=task.own_classes[rows])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, Floats, prefixed, under
-from toposentry.detectors.protocol import predicted
+from toposentry.detectors.protocol import embedded
 from toposentry.models import Model
 from toposentry.stats.training import Parameters
 
@@ -26,10 +26,8 @@ class EmbeddingDetector:
     def check_model(self, model: Model) -> None:
         """Any model has embeddings."""
 
-    @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        features = model(pixels)
-        return {**predicted(features.logits), "embeddings": features.embedding.cpu().numpy()}
+        return embedded(model, pixels)
 
     def anchor(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
         return self

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, Floats
@@ -129,3 +130,10 @@ def predicted(logits: Tensor) -> dict[str, Array]:
     """The `predictions` of one pass, and their logit, whose NaN keeps an image from being scored."""
     best = logits.max(dim=1, keepdim=True)
     return {"predictions": best.indices.cpu().numpy(), "confidence": best.values[:, 0].cpu().numpy()}
+
+
+@torch.no_grad()
+def embedded(model: Model, pixels: Tensor) -> Arrays:
+    """What is `predicted` in one pass, and the `embeddings`."""
+    features = model(pixels)
+    return {**predicted(features.logits), "embeddings": features.embedding.cpu().numpy()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from toposentry.arrays import Arrays, Floats
 from toposentry.detectors.changes import leading_classes
 from toposentry.detectors.kernel import euclidean
-from toposentry.detectors.protocol import ImageDetector, Scores, predicted
+from toposentry.detectors.protocol import ImageDetector, Scores, embedded, predicted
 from toposentry.detectors.views import JPEG, PAD, View, check_views, is_small, with_views
 from toposentry.models import Model
 
@@ -83,10 +83,8 @@ class NearestNeighbour(ImageDetector):
 
     reference_every = 2
 
-    @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        features = model(pixels)
-        return {**predicted(features.logits), "embeddings": features.embedding.cpu().numpy()}
+        return embedded(model, pixels)
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         self._reference: Floats = reference["embeddings"]

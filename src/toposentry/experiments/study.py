@@ -16,16 +16,15 @@ from toposentry.errors import ToposentryError
 from toposentry.experiments import controls
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import Dataset
+from toposentry.experiments.identity import identify
 from toposentry.experiments.passes import RememberingModel
 from toposentry.experiments.plan import FEWEST_IN_CELL, Plan
 from toposentry.images.convert import channels_first
 from toposentry.models import Model
 from toposentry.progress import progress_bar
-from toposentry.sentry.fingerprint import Fingerprint
 
 # An attack that seldom succeeds is given up after this many tries for each image wanted.
 _MOST_TRIES = 10
-_ROUNDING = 2e-3
 # Up to this many input pixels, a pass costs about as little as looking it up.
 _CHEAP_PASS = 64 * 64
 
@@ -279,22 +278,6 @@ class Study:
             "embeddings": torch.cat([part.embedding for part in features]).cpu().numpy(),
             "logits": torch.cat([part.logits for part in features]).cpu().numpy(),
         }
-
-
-def identify(model: Model, cache: Cache) -> tuple[object, ...]:
-    """What the cache knows the model by. With the resized pixels, it decides every output."""
-    recipe, fingerprint = model.recipe, Fingerprint.of(model)
-    named = fingerprint.weights, recipe.preprocess.mean, recipe.preprocess.std, recipe.layers.embedding
-    vectors = np.empty(0) if model.class_vectors is None else model.class_vectors.cpu().numpy()
-    outputs = np.concatenate([fingerprint.probe.ravel(), vectors.ravel()])
-    # The same weights may run under other code or prompts. Outputs show that, but vary too much to hash.
-    variant = 0
-    while True:
-        identity = *named, recipe.labels, recipe.template, recipe.precision, variant
-        known = cache.get(identity, np.empty(0), lambda: {"outputs": outputs})["outputs"]
-        if known.shape == outputs.shape and np.allclose(known, outputs, rtol=0, atol=_ROUNDING):
-            return identity
-        variant += 1
 
 
 def _flat(images: Sequence[Tensor]) -> Array:

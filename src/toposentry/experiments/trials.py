@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from toposentry.arrays import Array, Arrays, Integers, Mask, join, take
+from toposentry.arrays import Array, Arrays, Integers, Mask, checksum, join, take
 from toposentry.detectors import BatchDetector
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
@@ -69,7 +69,10 @@ class Trials:
         self._images, sizes = join(groups), [len(group["numbers"]) for group in groups]
         self._pool, *rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         self._rows, self._classes = dict(zip(cells, rows, strict=True)), study.predictions(self._images)
-        self._identities = [(name, type(one).__name__, _state_digest(one)) for name, one in detectors.items()]
+        self._identities = list[tuple[str, str]]()
+        for name, detector in detectors.items():
+            settings, arrays = detector.state()
+            self._identities.append((name, checksum(repr((type(detector).__name__, settings)), arrays)))
         # These two are made on first use, so that cached trials cost nothing.
         self._described, self._fold = cache(self._describe), cache(self._make_fold)
 
@@ -137,14 +140,6 @@ class Trials:
         if any(detector.keeps_pixels for detector in self._detectors.values()):
             images["pixels"] = _with_same_distances(images["pixels"])
         return {name: detector.describe(images) for name, detector in self._detectors.items()}
-
-
-def _state_digest(detector: BatchDetector) -> str:
-    settings, arrays = detector.state()
-    digest = hashlib.sha256(repr(settings).encode())
-    for values in arrays.values():
-        digest.update(values.tobytes())
-    return digest.hexdigest()
 
 
 def _with_same_distances(images: Array) -> Array:

@@ -1,6 +1,5 @@
 """The `.sentry` file: safetensors, with the recipe as JSON in its metadata."""
 
-import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from toposentry.arrays import Arrays, Floats, prefixed, under
+from toposentry.arrays import Arrays, Floats, checksum, prefixed, under
 from toposentry.detectors import BatchDetector, Detector, detector_class
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
@@ -83,9 +82,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
     }
     arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
     text = json.dumps(TypeAdapter(_Header).dump_python(header))
-    write_atomically(
-        path, save(arrays, {"toposentry": text, "sha256": _checksum(text, arrays)}), private=True
-    )
+    write_atomically(path, save(arrays, {"toposentry": text, "sha256": checksum(text, arrays)}), private=True)
 
 
 def read_sentry(path: PathLike) -> Fitted:
@@ -139,13 +136,6 @@ def _read(path: PathLike) -> tuple[str, Arrays]:
         raise ToposentryError(
             f"{path} is truncated or not a .sentry file; copy it again, or give the file that fit wrote"
         ) from error
-    if metadata.get("sha256") != _checksum(metadata["toposentry"], arrays):
+    if metadata.get("sha256") != checksum(metadata["toposentry"], arrays):
         raise ToposentryError(f"{path} is damaged: its checksum does not match; copy it again, or fit again")
     return metadata["toposentry"], arrays
-
-
-def _checksum(text: str, arrays: Arrays) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, values in sorted(arrays.items()):
-        digest.update(f"{name} {values.dtype.name} {list(values.shape)}".encode() + values.tobytes())
-    return digest.hexdigest()

@@ -11,8 +11,8 @@ from torch.nn.utils.prune import custom_from_mask, remove
 from toposentry.arrays import Arrays
 from toposentry.attacks.run import AttackSettings, attack_stream
 from toposentry.experiments.goibert.subject import Subject
+from toposentry.experiments.identity import identify
 from toposentry.experiments.plan import Plan
-from toposentry.experiments.study import identify
 from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
 from toposentry.images import ImageStream
 from toposentry.models import Model, prune

@@ -1,0 +1,25 @@
+"""Telling models apart in the cache."""
+
+import numpy as np
+
+from toposentry.experiments.cache import Cache
+from toposentry.models import Model
+from toposentry.sentry.fingerprint import Fingerprint
+
+_ROUNDING = 2e-3
+
+
+def identify(model: Model, cache: Cache) -> tuple[object, ...]:
+    """What the cache knows the model by. With the resized pixels, it decides every output."""
+    recipe, fingerprint = model.recipe, Fingerprint.of(model)
+    named = fingerprint.weights, recipe.preprocess.mean, recipe.preprocess.std, recipe.layers.embedding
+    vectors = np.empty(0) if model.class_vectors is None else model.class_vectors.cpu().numpy()
+    outputs = np.concatenate([fingerprint.probe.ravel(), vectors.ravel()])
+    # The same weights may run under other code or prompts. Outputs show that, but vary too much to hash.
+    variant = 0
+    while True:
+        identity = *named, recipe.labels, recipe.template, recipe.precision, variant
+        known = cache.get(identity, np.empty(0), lambda: {"outputs": outputs})["outputs"]
+        if known.shape == outputs.shape and np.allclose(known, outputs, rtol=0, atol=_ROUNDING):
+            return identity
+        variant += 1
