@@ -17,9 +17,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/.installed .venv/peers
-	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/topology.py
-	$(BIN)/python benchmarks/throughput.py
+benchmark: .venv/.installed-dev .venv/peers
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/speed.py $(ARGS)
 
 # The peers stay off the product's path: giotto-ph is under the AGPL, and alibi-detect is not open source.
 .venv/peers: benchmarks/peers.txt | $(BIN)/pip

@@ -16,7 +16,7 @@ from subjects import HARMLESS, Subject, write_tables
 from toposentry.arrays import Arrays, join, take
 from toposentry.attacks.task import as_saved
 from toposentry.detectors.default import WEIGHTS, DefaultDetector
-from toposentry.detectors.views import CROP, JPEG, PAD, with_views
+from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, rough_views, with_views
 from toposentry.experiments.evaluation.protocol import harmless_cells
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.scoring import measure
@@ -58,7 +58,7 @@ def variants(subject: Subject) -> dict[str, Callable[[], Variant]]:
     make = partial(Variant, subject.model)
     kinds = [name for name in WEIGHTS if subject.is_lenet or name != "second_opinion"]
     plain = {"mean": partial(torch.mean, dim=1), "least": partial(torch.amin, dim=1)}
-    views = {"the crop": [CROP], "the padding": [PAD], "JPEG": [JPEG]}
+    views = {"the crop": [CROP], "the padding": [PAD, CORNER_PAD], "JPEG": [JPEG]}
     if subject.is_lenet:
         offered = make().views
         views = {
@@ -111,13 +111,17 @@ def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arr
     for step in range(STEPS):
         inputs = (images / 255).requires_grad_()
         pixels = torch.stack([as_saved(model, image) for image in inputs])
-        features = model(with_views(detector.views, pixels, [random.bytes(8) for _ in pixels]))
-        observed = detector.observe(pixels, features)
+        own = model(pixels)
+        views = rough_views(model, detector.views, pixels, [random.bytes(8) for _ in pixels])
+        observed, logits = (
+            detector.observe(pixels, own, views),
+            with_views(own.logits, views.logits).flatten(0, 1),
+        )
         if aim == "score":
             hiding = detector.attacked_score(detector.evidence(observed)).mean() / 2
         else:
             hiding = 10 * (observed["embeddings"][:, 1:] - observed["embeddings"][:, :1]).norm(dim=2).mean()
-        (gradient,) = torch.autograd.grad(cross_entropy(features.logits, targets) + hiding, inputs)
+        (gradient,) = torch.autograd.grad(cross_entropy(logits, targets) + hiding, inputs)
         momentum = 0.7 * momentum + normalize(gradient.flatten(1)).view_as(gradient)
         images = (
             (images - (1 - 0.8 * step / STEPS) * momentum.sign()).clamp(start - 4, start + 4).clamp(0, 255)

@@ -99,7 +99,7 @@ def test_cuda_agrees_with_the_processor():
         (np.zeros((0, 3)), "empty"),
         ([[0.0], [np.nan]], "NaN"),
         (np.float32([[0], [1e30]]), "overflow"),
-        (np.zeros((30_001, 1)), "limit of 30,000"),
+        (np.zeros((100_001, 1)), "limit of 100,000"),
     ],
 )
 def test_bad_clouds_are_refused(points, message):

@@ -11,13 +11,13 @@ from torch.nn.functional import softplus
 
 from toposentry.attacks.task import Task, as_saved, gradients_of, lead
 from toposentry.detectors.default import DefaultDetector
-from toposentry.detectors.views import with_views
+from toposentry.detectors.views import rough_views
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
-from toposentry.models import Features
+from toposentry.models import Model
 from toposentry.sentry import Sentry
 from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration, check_rate
-from toposentry.sentry.measuring import batch_size, keyed_digest
+from toposentry.sentry.measuring import keyed_digest
 
 DEFAULT_STEPS = 100
 # In logits: how far the right class is pushed behind.
@@ -79,7 +79,7 @@ class Evasion:
 
     def __call__(self, task: Task) -> list[Tensor]:
         found, key = list[Tensor](), self.key or torch.rand(8, generator=task.generator).numpy().tobytes()
-        size = batch_size(task.model, self.detector)
+        size = evasion_batch_size(task.model, self.detector)
         for start in range(0, len(task.originals), size):
             rows = slice(start, start + size)
             part = replace(task, originals=task.originals[rows], own_classes=task.own_classes[rows])
@@ -120,22 +120,17 @@ class Evasion:
         model, detector, calibration = task.model, self.detector, self.calibration
         pixels = torch.stack([as_saved(model, image) for image in inputs])
         seeds = [keyed_digest(self.key or b"", to_levels(image.detach()).cpu()) for image in pixels]
-        passes = with_views(detector.views, pixels, seeds).unflatten(0, (len(pixels), -1))
-        # Two passes, so that the gradient of the lead need not go through the views.
-        own, views = model(pixels), model(passes[:, 1:].flatten(0, 1))
-        logits, embedding, hidden = (
-            torch.cat([first[:, None], others.unflatten(0, (len(pixels), -1))], dim=1).flatten(0, 1)
-            for first, others in (
-                (own.logits, views.logits),
-                (own.embedding, views.embedding),
-                (own.hidden, views.hidden),
-            )
-        )
-        evidence = detector.evidence(detector.observe(pixels, Features(logits, embedding, hidden)))
+        own, views = model(pixels), rough_views(model, detector.views, pixels, seeds)
+        evidence = detector.evidence(detector.observe(pixels, own, views))
         attacked = detector.attacked_score(evidence) - calibration.threshold(self.alpha, "attacked")
         altered = detector.oddities(evidence) - calibration.threshold(self.alpha, "altered")
         spread = float(calibration.scores[0].std()) or 1
         return lead(own.logits, task.own_classes), torch.stack([attacked / spread, *altered])
+
+
+def evasion_batch_size(model: Model, detector: DefaultDetector) -> int:
+    """The gradient needs all of an image's passes in memory at once."""
+    return max(1, model.batch_size // detector.passes)
 
 
 def evasion_steps(attack: str, steps: int | None) -> int:

@@ -15,7 +15,17 @@ from toposentry.detectors.changes import divergence, leading_classes, odds_drop
 from toposentry.detectors.novelty import Novelty, Whitening, held_out
 from toposentry.detectors.opinion import PixelOpinion, outline
 from toposentry.detectors.protocol import ImageDetector, Scores
-from toposentry.detectors.views import CROP, JPEG, PAD, View, check_views, is_small, with_views
+from toposentry.detectors.views import (
+    CORNER_PAD,
+    CROP,
+    JPEG,
+    PAD,
+    View,
+    check_views,
+    is_small,
+    rough_views,
+    with_views,
+)
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Features, Model
 from toposentry.topology.insertion import insert_first
@@ -48,7 +58,8 @@ class DefaultDetector(ImageDetector):
         self._offer(self._chosen or VIEWS)
 
     def prepare(self, model: Model, seed: int) -> None:
-        self._offer(self._chosen or VIEWS + SMALL_IMAGE_VIEWS * is_small(model.preprocess.size))
+        usual = (CROP, CORNER_PAD, JPEG) if model.takes_corners else VIEWS
+        self._offer(self._chosen or usual + SMALL_IMAGE_VIEWS * is_small(model.preprocess.size))
 
     def _offer(self, views: tuple[View, ...]) -> None:
         self._offered = views
@@ -60,20 +71,17 @@ class DefaultDetector(ImageDetector):
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        features = model(with_views(self.views, pixels, seeds))
-        return {name: values.numpy() for name, values in self.observe(pixels, features).items()}
+        own, views = model(pixels), rough_views(model, self.views, pixels, seeds)
+        return {name: values.numpy() for name, values in self.observe(pixels, own, views).items()}
 
-    def observe(self, pixels: Tensor, features: Features) -> Tensors:
-        """`measure` from the `features` of the images with their views. A gradient reaches both."""
-        logits, embeddings, hidden = (
-            values.unflatten(0, (len(pixels), -1)).cpu()
-            for values in (features.logits, features.embedding, features.hidden)
-        )
+    def observe(self, pixels: Tensor, own: Features, views: Features) -> Tensors:
+        """`measure` from the features of the images and of their views. A gradient reaches all three."""
+        logits = with_views(own.logits, views.logits)
         return {
             "predictions": logits.argmax(dim=2),
-            "embeddings": embeddings,
+            "embeddings": with_views(own.embedding, views.embedding),
             "logs": leading_classes(logits),
-            "hidden": hidden[:, 0].clone(),
+            "hidden": own.hidden.cpu(),
             **({"outlines": outline(to_unit_range(pixels)).cpu()} if is_small(pixels.shape[2:]) else {}),
         }
 

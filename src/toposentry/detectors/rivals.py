@@ -13,7 +13,7 @@ from toposentry.arrays import Arrays, Floats
 from toposentry.detectors.changes import leading_classes
 from toposentry.detectors.kernel import euclidean
 from toposentry.detectors.protocol import ImageDetector, Scores, embedded, predicted
-from toposentry.detectors.views import JPEG, PAD, View, check_views, is_small, with_views
+from toposentry.detectors.views import JPEG, PAD, View, check_views, draw_views, is_small, with_views
 from toposentry.models import Model
 
 
@@ -40,11 +40,9 @@ class _LargestChange(ImageDetector):
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        features = model(with_views(self.views, pixels, seeds))
-        logits, embeddings = (
-            values.unflatten(0, (len(pixels), -1)).cpu().double()
-            for values in (features.logits, features.embedding)
-        )
+        own, views = model(pixels), model(draw_views(self.views, pixels, seeds))
+        logits = with_views(own.logits, views.logits).double()
+        embeddings = with_views(own.embedding, views.embedding).double()
         return {
             **predicted(logits[:, 0]),
             "predictions": logits.argmax(dim=2).numpy(),

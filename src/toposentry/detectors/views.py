@@ -4,7 +4,7 @@ import hashlib
 import io
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image, ImageFilter
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import encode, from_pil, rescale, to_levels, to_pil, to_unit_range
+from toposentry.models import Features, Model
+from toposentry.topology.threads import in_parts
 
 _SMALL_SIDE = 64
 _MOST_VIEWS = 32
@@ -23,7 +25,8 @@ class View:
     """Zoom by a factor drawn from the range `zoom`, at a random place, and then the other steps in order.
 
     A factor above 1 crops the image, and one below 1 shrinks it onto black. `median` is the side of a median
-    filter, and `bits` the depth that is kept of each value.
+    filter, and `bits` the depth that is kept of each value. A shrunk image stays within the top left `corner`
+    share of each side, so that a transformer can skip the black patches beyond.
     """
 
     zoom: tuple[float, float] = (1.0, 1.0)
@@ -31,12 +34,15 @@ class View:
     median: int = 1
     bits: int = 8
     jpeg_quality: int | None = None
+    corner: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0.25 <= self.zoom[0] <= self.zoom[1] <= 4 or not 1 <= (self.jpeg_quality or 1) <= 100:
             raise ToposentryError("a view's zoom runs from 0.25 to 4, and its JPEG quality from 1 to 100")
         if self.median not in (1, 3, 5) or not 1 <= self.bits <= 8:
             raise ToposentryError("a view's median filter has the side 1, 3 or 5, and it keeps 1 to 8 bits")
+        if self.corner != 1 and (self.mirror or not self.zoom[1] <= self.corner < 1):
+            raise ToposentryError("a view's corner runs from its largest zoom to 1, and cannot be mirrored")
 
     def __call__(self, pixels: Tensor, seed: bytes) -> Tensor:
         """The view of one uint8 (C, H, W) image."""
@@ -53,7 +59,8 @@ class View:
         # A hash rather than a library's generator, whose streams may change between releases.
         digest = hashlib.sha256(seed + struct.pack("<2d", *self.zoom)).digest()
         amount, down, across = (word / 2**32 for word in struct.unpack("<3I", digest[:12]))
-        pixels = _zoom(pixels, self.zoom[0] + amount * (self.zoom[1] - self.zoom[0]), down, across)
+        factor = self.zoom[0] + amount * (self.zoom[1] - self.zoom[0])
+        pixels = _zoom(pixels, factor, down, across, self.corner)
         return pixels.flip(-1) if self.mirror else pixels
 
 
@@ -74,26 +81,50 @@ def is_small(size: Sequence[int]) -> bool:
     return max(size) <= _SMALL_SIDE
 
 
-def with_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Tensor:
-    """(N * passes, C, H, W) in [0, 1]: each image, then its views. Gradients pass straight through filters.
+def draw_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Tensor:
+    """(N * views, C, H, W): each image's views in turn. Gradients pass straight through filters.
 
     A view is drawn alike in any list, so that detectors can share its pass. Its repeats differ.
     """
-    passes = []
-    for image, seed in zip(pixels, seeds, strict=True):
-        levels = to_levels(image.detach()).cpu()
-        passes.append(to_unit_range(image))
-        for number, view in enumerate(views):
-            own_seed = seed + bytes([views[:number].count(view)])
-            drawn = to_unit_range(view(levels, own_seed)).to(image.device)
-            if image.requires_grad:
-                moved = view.moved(image, own_seed)
-                drawn = drawn + (moved - moved.detach())
-            passes.append(drawn)
-    return torch.stack(passes)
+    levels = to_levels(pixels.detach()).cpu()
+    jobs = [
+        (view, row, seed + bytes([views[:number].count(view)]))
+        for row, seed in enumerate(seeds)
+        for number, view in enumerate(views)
+    ]
+    with torch.inference_mode(False):
+        drawn = levels.new_empty(len(jobs), *levels.shape[1:])
+
+    def draw(places: range) -> None:
+        for place in places:
+            view, row, seed = jobs[place]
+            drawn[place] = view(levels[row], seed)
+
+    in_parts(draw, len(jobs))
+    if not pixels.requires_grad:
+        return drawn
+    moved = torch.stack([view.moved(pixels[row], seed) for view, row, seed in jobs])
+    return to_unit_range(drawn.to(pixels.device)) + (moved - moved.detach())
+
+
+def rough_views(model: Model, views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Features:
+    """The features of `draw_views`, in the model's cheaper pass."""
+    drawn, corners = (
+        draw_views(views, pixels, seeds),
+        torch.tensor([view.corner for view in views] * len(pixels), dtype=torch.float64),
+    )
+    parts = [model.rough(drawn[corners == corner], corner) for corner in corners.unique().tolist()]
+    order = corners.argsort(stable=True).argsort()
+    return Features.combined(lambda *values: torch.cat(values)[order], *parts)
+
+
+def with_views(own: Tensor, views: Tensor) -> Tensor:
+    """(N, passes, ...): each image's own features, and then its views'."""
+    return torch.cat([own[:, None], views.unflatten(0, (len(own), -1))], dim=1).cpu()
 
 
 CROP, PAD, JPEG = View(zoom=(1.11, 1.25), mirror=True), View(zoom=(0.75, 0.85)), View(jpeg_quality=40)
+CORNER_PAD = replace(PAD, corner=6 / 7)
 
 
 def recompress(pixels: Tensor, quality: int) -> Tensor:
@@ -101,12 +132,13 @@ def recompress(pixels: Tensor, quality: int) -> Tensor:
     return from_pil(Image.open(io.BytesIO(encode(pixels, "JPEG", quality=quality)), formats=["JPEG"]))
 
 
-def _zoom(pixels: Tensor, factor: float, down: float, across: float) -> Tensor:
+def _zoom(pixels: Tensor, factor: float, down: float, across: float, corner: float) -> Tensor:
     if factor == 1:
         return pixels
     height, width = pixels.shape[1:]
     rows, columns = (round(side * min(factor, 1 / factor)) for side in (height, width))
-    top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+    top = int(down * (round(corner * height) - rows + 1))
+    left = int(across * (round(corner * width) - columns + 1))
     window = slice(None), slice(top, top + rows), slice(left, left + columns)
     if factor > 1:
         return rescale(pixels[window], height, width)

@@ -4,6 +4,7 @@ import hashlib
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +31,26 @@ class RememberingModel(Model):
     ) -> Features:
         if pixels.requires_grad or read is not summarise:
             return self._model(pixels, taps, read)
-        parts = [*_BASE, *(f"tap {name}" for name in taps)]
+        return self._recall(pixels, "", taps, partial(self._model, taps=taps))
+
+    def rough(self, pixels: Tensor, corner: float = 1.0) -> Features:
+        if corner == 1 and not self.recipe.int8_views:
+            return self(pixels)
+        run = partial(self._model.rough, corner=corner)
+        kind = f"rough {corner} {self.recipe.int8_views} "
+        return run(pixels) if pixels.requires_grad else self._recall(pixels, kind, (), run)
+
+    def _recall(
+        self, pixels: Tensor, kind: str, taps: Sequence[str], run: Callable[[Tensor], Features]
+    ) -> Features:
+        parts = [kind + part for part in (*_BASE, *(f"tap {name}" for name in taps))]
         keys = [[digest + part.encode() for part in parts] for digest in map(self._digest, pixels)]
         with closing(sqlite3.connect(self._path, timeout=600)) as database, database, torch.no_grad():
             database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
             query = "SELECT value FROM features WHERE key = ?"
             rows = [[database.execute(query, [key]).fetchone() for key in image] for image in keys]
             if missing := [number for number, row in enumerate(rows) if None in row]:
-                found = self._model(pixels[missing], taps)
+                found = run(pixels[missing])
                 tensors = [
                     part.cpu().numpy() for part in (*(getattr(found, name) for name in _BASE), *found.taps)
                 ]

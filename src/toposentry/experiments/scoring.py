@@ -8,14 +8,14 @@ from toposentry.errors import ToposentryError
 from toposentry.experiments.study import Study
 from toposentry.images.convert import channels_first
 from toposentry.models import Model
-from toposentry.sentry.measuring import batch_size, keyed_digest
+from toposentry.sentry.measuring import keyed_digest
 
 KEY = b"experiments"
 
 
 def measure(study: Study, detector: ImageDetector, group: Arrays, title: str = "Measuring") -> Arrays:
     with study.progress(title, len(group["pixels"])) as show:
-        parts, size = list[Arrays](), batch_size(study.model, detector)
+        parts, size = list[Arrays](), study.model.scan_size
         for start in range(0, len(group["pixels"]), size):
             parts.append(measure_batch(study.remembering, detector, group["pixels"][start : start + size]))
             show(start + len(parts[-1]["predictions"]))

@@ -1,9 +1,14 @@
 """Choosing a device and a precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
 import torch
 
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models.recipe import Precision
+from toposentry.topology.distances import has_onednn
 
 _PRECISIONS: dict[str, Precision] = {
     "float32": "float32",
@@ -24,11 +29,32 @@ def choose_device(name: str | torch.device) -> torch.device:
     return probe.device
 
 
+@cache
 def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    # Torch reports a lower capability where ATEN_CPU_CAPABILITY holds it back.
+    is_wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """Keep float32 whole on CUDA, whose convolutions otherwise drop 13 bits, so that devices agree."""
+    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul) if device.type == "cuda" else ()  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = value
+
+
+def device_kind(device: torch.device) -> str:
+    """Devices of one kind round bfloat16 in the same places."""
+    return "x86" if device.type == "cpu" and has_onednn() else device.type
 
 
 def choose_precision(name: str, device: torch.device) -> Precision:

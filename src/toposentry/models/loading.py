@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from toposentry.models.transformers_models import TransformersTowers
 
 DEFAULT_TEMPLATE = "a photo of a {}"
+_MOST_INT8_ERROR = 0.1
 _FUNCTION = re.compile(r"[\w.]+:\w+")
 
 
@@ -75,13 +76,26 @@ def load_model(
     if checkpoint.is_zero_shot:
         _refuse("a zero-shot model", embedding=embedding)
         names = read_labels(default_labels) if names is None and default_labels else names
-        return _zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
-    _refuse("a classifier", template=template)
-    network = _network(checkpoint, target)
-    preprocess, own_names = _classifiers(checkpoint).describe(checkpoint, network)
-    return classifier(
-        network, checkpoint.source, preprocess, names or own_names, embedding, hidden, precision
-    )
+        model = _zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
+    else:
+        _refuse("a classifier", template=template)
+        network = _network(checkpoint, target)
+        preprocess, own_names = _classifiers(checkpoint).describe(checkpoint, network)
+        model = classifier(
+            network, checkpoint.source, preprocess, names or own_names, embedding, hidden, precision
+        )
+    return _with_int8_views(model) if precision == "auto" else model
+
+
+@torch.no_grad()
+def _with_int8_views(model: Model) -> Model:
+    """Where the processor has the instructions, and the rounding moves an embedding far less than a view."""
+    if not model.has_fast_operators or model.recipe.precision != "bfloat16":
+        return model
+    faster = Model(model.network, replace(model.recipe, int8_views=True), model.class_vectors)
+    probe = probe_images(model.preprocess)
+    error = (faster.rough(probe).embedding - model(probe).embedding).norm(dim=1).mean()
+    return faster if error <= _MOST_INT8_ERROR else model
 
 
 def restore_model(

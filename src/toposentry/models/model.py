@@ -4,10 +4,10 @@ import hashlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from toposentry.errors import ToposentryError
-from toposentry.images.convert import to_unit_range
+from toposentry.models.hardware import without_tf32
 from toposentry.models.layers import (
     evaluating,
     find_stages,
@@ -25,11 +25,14 @@ from toposentry.models.layers import (
     summarise,
     watching,
 )
+from toposentry.models.operators import Arithmetic, FastOperators, Weights
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
+from toposentry.topology.distances import has_onednn
+from toposentry.topology.threads import in_parts
 
-# A pass changes a network's mode and hooks for a moment, so passes on one network take turns.
-_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+# With fewer images a thread, it is faster to share each operation between the threads.
+_FEWEST_A_THREAD = 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,35 @@ class Features:
     hidden: Tensor
     taps: tuple[Tensor, ...] = ()
 
+    @classmethod
+    def combined(cls, combine: Callable[..., Tensor], *parts: "Features") -> "Features":
+        """Each field as `combine` of that field of all the `parts`."""
+        columns = zip(
+            *((part.logits, part.embedding, part.hidden, *part.taps) for part in parts), strict=True
+        )
+        logits, embedding, hidden, *taps = (combine(*column) for column in columns)
+        return cls(logits, embedding, hidden, tuple(taps))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    arithmetic: Arithmetic
+    taps: Sequence[str] = ()
+    read: Callable[[Tensor], Tensor] = summarise
+    corner: float = 1.0
+    reads_hidden: bool = True
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """A pass changes a network's mode and hooks for a moment, so passes on one network take turns."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    weights: Weights = field(default_factory=dict)
+
+
+_SHARED: WeakKeyDictionary[nn.Module, _Shared] = WeakKeyDictionary()
+
 
 class Model:
     """A network with its preprocessing. Get one from `load_model` or `wrap`.
@@ -56,7 +88,8 @@ class Model:
         self.network = network
         self.recipe = recipe
         self.class_vectors = class_vectors
-        self._lock = _LOCKS.setdefault(network, threading.RLock())
+        self._shared = _SHARED.setdefault(network, _Shared())
+        self._is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in network.modules()) > 4
 
     def __repr__(self) -> str:
         return f"Model({self.recipe.source.name!r}, {len(self.labels)} classes, {self.recipe.precision})"
@@ -76,9 +109,19 @@ class Model:
     @property
     def batch_size(self) -> int:
         """Images a pass: enough to fill the matrix units, and on a processor few enough to stay in cache."""
-        convolutions = sum(isinstance(layer, nn.Conv2d) for layer in self.network.modules())
-        at_224 = 256 if self.device.type != "cpu" else 8 if convolutions > 4 else 32
+        at_224 = 256 if self.device.type != "cpu" else 8 if self._is_convolutional else 32
         return min(512, max(4, at_224 * 224 * 224 // math.prod(self.preprocess.size)))
+
+    @property
+    def scan_size(self) -> int:
+        """Images a call without gradients, which may give each thread half a batch of its own."""
+        return self.batch_size * max(1, torch.get_num_threads() // 2 if self.has_fast_operators else 1)
+
+    @property
+    def has_fast_operators(self) -> bool:
+        """For a transformer checkpoint on a processor. A user's own code runs just as it is written."""
+        is_known = self.recipe.source.kind != "code" and not self._is_convolutional
+        return is_known and self.device.type == "cpu" and has_onednn()
 
     def __call__(
         self, pixels: Tensor, taps: Sequence[str] = (), read: Callable[[Tensor], Tensor] = summarise
@@ -89,23 +132,65 @@ class Model:
         """
         if len(pixels) == 1 and self.recipe.source.kind == "code":
             # Users' modules often call a bare `squeeze`, which takes away a batch axis of one.
-            pair = self(pixels.expand(2, -1, -1, -1), taps, read)
-            tapped = tuple(values[:1] for values in pair.taps)
-            return Features(pair.logits[:1], pair.embedding[:1], pair.hidden[:1], tapped)
+            return Features.combined(lambda pair: pair[:1], self(pixels.expand(2, -1, -1, -1), taps, read))
+        return self._spread(pixels, _Pass(self.recipe.precision, taps, read))
+
+    def rough(self, pixels: Tensor, corner: float = 1.0) -> Features:
+        """A cheaper pass for an image's views, which may lack `hidden`. In int8 it is a little off.
+
+        A network that `takes_corners` is shown only the patches in that top left share of each side.
+        """
+        if not self.recipe.int8_views and not self.takes_corners:
+            return self(pixels)
+        fine = _Pass(self.recipe.precision, corner=corner if self.takes_corners else 1, reads_hidden=False)
+        if not self.recipe.int8_views:
+            return self._spread(pixels, fine)
+        with torch.no_grad():
+            found = self._spread(pixels, replace(fine, arithmetic="int8"))
+        if not pixels.requires_grad:
+            return found
+        smooth = self._spread(pixels, fine)
+        return Features.combined(lambda value, other: value + (other - other.detach()), found, smooth)
+
+    @property
+    def takes_corners(self) -> bool:
+        return self.recipe.source.kind != "code" and hasattr(self.network, "corner")
+
+    def _spread(self, pixels: Tensor, how: _Pass) -> Features:
+        """Threads that each take whole images never wait for one another, and stay in their own cache."""
+        if torch.is_grad_enabled():
+            with self.borrowed():
+                return self._run(pixels, how)
+        is_split = self.has_fast_operators and len(pixels) >= _FEWEST_A_THREAD * torch.get_num_threads()
+        size = self.batch_size // 2 if is_split else self.batch_size
+
+        @torch.no_grad()
+        def run(rows: range) -> list[Features]:
+            parts = pixels[rows.start : rows.stop].tensor_split(math.ceil(len(rows) / size))
+            return [self._run(part, how) for part in parts]
+
+        with self.borrowed():
+            found = chain(*in_parts(run, len(pixels))) if is_split else run(range(len(pixels)))
+            return Features.combined(lambda *parts: torch.cat(parts), *found)
+
+    def _run(self, pixels: Tensor, how: _Pass) -> Features:
         weight, layers, inputs = first_weight(self.network), self.recipe.layers, self.inputs(pixels)
+        if how.corner < 1:
+            inputs = cast(Any, self.network).corner(inputs, how.corner)
+        taps, read, arithmetic = how.taps, how.read, how.arithmetic
         pooled, found = dict[str, Tensor](), dict[str, Tensor]()
-        names, is_half = [layers.embedding, layers.hidden], self.recipe.precision == "bfloat16"
+        names = [layers.embedding, *[layers.hidden] * how.reads_hidden]
 
         def keep(name: str, activations: Tensor) -> None:
             pooled[name] = (pool if name == layers.embedding else pool_hidden)(activations)
 
         with (
-            self.borrowed(),
             watching(self.network, names, len(inputs), keep),
             watching(
                 self.network, list(taps), len(inputs), lambda name, got: found.update({name: read(got)})
             ),
-            torch.autocast(weight.device.type, torch.bfloat16, enabled=is_half),
+            torch.autocast(weight.device.type, torch.bfloat16, enabled=arithmetic == "bfloat16"),
+            FastOperators(self._shared.weights, arithmetic) if self.has_fast_operators else nullcontext(),
         ):
             output = self.network(inputs)
         for name in (*(set(names) - pooled.keys()), *(set(taps) - found.keys())):
@@ -116,19 +201,20 @@ class Model:
                 logits = as_logits(output, probabilities=self.recipe.probabilities)
             else:
                 logits = embedding @ self.class_vectors.to(weight.device).T + self.recipe.logit_bias
-        return Features(logits, embedding, pooled[layers.hidden], tuple(found[name] for name in taps))
+        hidden = pooled[layers.hidden] if how.reads_hidden else embedding[:, :0]
+        return Features(logits, embedding, hidden, tuple(found[name] for name in taps))
 
     def inputs(self, pixels: Tensor) -> Tensor:
         """What the network receives for `pixels`."""
         weight = first_weight(self.network)
-        pixels = to_unit_range(self.preprocess.resize(pixels).to(weight.device))
         # Plain layout, because users' modules call `view` on their activations.
-        return self.preprocess.normalise(pixels).to(weight.dtype).contiguous()
+        pixels = self.preprocess.resize(pixels).to(weight.device).contiguous()
+        return self.preprocess.normalise(pixels).to(weight.dtype)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """The network in evaluation mode, and this thread's alone."""
-        with self._lock, evaluating(self.network):
+        with self._shared.lock, evaluating(self.network), without_tf32(self.device):
             yield
 
     def stages(self) -> tuple[str, ...]:

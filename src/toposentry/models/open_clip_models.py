@@ -1,5 +1,6 @@
 """Zero-shot image-text models from open_clip."""
 
+import math
 from typing import Any
 
 import open_clip
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from toposentry.models.checkpoints import Checkpoint, building, for_inference
+from toposentry.models.operators import Block, fused_block
 from toposentry.models.preprocess import Preprocess
 
 
@@ -61,6 +63,27 @@ class _QuickGELU(nn.Module):
         return silu(activations.mul_(1.702), inplace=True).mul_(1 / 1.702)
 
 
+_ACTIVATIONS = {_QuickGELU: (1.702, 0.0), nn.GELU: (1.5957691, 0.0713548)}
+
+
+class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]
+    """Projects queries, keys and values in one product, and offers itself whole to a pass in int8."""
+
+    def forward(self, tokens: Tensor, attn_mask: None = None) -> Any:
+        attention, mlp, fused = self.attn, self.mlp, None
+        if type(mlp.gelu) in _ACTIVATIONS and isinstance(self.ls_1, nn.Identity):
+            layers = (
+                (attention.in_proj_weight, attention.in_proj_bias),
+                *((layer.weight, layer.bias) for layer in (attention.out_proj, mlp.c_fc, mlp.c_proj)),
+            )
+            block = Block((self.ln_1, self.ln_2), layers, attention.num_heads, _ACTIVATIONS[type(mlp.gelu)])
+            fused = fused_block(tokens, block)
+        return super().forward(tokens) if fused is None else fused
+
+    def attention(self, q_x: Tensor, k_x: None = None, v_x: None = None, attn_mask: None = None) -> Any:
+        return self.attn(q_x)
+
+
 class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
     """A last block that computes only the class token, as nothing reads the others."""
 
@@ -71,6 +94,24 @@ class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
         return output
 
 
+class _CornerTransformer(VisionTransformer):  # type: ignore[misc]
+    """Also takes an image's top left corner, whose patches keep the positions that they have in the whole."""
+
+    def corner(self, images: Tensor, share: float) -> Tensor:
+        rows, columns = (
+            math.ceil(share * count - 1e-6) * side
+            for count, side in zip(self.grid_size, self.patch_size, strict=True)
+        )
+        return images[:, :, :rows, :columns]
+
+    def _embeds(self, images: Tensor) -> Any:
+        patches = self.conv1(images).permute(0, 2, 3, 1)
+        places = self.positional_embedding[1:].unflatten(0, self.grid_size)
+        patches = patches + places[: patches.shape[1], : patches.shape[2]].to(patches.dtype)
+        token = (self.class_embedding + self.positional_embedding[0]).to(patches.dtype)
+        return self.ln_pre(torch.cat([token.expand(len(images), 1, -1), patches.flatten(1, 2)], dim=1))
+
+
 def _speed_up(visual: Any) -> None:
     """Do less work for the same outputs. The weights and their names stay as they are."""
     if type(visual) is not VisionTransformer:
@@ -79,5 +120,12 @@ def _speed_up(visual: Any) -> None:
     for block in blocks:
         if isinstance(block.mlp.gelu, QuickGELU):
             block.mlp.gelu = _QuickGELU().eval()
-    if type(blocks[-1]) is ResidualAttentionBlock and visual.pool_type == "tok" and visual.attn_pool is None:
+        if type(block) is ResidualAttentionBlock and not isinstance(block.attn, nn.MultiheadAttention):
+            block.__class__ = _SelfAttentionBlock
+    if (
+        isinstance(blocks[-1], ResidualAttentionBlock)
+        and visual.pool_type == "tok"
+        and visual.attn_pool is None
+    ):
         blocks[-1].__class__ = _ClassTokenBlock
+        visual.__class__ = _CornerTransformer

@@ -72,8 +72,10 @@ class Preprocess:
         return pixels.expand(-1, self.channels, -1, -1)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        mean, std = (pixels.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
-        return (pixels - mean) / std
+        """From uint8, or floats in [0, 1]. In place on one copy, as fresh memory costs more than the sums."""
+        floats = pixels.clone() if pixels.is_floating_point() else pixels.float().div_(255)
+        mean, std = (floats.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
+        return floats.sub_(mean).div_(std)
 
     def _scale_and_crop(self, pixels: Tensor) -> Tensor:
         height, width = pixels.shape[2:]

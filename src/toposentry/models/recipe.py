@@ -30,7 +30,7 @@ class ModelRecipe:
     """All that decides a model's features, but its weights.
 
     Only zero-shot models have a `template` and a `logit_bias`. `probabilities` says that the network ends in
-    softmax or sigmoid.
+    softmax or sigmoid. With `int8_views`, `Model.rough` multiplies in 8-bit integers.
     """
 
     source: Source
@@ -41,3 +41,4 @@ class ModelRecipe:
     precision: Precision
     probabilities: bool = False
     logit_bias: float = 0.0
+    int8_views: bool = False

@@ -65,8 +65,9 @@ class Terminal:
         }
         parts = ", ".join(f"{count:,} {use}" for use, count in uses.items() if count)
         self.say(f"Fitted on {sum(uses.values()):,} clean images ({parts}).")
+        precision = recipe.precision + " with int8 views" * recipe.int8_views
         self.say(
-            f"Model: {recipe.source.name}, {len(recipe.labels):,} classes, {recipe.precision}, "
+            f"Model: {recipe.source.name}, {len(recipe.labels):,} classes, {precision}, "
             f"hidden layer {recipe.layers.hidden}."
         )
         if summary.duplicates:

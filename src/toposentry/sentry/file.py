@@ -47,6 +47,7 @@ class _Header:
     format_version: int
     model: ModelRecipe
     weights_sha256: str
+    device: str
     detector: str
     chosen: dict[str, Any]
     settings: dict[str, Any]
@@ -62,6 +63,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
         FORMAT_VERSION,
         fingerprint.recipe,
         fingerprint.weights,
+        fingerprint.device,
         fitted.detector_name,
         fitted.chosen,
         settings,
@@ -98,7 +100,7 @@ def read_sentry(path: PathLike) -> Fitted:
             header.chosen,
             detector,
             _calibration(detector, header, arrays),
-            Fingerprint(header.model, header.weights_sha256, arrays["model.probe"]),
+            Fingerprint(header.model, header.weights_sha256, arrays["model.probe"], header.device),
             arrays.get("model.class_vectors"),
             frozenset(row.tobytes() for row in arrays["trusted"]),
             bytes.fromhex(header.key),

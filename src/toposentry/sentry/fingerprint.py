@@ -9,6 +9,7 @@ import torch
 from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models import Model, ModelRecipe
+from toposentry.models.hardware import device_kind
 from toposentry.models.model import probe_images
 
 # Far above what devices differ by in float32, and far below what another activation function changes.
@@ -17,11 +18,15 @@ _TOLERANCE = 0.01
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """The weights' digest, and the features of two fixed images, which also depend on the model's code."""
+    """The weights' digest, and the features of two fixed images, which also depend on the model's code.
+
+    `device` is the kind that the fit ran on.
+    """
 
     recipe: ModelRecipe
     weights: str
     probe: Floats
+    device: str
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -30,9 +35,23 @@ class Fingerprint:
             raise ToposentryError(
                 "the model gives other outputs each time; make its dropout or noise depend on self.training"
             )
-        return cls(model.recipe, model.weights_digest(), probe)
+        return cls(model.recipe, model.weights_digest(), probe, device_kind(model.device))
+
+    def default_device(self) -> str:
+        if self.recipe.precision == "float32":
+            return "auto"
+        return "cpu" if self.device in ("x86", "cpu") else "auto"
+
+    def check_device(self, model: Model) -> None:
+        """Scores shift with the rounding, which only in float32 is too fine to matter."""
+        if self.recipe.precision != "float32" and (found := device_kind(model.device)) != self.device:
+            raise ToposentryError(
+                f"this sentry was fitted in {self.recipe.precision} on {self.device}, and would not keep its "
+                f"false-alarm rate on {found}; fit again here, or with --precision float32 for any device"
+            )
 
     def verify(self, model: Model) -> None:
+        self.check_device(model)
         if difference := self._difference(model):
             raise ToposentryError(
                 f"this is another model than the fitted one ({self.recipe.source.name}): {difference}; "

@@ -32,7 +32,7 @@ def measure(
     model: Model, detector: Detector, key: bytes, stream: ImageStream, *, title: str, progress: bool
 ) -> Iterator[Measured]:
     """Measure the stream batch by batch. An image that the model cannot score joins `stream.unreadable`."""
-    size = batch_size(model, detector)
+    size = model.scan_size
     remaining = stream.frames(model.preprocess.resize, ahead=2 * size)
     with progress_bar(title, stream.total, shown=progress) as show:
         while frames := list(islice(remaining, size)):
@@ -54,10 +54,6 @@ def measure(
                 )
             show(stream.done)
         show(stream.done)
-
-
-def batch_size(model: Model, detector: Detector) -> int:
-    return max(1, model.batch_size // detector.passes)
 
 
 def one_frame_a_file(paths: Sequence[str], digests: Sequence[bytes]) -> list[int]:

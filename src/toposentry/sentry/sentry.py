@@ -86,6 +86,7 @@ class Sentry:
         """Judge each image and the batch. `alpha` bounds the chance that a clean one is not called clean."""
         fitted = self.fitted
         check_rate(alpha)
+        fitted.fingerprint.check_device(self.model)
         judge = scan if self.judges_images else compare
         return judge(self.model, fitted, _stream(images), float(alpha), progress=progress)
 
@@ -134,7 +135,9 @@ class Sentry:
         fitted = read_sentry(path)
         recipe = fitted.fingerprint.recipe
         vectors = None if fitted.class_vectors is None else torch.tensor(fitted.class_vectors)
-        found = restore_model(recipe, vectors, model, device)
+        found = restore_model(
+            recipe, vectors, model, device if device != "auto" else fitted.fingerprint.default_device()
+        )
         fitted.fingerprint.verify(found)
         sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name, **fitted.chosen)
         sentry._fitted = fitted

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from toposentry.errors import ToposentryError, check_positive
 from toposentry.stats.permutation import PERMUTATIONS, TwoSampleTest, permutation_test
-from toposentry.topology.distances import Distances, Points, as_cloud, to_numpy
+from toposentry.topology.distances import Distances, Points, as_cloud, inner_products, to_numpy
 
 MAX_POOLED = 20_000
 _LEVELS_AT_ONCE = 1 << 24
@@ -51,8 +51,7 @@ def kernel_test(kernel: Tensor, first: int, *, permutations: int, seed: int) -> 
     def statistics(orders: Tensor) -> Tensor:
         members = orders[:, smaller].to(kernel.device)
         chosen = kernel.new_zeros(len(orders), size).scatter_(1, members, 1)
-        with torch.autocast(kernel.device.type, enabled=False):
-            within = (chosen @ kernel).gather(1, members).sum(dim=1, dtype=torch.float64)
+        within = inner_products(chosen, kernel).gather(1, members).sum(dim=1, dtype=torch.float64)
         across = row_sums[members].sum(dim=1) - within
         rest = row_sums.sum() - within - 2 * across
         return within / (few * (few - 1)) + rest / (many * (many - 1)) - 2 * across / (few * many)
@@ -69,7 +68,8 @@ def gaussian(squared: Tensor, bandwidth: float | Tensor) -> Tensor:
 def squared_distances(points: Tensor) -> Tensor:
     """The (n, n) matrix of (n, d) points. uint8 rows, such as whole images, widen a few columns at a time."""
     if points.is_floating_point():
-        return torch.from_numpy(Distances(points).pairwise()).to(points.device)
+        distances = Distances(points)
+        return torch.from_numpy(distances.pairwise()) if points.is_cpu else distances.on_device()
     squared = torch.zeros(len(points), len(points), device=points.device)
     for columns in points.split(max(1, _LEVELS_AT_ONCE // len(points)), dim=1):
         squared += squared_distances(columns.float())
@@ -78,9 +78,11 @@ def squared_distances(points: Tensor) -> Tensor:
 
 def median_distance(squared: Tensor) -> float:
     """Over the pairs of distinct points, from their matrix of squared distances."""
-    matrix = to_numpy(squared)
-    pairs = matrix[np.tri(len(matrix), k=-1, dtype=bool) & (matrix > 0)]
-    if len(pairs) == 0:
+    zeros = int((squared <= 0).sum())
+    if zeros == squared.numel():
         return 1.0
-    pairs.partition(len(pairs) // 2)
-    return math.sqrt(pairs[len(pairs) // 2])
+    # Each pair is there twice.
+    rank = zeros + (squared.numel() - zeros) // 4 * 2
+    if squared.is_cpu:
+        return math.sqrt(np.partition(to_numpy(squared).ravel(), rank)[rank])
+    return math.sqrt(squared.flatten().sort().values[rank])

@@ -40,7 +40,7 @@ def critical_edges(squared: Floats, max_dim: int) -> list[Integers]:
     edge's rank by length, which orders the filtration in the same way and names the edge.
     """
     count = len(squared)
-    if max_dim == 0 or count < 4:
+    if count < 4:
         return [np.empty((0, 2, 2), np.int64)] * max_dim
     from gudhi.sklearn.rips_persistence import RipsPersistence
 

@@ -1,10 +1,13 @@
 """Point clouds, and their squared distances at the speed of a matrix product."""
 
+from functools import cached_property
+
 import numba
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import linear
 
 from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
@@ -12,6 +15,8 @@ from toposentry.errors import ToposentryError
 Points = ArrayLike | Tensor
 _COLUMNS_AT_ONCE = 144
 _TILE = 48
+_FEWEST_FOR_ONEDNN = 1 << 25
+_VALUES_AT_ONCE = 1 << 24
 _POINTS = "(n, d), one point a row"
 
 
@@ -22,7 +27,7 @@ def as_cloud(points: Points, name: str = "points") -> Tensor:
         raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give {_POINTS}")
     if cloud.dtype != torch.float64:
         cloud = cloud.float() if cloud.is_floating_point() else cloud.double()
-    if not np.isfinite(to_numpy(cloud)).all():
+    if not (np.isfinite(to_numpy(cloud)).all() if cloud.is_cpu else cloud.isfinite().all()):
         raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
     return cloud
 
@@ -63,10 +68,25 @@ class Distances:
 
     def __init__(self, cloud: Tensor) -> None:
         cloud = cloud.detach()
-        self.points = to_numpy(cloud)
+        self._cloud = cloud
         self._centre = cloud.mean(dim=0)
         self._centred = cloud - self._centre
         self._norms = _squared_norms(self._centred)
+
+    @cached_property
+    def points(self) -> Floats:
+        return to_numpy(self._cloud)
+
+    def on_device(self) -> Tensor:
+        """The cloud's own (n, n) matrix, without a visit to the processor."""
+        norms = torch.from_numpy(self._norms).to(self._cloud.device)
+        both = norms[:, None] + norms
+        matrix = inner_products(self._centred, self._centred).mul_(-2).add_(both)
+        close = torch.nonzero(matrix <= both.mul_(torch.finfo(matrix.dtype).eps ** 0.5))
+        for pairs in close.split(max(1, _VALUES_AT_ONCE // self._cloud.shape[1])):
+            rows, columns = pairs.T
+            matrix[rows, columns] = (self._cloud[rows] - self._cloud[columns]).square().sum(dim=1)
+        return torch.minimum(matrix, matrix.T)
 
     def squared(self, queries: Tensor) -> Floats:
         """The (m, n) matrix for (m, d) `queries` of the cloud's dtype and device."""
@@ -75,20 +95,42 @@ class Distances:
 
     def pairwise(self) -> Floats:
         """The cloud's own (n, n) matrix, exactly symmetric. Only its upper half is computed."""
+        if not self._cloud.is_cpu:
+            return to_numpy(self.on_device())
         count = len(self.points)
         matrix = np.empty((count, count), self.points.dtype)
-        step = _COLUMNS_AT_ONCE if self._centred.is_cpu else 16 * _COLUMNS_AT_ONCE
-        for start in range(0, count, step):
-            rows, columns = slice(start + step), slice(start, start + step)
+        for start in range(0, count, _COLUMNS_AT_ONCE):
+            rows, columns = slice(start + _COLUMNS_AT_ONCE), slice(start, start + _COLUMNS_AT_ONCE)
             _mirror(self._block(self.points[rows], self._centred[rows], self._norms[rows], columns), matrix)
         return matrix
 
     def _block(self, queries: Floats, centred: Tensor, norms: Floats, columns: slice) -> Floats:
-        with torch.autocast(centred.device.type, enabled=False):
-            matrix = to_numpy(centred @ self._centred[columns].T)
+        matrix = to_numpy(inner_products(centred, self._centred[columns]))
         closeness = np.sqrt(np.finfo(matrix.dtype).eps)
         _finish(matrix, norms, self._norms[columns], queries, self.points[columns], closeness)
         return matrix
+
+
+def has_onednn() -> bool:
+    return (
+        torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
+    )
+
+
+def inner_products(first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`first @ second.T + bias` in their own dtype, without a gradient.
+
+    Torch's usual float32 product, from MKL, leaves half of an AMD processor idle. oneDNN's does not, but
+    takes a moment to prepare for each new shape.
+    """
+    with torch.autocast(first.device.type, enabled=False):
+        is_worth_it = second.is_mkldnn or first.numel() * len(second) >= _FEWEST_FOR_ONEDNN
+        if is_worth_it and first.is_cpu and first.dtype != torch.float64 and has_onednn():
+            products: Tensor = torch.ops.mkldnn._linear_pointwise(
+                first.contiguous(), second, bias, "none", [], ""
+            )
+            return products
+        return linear(first, second, bias)
 
 
 def _squared_norms(centred: Tensor) -> Floats:

@@ -12,7 +12,7 @@ from toposentry.arrays import Floats, Integers, Mask
 from toposentry.errors import check_positive
 from toposentry.topology.cycles import check_size
 from toposentry.topology.distances import Distances, Points, as_cloud, as_queries, squared_distance, to_numpy
-from toposentry.topology.spanning_tree import prim
+from toposentry.topology.spanning_tree import spanning_tree
 
 _DISTANCES_AT_ONCE = 1 << 22
 
@@ -31,7 +31,7 @@ class ReferenceCloud:
     def __init__(self, points: Points) -> None:
         cloud = as_cloud(points).detach()
         check_size(len(cloud), 0)
-        tree = prim(Distances(cloud).pairwise())
+        tree = spanning_tree(cloud)
         # Numbering the points as they joined the tree puts every parent before its children.
         self._parents = np.argsort(tree.joined)[tree.parent_of[tree.joined]]
         self._cloud = cloud[tree.joined]

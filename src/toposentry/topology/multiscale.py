@@ -3,13 +3,19 @@
 import math
 from typing import Any
 
+import numba
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from toposentry.arrays import Floats
 from toposentry.errors import check_positive
+from toposentry.topology.threads import in_parts
 
-_PAIRS_AT_ONCE = 1 << 17
+_PAIRS_AT_ONCE = 1 << 24
+_FEWEST_FOR_THREADS = 1 << 20
+_SERIES = tuple(1 / math.factorial(degree) for degree in range(11, -1, -1))
 
 
 def multiscale_kernel(first: Tensor, second: Tensor, sigma: float) -> Tensor:
@@ -30,19 +36,57 @@ def median_sigma(bars: Tensor) -> float:
 
 def kernel_terms(bars: Tensor, diagram: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
     """Each bar's term (n,) in its kernel with `diagram`, and the term's gradient (n, 2) in the bar."""
-    # The exponent comes from one product, whose cancellation needs float64. Apple's GPUs lack it.
+    # Apple's GPUs lack float64.
     wide = torch.float32 if bars.is_mps else torch.float64
     own, others = (part.detach().to(wide) / math.sqrt(8 * sigma) for part in (bars, diagram))
-    both = torch.cat([others, others.flip(1)])
-    signs = torch.cat([torch.ones_like(others[:, :1]), -torch.ones_like(others[:, :1])])
-    left = torch.cat([2 * own, -own.square().sum(1, keepdim=True), -torch.ones_like(own[:, :1])], dim=1)
-    right = torch.cat([both, torch.ones_like(signs), both.square().sum(1, keepdim=True)], dim=1)
-    moments = signs * right[:, :3]
-    step = max(1, _PAIRS_AT_ONCE * (1 if bars.is_cpu else 256) // max(1, len(both)))
-    with torch.autocast(bars.device.type, enabled=False):
-        sums = torch.cat([(part @ right.T).exp_() @ moments for part in left.split(step)])
-    values, slopes = sums[:, 2], 2 * (sums[:, :2] - own * sums[:, 2:]) / math.sqrt(8 * sigma)
+    sums_over = _sums_on_processor if bars.is_cpu else _sums_on_device
+    sums = sums_over(own, others) - sums_over(own, others.flip(1))
+    values, slopes = sums[:, 2], -2 * sums[:, :2] / math.sqrt(8 * sigma)
     return (values / (8 * math.pi * sigma)).to(bars.dtype), (slopes / (8 * math.pi * sigma)).to(bars.dtype)
+
+
+def _sums_on_device(own: Tensor, others: Tensor) -> Tensor:
+    """(n, 3): for each of its `own` p, the sum over the `others` q of exp(-|p - q|^2) times (p - q, 1)."""
+    parts = []
+    for part in own.split(max(1, _PAIRS_AT_ONCE // max(1, len(others)))):
+        gaps = part[:, None] - others
+        weights = gaps.square().sum(dim=2, keepdim=True).neg_().exp_()
+        parts.append(torch.cat([(weights * gaps).sum(dim=1), weights.sum(dim=1)], dim=1))
+    return torch.cat(parts)
+
+
+def _sums_on_processor(own: Tensor, others: Tensor) -> Tensor:
+    """The same, several times as fast as torch is there."""
+    points, (births, deaths) = own.contiguous().numpy(), others.T.contiguous().numpy()
+    if len(own) * len(others) < _FEWEST_FOR_THREADS:
+        return torch.from_numpy(_sums(points, births, deaths))
+    parts = in_parts(lambda rows: _sums(points[rows.start : rows.stop], births, deaths), len(points))
+    return torch.from_numpy(np.concatenate(parts))
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def _sums(points: Floats, births: Floats, deaths: Floats) -> Floats:
+    sums = np.empty((len(points), 3))
+    for row, (birth, death) in enumerate(points):
+        across = up = total = 0.0
+        for other in range(len(births)):
+            first, second = birth - births[other], death - deaths[other]
+            weight = _decay(first * first + second * second)
+            across, up, total = across + weight * first, up + weight * second, total + weight
+        sums[row] = across, up, total
+    return sums
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+def _decay(value: float) -> float:
+    """exp(-value) to 14 digits, as a power of two times a short series. The library's does not vectorise."""
+    capped = min(value, 700.0)
+    halvings = np.rint(capped * (1 / math.log(2)))
+    rest, series = halvings * math.log(2) - capped, 0.0
+    for coefficient in _SERIES:
+        series = series * rest + coefficient
+    power: float = np.int64(np.int64(1023 - np.int32(halvings)) << 52).view(np.float64)
+    return series * power if value < 700 else 0.0
 
 
 class _Kernel(torch.autograd.Function):

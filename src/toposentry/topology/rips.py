@@ -11,7 +11,7 @@ from torch.nn.functional import embedding_bag
 from toposentry.arrays import Integers
 from toposentry.topology.cycles import check_size, critical_edges
 from toposentry.topology.distances import Distances, Points, as_cloud
-from toposentry.topology.spanning_tree import prim
+from toposentry.topology.spanning_tree import prim, spanning_tree
 
 
 def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
@@ -30,10 +30,11 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
 
 def cloud_diagrams(cloud: Tensor, max_dim: int) -> list[Tensor]:
     """`rips_diagrams` of a cloud that has been checked."""
-    squared = Distances(cloud).pairwise()
-    tree, cycles = prim(squared), critical_edges(squared, max_dim)
-    # What follows then reuses this memory, rather than wait for fresh pages.
-    del squared
+    if max_dim:
+        squared = Distances(cloud).pairwise()
+        tree, cycles = prim(squared), critical_edges(squared, max_dim)
+    else:
+        tree, cycles = spanning_tree(cloud), []
     deaths = _lengths(cloud, np.stack([np.arange(len(cloud)), tree.parent_of], axis=1)[1:]).sort().values
     diagrams = [torch.stack([torch.zeros_like(deaths), deaths], dim=1)]
     for edges in cycles:

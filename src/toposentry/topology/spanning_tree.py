@@ -1,14 +1,20 @@
 """The Euclidean minimum spanning tree, whose edge lengths are the degree-0 deaths."""
 
+import math
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numba
 import numpy as np
+from torch import Tensor
 
 from toposentry.arrays import Floats, Integers
+from toposentry.topology.distances import Distances
 
-MAX_POINTS = 30_000
+MAX_POINTS = 100_000
+# The side of the largest distance matrix that is held.
+_MOST_AT_ONCE = 6_000
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,33 @@ class SpanningTree:
 
     joined: Integers
     parent_of: Integers
+
+
+def spanning_tree(cloud: Tensor) -> SpanningTree:
+    """The minimum spanning tree of (n, d) points, in bounded memory.
+
+    A large cloud is cut into blocks. An edge of its tree is also in the tree of the two blocks that it
+    joins, so those trees' edges are the only candidates.
+    """
+    count = len(cloud)
+    if count <= _MOST_AT_ONCE:
+        return prim(Distances(cloud).pairwise())
+    from scipy.sparse import coo_array, csgraph
+
+    edges, lengths = [], []
+    for pair in combinations(np.array_split(np.arange(count), math.ceil(2 * count / _MOST_AT_ONCE)), 2):
+        points = np.concatenate(pair)
+        squared = Distances(cloud[points]).pairwise()
+        parents = prim(squared).parent_of[1:]
+        edges.append(np.sort([points[1:], points[parents]], axis=0))
+        lengths.append(squared[np.arange(1, len(points)), parents])
+        del squared
+    distinct, firsts = np.unique(np.concatenate(edges, axis=1), axis=1, return_index=True)
+    # Ranks, because SciPy reads a length of zero as no edge.
+    ranks = 1.0 + np.concatenate(lengths)[firsts].argsort().argsort()
+    tree = csgraph.minimum_spanning_tree(coo_array((ranks, tuple(distinct.astype(np.int32))), (count, count)))
+    joined, parent_of = csgraph.breadth_first_order(tree, 0, directed=False)
+    return SpanningTree(joined.astype(np.int64), parent_of.astype(np.int64).clip(min=0))
 
 
 def prim(squared: Floats) -> SpanningTree:

@@ -1,20 +1,35 @@
-"""Spreading compiled loops, which release the GIL, over torch's number of threads."""
+"""Spreading work that releases the GIL over torch's number of threads."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 _Result = TypeVar("_Result")
 
 
 def in_parts(work: Callable[[range], _Result], count: int) -> list[_Result]:
-    """`work` on consecutive parts of range(count), one a thread."""
+    """`work` on consecutive parts of range(count), one a thread. Within each, torch keeps to that thread."""
     threads = max(1, min(count, torch.get_num_threads()))
     if threads == 1:
         return [work(range(count))]
+
+    def alone(part: range) -> _Result:
+        # A thread's first call into torch sets its number of threads, and would undo the limit.
+        torch.get_num_threads()
+        # Unlike torch's own setting, OpenMP's holds for the calling thread only.
+        with _openmp().limit(limits=1):
+            return work(part)
+
     own, *parts = (range(part * count // threads, (part + 1) * count // threads) for part in range(threads))
     with ThreadPoolExecutor(threads - 1) as pool:
-        others = pool.map(work, parts)
-        return [work(own), *others]
+        others = pool.map(alone, parts)
+        return [alone(own), *others]
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, join, take
-from toposentry.attacks.evasion import DEFAULT_STEPS, Evasion
+from toposentry.attacks.evasion import DEFAULT_STEPS, Evasion, evasion_batch_size
 from toposentry.attacks.run import classes_named, whole_levels
 from toposentry.attacks.task import Task
 from toposentry.detectors.default import DefaultDetector
@@ -19,7 +19,6 @@ from toposentry.experiments.evaluation.examined import Examined
 from toposentry.experiments.evaluation.results import EvasionRow
 from toposentry.experiments.scoring import KEY, measure_batch
 from toposentry.experiments.study import Study
-from toposentry.sentry.measuring import batch_size
 from toposentry.stats.intervals import share
 
 _ATTACKERS_KEY = b"attacker"
@@ -58,7 +57,7 @@ def evasion_rows(
     if not isinstance(detector, DefaultDetector):
         raise ToposentryError("evasion aims at the default detector, but 'default' names another")
     evasion = Evasion(detector, examined.calibration, _ATTACKERS_KEY, examined.alpha)
-    originals, size = study.originals(evader.images), batch_size(study.model, detector)
+    originals, size = study.originals(evader.images), evasion_batch_size(study.model, detector)
     fitted = hashlib.sha256(examined.calibration.scores.round(4).tobytes()).hexdigest()
     recipe = study.identity, replace(evader, images=1), fitted, examined.alpha, at_input_size
     parts = []

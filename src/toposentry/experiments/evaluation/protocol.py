@@ -18,7 +18,6 @@ from toposentry.experiments.study import Cell, Study
 from toposentry.experiments.trials import Source as Drawn
 from toposentry.experiments.trials import Trials
 from toposentry.models import Model
-from toposentry.sentry.measuring import batch_size
 from toposentry.sentry.reference import FEWEST_IN_BATCH
 
 _USUAL_NOISE = 4
@@ -87,7 +86,7 @@ def examine(
 
 def _cost(name: str, detector: Detector, model: Model, pool: Arrays) -> Cost:
     """Of one batch of real passes and its scoring, without reading files."""
-    images, start = pool["pixels"][: batch_size(model, detector)], time.perf_counter()
+    images, start = pool["pixels"][: model.scan_size], time.perf_counter()
     measured = measure_batch(model, detector, images)
     (detector.describe if isinstance(detector, BatchDetector) else detector.score)(measured)
     return Cost(name, detector.passes, 1000 * (time.perf_counter() - start) / len(images))

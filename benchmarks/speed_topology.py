@@ -1,15 +1,8 @@
-"""Topological losses, features, graph diagrams and tests beside their peers, as the table in docs/speed.md.
+"""Topological losses, features, graph diagrams and tests beside their peers, once they are seen to agree."""
 
-    make benchmark
-
-Each pair is first checked to give the same answer. The exit status is 1 if a target is missed.
-"""
-
-import sys
-import time
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import gudhi
@@ -19,6 +12,7 @@ from alibi_detect.cd.pytorch.mmd import MMDDriftTorch
 from gudhi.representations import SlicedWassersteinDistance
 from torch_topological.nn import SummaryStatisticLoss, VietorisRipsComplex
 
+from timing import Pair, median_seconds
 from toposentry import induced_graph, wrap
 from toposentry.experiments.digits import digit_images
 from toposentry.experiments.goibert.networks import lenet
@@ -27,19 +21,15 @@ from toposentry.topology import (
     ReferenceCloud,
     graph_diagram,
     graph_diagrams,
+    rips_diagrams,
     sliced_wasserstein,
     total_persistence_loss,
 )
+from toposentry.topology.distances import inner_products
+from toposentry.topology.multiscale import median_sigma, multiscale_kernel
+from toposentry.topology.spanning_tree import prim
 
 DIMENSION = 512
-
-
-@dataclass(frozen=True)
-class Pair:
-    title: str
-    peer: Callable[[], object]
-    own: Callable[[], object]
-    target: float | None
 
 
 def embeddings(count: int, clusters: int = 100) -> torch.Tensor:
@@ -67,7 +57,7 @@ def with_gradient(loss: Callable, x: torch.Tensor, max_dim: int) -> tuple[torch.
 
 def losses() -> Iterator[Pair]:
     # One cluster is the hard case in degree 1, as its loops are born late.
-    for max_dim, clusters, target in ((0, 100, 10), (1, 100, 1), (1, 1, 1)):
+    for max_dim, clusters, target in ((0, 100, 20), (1, 100, 1), (1, 1, 1)):
         for count in (1_050, 3_100):
             points = embeddings(count, clusters)
             peer, own = (
@@ -77,8 +67,42 @@ def losses() -> Iterator[Pair]:
             torch.testing.assert_close(value, expected, rtol=1e-4, atol=0)
             # Edges that tie in float32 may be chosen differently.
             assert ((gradient - expected_gradient).norm(dim=1) < 1e-3).float().mean() > 0.97
+            goal = target if max_dim or count > 3_000 else None
             degrees, shape = "degrees 0 and 1" if max_dim else "degree 0", ", one cluster" * (clusters == 1)
-            yield Pair(f"TP loss and gradient, {degrees}, {count:,} points{shape}", peer, own, target)
+            yield Pair(f"TP loss and gradient, {degrees}, {count:,} points{shape}", peer, own, goal)
+
+
+def floor() -> Iterator[Pair]:
+    """The least that the degree-0 loss must do, with the faster of torch's two products."""
+    points = embeddings(3_100)
+    squared = torch.cdist(points, points).square().numpy()
+    products = partial(torch.mm, points, points.T), partial(inner_products, points, points)
+    product = min(products, key=partial(median_seconds, budget=0.3))
+    own = partial(with_gradient, total_persistence_loss, points, 0)
+    yield Pair(
+        "Degree 0, 3,100 points, against the Gram product plus Prim",
+        lambda: (product(), prim(squared)),
+        own,
+        1 / 1.5,
+    )
+
+
+def plain_kernel(first: torch.Tensor, second: torch.Tensor, sigma: float) -> torch.Tensor:
+    near, far = (torch.cdist(first, bars).square() / (-8 * sigma) for bars in (second, second.flip(1)))
+    return (near.exp() - far.exp()).sum() / (8 * math.pi * sigma)
+
+
+def kernels() -> Iterator[Pair]:
+    first, second = (rips_diagrams(embeddings(count + 1))[0] for count in (3_000, 1_000))
+
+    def run(kernel: Callable) -> tuple[torch.Tensor, torch.Tensor]:
+        bars = first.clone().requires_grad_()
+        value = kernel(bars, second, sigma)
+        return value.detach(), torch.autograd.grad(value, bars)[0]
+
+    sigma, peer, own = median_sigma(first), partial(run, plain_kernel), partial(run, multiscale_kernel)
+    torch.testing.assert_close(own(), peer(), rtol=1e-2, atol=1.0)
+    yield Pair("Multi-scale kernel and gradient, 3,000 x 1,000 bars", peer, own, 5)
 
 
 def features() -> Iterator[Pair]:
@@ -105,7 +129,7 @@ def tests() -> Iterator[Pair]:
     expected = peer(sigma=np.array([1.0]), n_permutations=20)[1]
     np.testing.assert_allclose(mmd_test(x, y, bandwidth=1.0).statistic, expected, atol=2e-6)
     title = "`mmd_test`, 1,000 against 100, 1,000 permutations"
-    yield Pair(title, partial(peer, n_permutations=1_000), partial(mmd_test, x, y, permutations=1_000), 50)
+    yield Pair(title, partial(peer, n_permutations=1_000), partial(mmd_test, x, y, permutations=1_000), 100)
 
 
 def gudhi_diagram(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -153,27 +177,6 @@ def graphs() -> Iterator[Pair]:
     yield Pair(title, peer_matrix, partial(sliced_wasserstein, closed), 4)
 
 
-def median_seconds(work: Callable[[], object]) -> float:
-    """Of as many runs as fit in two seconds."""
-    times: list[float] = []
-    while sum(times) < 2:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
-
-
-def main() -> int:
-    print("| Work | Peer, ms | toposentry, ms | Times as fast | Target |\n| --- | --- | --- | --- | --- |")
-    missed = False
-    for group in (losses, features, tests, graphs):
-        for pair in group():
-            peer, own = median_seconds(pair.peer), median_seconds(pair.own)
-            missed |= peer / own < (pair.target or 0)
-            times = f"{1000 * peer:,.0f} | {1000 * own:,.1f} | {peer / own:.1f}"
-            print(f"| {pair.title} | {times} | {pair.target or ''} |", flush=True)
-    return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def pairs() -> Iterator[Pair]:
+    for group in (losses, floor, features, kernels, graphs, tests):
+        yield from group()

@@ -1,0 +1,149 @@
+"""`scan` and PGD on CLIP ViT-B/32, beside the stack that a user would otherwise assemble."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import foolbox
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from torch.nn.functional import normalize
+
+from speed_topology import peer_loss
+from timing import Pair
+from toposentry import Model, Sentry, attack, load_model
+from toposentry.detectors import BatchDetector
+from toposentry.experiments.photographs import MODEL, random_crops
+from toposentry.models.hardware import has_native_bfloat16
+from toposentry.sentry.reference import fit_reference
+
+LABELS = [
+    "astronaut",
+    "cat",
+    "cup of coffee",
+    "rocket",
+    "motorcycle",
+    "galaxy",
+    "retina",
+    "dog",
+    "car",
+    "tree",
+]
+FILES, GROUP, FITTED, ATTACKED = 500, 100, 200, 32
+HOLDOUT, REFERENCE, PERMUTATIONS = 3_000, 1_000, 999
+
+
+def save_photographs(folder: Path, count: int) -> list[Path]:
+    folder.mkdir(exist_ok=True)
+    for number, crop in enumerate(random_crops(count)[0]):
+        Image.fromarray(crop).save(folder / f"{number:05}.jpg", quality=90)
+    return sorted(folder.iterdir())
+
+
+class PeerStack(torch.nn.Module):
+    """open_clip, torch-topological's features, and an MMD test whose permutations are one matrix product."""
+
+    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+        super().__init__()
+        clip, self.transform = open_clip.create_model_from_pretrained(f"hf-hub:{MODEL}")
+        self.visual, self.dtype, self.device = clip.visual.to(model.device, dtype), dtype, model.device
+        self.vectors = model.class_vectors
+        self.eval().requires_grad_(False)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return normalize(self.visual(inputs.to(self.dtype)).float()) @ self.vectors.T
+
+    @torch.no_grad()
+    def embed(self, paths: list[Path]) -> torch.Tensor:
+        inputs = torch.stack([self.transform(Image.open(path)) for path in paths])
+        parts = [self.visual(part.to(self.device, self.dtype)) for part in inputs.split(50)]
+        return normalize(torch.cat(parts).float()).cpu()
+
+    def fit(self, clean: torch.Tensor) -> None:
+        self.holdout, self.reference = clean.split([HOLDOUT, REFERENCE])
+        self.reference_features = self.features(self.reference)
+
+    def features(self, embeddings: torch.Tensor) -> torch.Tensor:
+        rows = embeddings.clone().requires_grad_()
+        loss = peer_loss(torch.cat([rows, self.holdout]), normalize(self.vectors.cpu()), 0)
+        return torch.autograd.grad(loss, rows)[0]
+
+    def scan(self, paths: list[Path]) -> float:
+        embeddings = self.embed(paths)
+        spaces = (self.reference, embeddings), (self.reference_features, self.features(embeddings))
+        squared = [torch.cdist(*[torch.cat(pair)] * 2).square() for pair in spaces]
+        base, guide = ((-matrix / (2 * matrix.median())).exp() for matrix in squared)
+        weights = torch.cat(
+            [torch.full([REFERENCE], 1 / REFERENCE), torch.full([len(paths)], -1 / len(paths))]
+        )
+        signs = torch.stack([weights, *(weights[torch.randperm(len(weights))] for _ in range(PERMUTATIONS))])
+        statistics = (signs @ ((0.9 * guide + 0.1) * base) * signs).sum(dim=1)
+        return float((statistics >= statistics[0]).float().mean())
+
+
+def full_size_tpsammd(model: Model, paths: list[Path], clean: torch.Tensor) -> Sentry:
+    """With the peer's holdout and reference, which would take minutes to embed."""
+    sentry = Sentry(model, "tpsammd").fit(paths)
+    detector = sentry.fitted.detector
+    assert isinstance(detector, BatchDetector)
+    measured = {"embeddings": clean.numpy(), "predictions": np.zeros((len(clean), 1), int)}
+    reference, sizes = fit_reference(detector, measured, None, model.class_vectors.cpu().numpy(), 0)
+    assert list(sizes) == [HOLDOUT, 0, REFERENCE]
+    sentry.fitted.calibration.sample.update(reference.sample)
+    return sentry
+
+
+def pgd_pair(
+    model: Model, peer: PeerStack, paths: list[Path], title: str, target: float | None
+) -> Iterator[Pair]:
+    pixels = torch.stack([torch.tensor(np.array(Image.open(path))) for path in paths]).permute(0, 3, 1, 2)
+    preprocessing = {"mean": model.preprocess.mean, "std": model.preprocess.std, "axis": -3}
+    wrapped = foolbox.PyTorchModel(peer, (0, 1), model.device, preprocessing)
+    theirs, ours = list[bool](), list[bool]()
+
+    def run_peer(rows: slice) -> None:
+        images = (pixels[rows] / 255).to(model.device).contiguous()
+        pgd = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=10)
+        theirs.extend(pgd(wrapped, images, wrapped(images).argmax(dim=1), epsilons=4 / 255)[2].tolist())
+
+    def run_own(rows: slice) -> None:
+        ours.extend(result.success for result in attack(model, pixels[rows], eps="4/255", steps=10))
+
+    attack(model, pixels[:2], steps=1)
+    halves = slice(len(paths) // 2), slice(len(paths) // 2, None)
+    yield Pair(title, *([partial(run, rows) for rows in halves] for run in (run_peer, run_own)), target)
+    assert np.mean(ours) >= np.mean(theirs), (
+        f"our attack fooled {np.mean(ours)}, and the peer's {np.mean(theirs)}"
+    )
+
+
+def pairs(folder: Path, device: str) -> Iterator[Pair]:
+    paths = save_photographs(folder / "photographs", FITTED + FILES)
+    fitted, files = paths[:FITTED], paths[FITTED:]
+    model = load_model(MODEL, labels=LABELS, device=device)
+    default, is_native = Sentry(model).fit(fitted), has_native_bfloat16(model.device)
+    inputs = torch.stack([torch.tensor(np.array(Image.open(path))) for path in fitted]).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        known = model(inputs).embedding.cpu()
+    # Mixtures of real embeddings stand in for 6,000 clean images. The times do not depend on their values.
+    mixtures = torch.distributions.Dirichlet(torch.full([FITTED], 0.02)).sample([2 * HOLDOUT])
+    clean = normalize(mixtures @ known + 0.01 * torch.randn(2 * HOLDOUT, known.shape[1]))
+    tpsammd = full_size_tpsammd(model, fitted, clean)
+
+    for dtype in (torch.float32, torch.bfloat16)[: 1 + is_native]:
+        peer, is_usual = PeerStack(model, dtype), dtype == torch.float32
+        assert (peer.embed(fitted[:16]) - known[:16]).norm(dim=1).max() < 0.1
+        peer.fit(clean[: HOLDOUT + REFERENCE])
+        groups = [files[start : start + GROUP] for start in range(0, FILES, GROUP)]
+        note, targets = (
+            ", peer in bfloat16" * (not is_usual),
+            (2, 5, 3) if is_usual and is_native else [None] * 3,
+        )
+        # Each of our scans has the peer's groups on both sides of it.
+        scans = [partial(peer.scan, group) for group in groups]
+        yield Pair(f"Default `scan`, {FILES} files{note}", scans, partial(default.scan, files), targets[0])
+        own = [partial(tpsammd.scan, group) for group in groups]
+        yield Pair(f"`scan` with `tpsammd`, {GROUP} at a time{note}", scans, own, targets[1])
+        yield from pgd_pair(model, peer, files[:ATTACKED], f"PGD-10, {ATTACKED} images{note}", targets[2])

@@ -1,0 +1,94 @@
+"""Time and peak memory of a piece of work, alone or beside a peer's."""
+
+import ctypes
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Each side is a list of the steps of one job. The sides take turns, so both meet the same machine."""
+
+    title: str
+    peer: Work | list[Work]
+    own: Work | list[Work]
+    target: float | None = None
+
+
+def seconds(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def with_memory(work: Work) -> tuple[float, float]:
+    """The seconds, and the most megabytes held beyond those at the start. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _megabytes("VmRSS")
+    return seconds(work), _megabytes("VmHWM") - before
+
+
+def median_seconds(work: Work, budget: float = 1.0) -> float:
+    times: list[float] = []
+    while sum(times) < budget:
+        times.append(seconds(work))
+    return float(np.median(times))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_heading(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def duration(taken: float) -> str:
+    return f"{taken:.1f} s" if taken >= 1 else f"{1000 * taken:.{0 if taken >= 0.02 else 1}f} ms"
+
+
+def compare(pairs: Iterable[Pair]) -> bool:
+    """Print the table. False if a target is missed."""
+    print_heading("Work", "Peer", "toposentry", "Times as fast", "Target", "Peer, MB", "toposentry, MB")
+    holds = True
+    for pair in pairs:
+        (peer, own), memories = _take_turns(pair)
+        holds &= peer / own >= (pair.target or 0)
+        ratios = f"{peer / own:.{2 if peer < 10 * own else 0}f}", f"{pair.target:.3g}" if pair.target else ""
+        print_row(pair.title, duration(peer), duration(own), *ratios, *(f"{size:,.0f}" for size in memories))
+    return holds
+
+
+def _take_turns(pair: Pair) -> tuple[list[float], list[float]]:
+    """Each side's seconds, and its memory. A short job is repeated, and its median counts."""
+    sides = [side if isinstance(side, list) else [side] for side in (pair.peer, pair.own)]
+    steps = sorted(
+        ((number + 0.5) / len(side), which, step)
+        for which, side in enumerate(sides)
+        for number, step in enumerate(side)
+    )
+    times, memories = [0.0, 0.0], [0.0, 0.0]
+    for _, which, step in steps:
+        taken, memory = with_memory(step)
+        times[which], memories[which] = times[which] + taken, max(memories[which], memory)
+    if len(steps) == 2 and sum(times) < 3:
+        rounds = [[median_seconds(side[0], 0.3) for side in sides] for _ in range(3)]
+        times = np.median(rounds, axis=0).tolist()
+    return times, memories

@@ -1,0 +1,129 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
+
+from toposentry import Model, prune
+from toposentry.experiments.photographs import random_crops
+from toposentry.models import int8
+from toposentry.models.operators import FastOperators
+from toposentry.topology.distances import has_onednn
+
+pytestmark = pytest.mark.skipif(not has_onednn(), reason="needs an x86 processor")
+PHOTOGRAPHS = torch.from_numpy(random_crops(6)[0]).permute(0, 3, 1, 2)
+
+
+def error(found, expected):
+    return float((found.float() - expected).detach().norm() / expected.detach().norm())
+
+
+def variant(model, **recipe):
+    return Model(model.network, replace(model.recipe, **recipe), model.class_vectors)
+
+
+def product(inputs, weight, bias=None):
+    return int8.decode(int8.multiply(inputs, int8.encode(weight), bias))
+
+
+@given(st.integers(1, 20), st.sampled_from([16, 48, 768]), st.sampled_from([1e-12, 1, 1e12]))
+def test_an_int8_product_is_close_at_any_scale(rows, width, scale):
+    torch.manual_seed(rows)
+    inputs, weight, bias = torch.randn(rows, width) * scale, torch.randn(40, width), torch.randn(40) * scale
+    assert error(product(int8.encode(inputs), weight, bias), linear(inputs, weight, bias)) < 0.02
+
+
+def test_a_huge_channel_does_not_take_all_the_levels():
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(9, 768), torch.randn(40, 768)
+    inputs[:, 5], weight[:, 5] = 100, 0
+    plain = (inputs * 1.27).round() / 1.27 @ weight.T
+    assert (
+        error(product(int8.encode(inputs), weight), inputs @ weight.T) < error(plain, inputs @ weight.T) / 2.5
+    )
+
+
+def test_zero_stays_zero_and_nan_stays_in_its_row():
+    inputs = torch.zeros(2, 32)
+    inputs[1, 7] = torch.nan
+    found = product(int8.encode(inputs), torch.ones(3, 32))
+    assert not found[0].any()
+    assert found[1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("numbers", "function"),
+    [((1.702, 0), lambda x: x * (1.702 * x).sigmoid()), ((1.5957691, 0.0713548), gelu)],
+)
+def test_the_fused_steps_match_torch(numbers, function):
+    torch.manual_seed(0)
+    inputs, norm, eye = 3 + 2 * torch.randn(9, 64), nn.LayerNorm(64), torch.eye(64)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    active = int8.activate(int8.multiply(int8.encode(inputs, norm), int8.encode(eye), None), *numbers)
+    assert error(product(active, eye), function(norm(inputs))) < 0.02
+
+
+@pytest.mark.parametrize(("arithmetic", "bound"), [("float32", 1e-5), ("bfloat16", 0.02)])
+def test_outputs_and_gradients_match_plain_torch(arithmetic, bound):
+    torch.manual_seed(0)
+    patches, layer = nn.Conv2d(3, 32, 4, 4).requires_grad_(False), nn.Linear(32, 96).requires_grad_(False)
+    images, weights = torch.randn(2, 3, 12, 8, requires_grad=True), {}
+
+    def run():
+        heads = layer(patches(images).flatten(2).mT).view(2, 6, 3, 4, 8).permute(2, 0, 3, 1, 4)
+        outputs = scaled_dot_product_attention(*heads, scale=2.0)
+        return outputs, torch.autograd.grad(outputs.square().sum(), images)[0]
+
+    with FastOperators(weights, arithmetic):
+        found = run()
+    assert len(weights) == 2
+    assert max(map(error, found, run())) < bound
+
+
+@torch.no_grad()
+def test_changed_and_pruned_weights_are_not_stale():
+    torch.manual_seed(0)
+    network, inputs, weights = nn.Sequential(nn.Linear(32, 32)), torch.randn(4, 32), {}
+    for change in (lambda: None, network[0].weight.neg_, lambda: prune(network, 0.8)):
+        change()
+        with FastOperators(weights, "bfloat16"):
+            found = network(inputs)
+        assert error(found, network(inputs)) < 0.02
+
+
+@torch.no_grad()
+def test_clip_in_int8_is_near_float32_and_alike_in_any_batch(clip):
+    exact, rough = clip(PHOTOGRAPHS).embedding, variant(clip, precision="bfloat16", int8_views=True).rough
+    together = rough(PHOTOGRAPHS).embedding
+    assert 0.005 < (together - exact).norm(dim=1).max() < 0.08
+    assert (rough(PHOTOGRAPHS[2:3]).embedding - together[2]).norm() < 1e-4
+
+
+@torch.no_grad()
+def test_a_corner_is_the_whole_image_without_its_other_patches(clip):
+    tower = clip.network
+    kept = [0, *(1 + np.arange(49).reshape(7, 7)[:6, :6].ravel())]
+    tokens = super(type(tower), tower)._embeds(clip.inputs(PHOTOGRAPHS[:2]))[:, kept]
+    expected = tower._pool(tower.transformer(tokens))[0] @ tower.proj
+    torch.testing.assert_close(
+        clip.rough(PHOTOGRAPHS[:2], 6 / 7).embedding, nn.functional.normalize(expected), atol=1e-4, rtol=0
+    )
+
+
+def test_a_gradient_passes_straight_through_int8(clip):
+    pixels, model = (PHOTOGRAPHS[:1] / 255).requires_grad_(), variant(clip, int8_views=True)
+    found = model.rough(pixels).logits
+    assert torch.equal(found, model.rough(pixels.detach()).logits)
+    gradients = (torch.autograd.grad(logits[0, 0], pixels)[0] for logits in (found, clip(pixels).logits))
+    assert error(*gradients) < 1e-4
+
+
+def test_threads_get_their_number_back(clip):
+    before = torch.get_num_threads()
+    with torch.inference_mode():
+        clip(PHOTOGRAPHS)
+    assert torch.get_num_threads() == before
