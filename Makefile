@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint wheel benchmark
 
 install: .venv/.installed
 
@@ -16,6 +16,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: .venv/.installed-dev
+	.ci/check-wheel
 
 benchmark: .venv/.installed-dev .venv/peers
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/speed.py $(ARGS)

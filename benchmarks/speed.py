@@ -18,11 +18,9 @@ import torch
 import speed_models
 import speed_topology
 import speed_use
-from timing import compare
+from timing import AVX2, compare
 
 PARTS = ("models", "topology", "avx2", "commands", "functions", "scale")
-# Holds torch, oneDNN and MKL to the instructions of a processor without bfloat16.
-AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 def main(folder: Path) -> bool:
@@ -43,7 +41,7 @@ def main(folder: Path) -> bool:
     if "commands" in arguments.only:
         holds &= speed_use.commands(folder)
     if "functions" in arguments.only:
-        speed_use.functions(folder)
+        speed_use.functions()
     if "scale" in arguments.only:
         speed_use.scale(folder)
     return holds

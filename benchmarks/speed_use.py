@@ -1,0 +1,230 @@
+"""Commands and public functions on small and large inputs, and the cost of ten times the usual size."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from PIL import Image
+
+from speed_models import LABELS, save_photographs
+from speed_topology import TEXTS, embeddings, with_gradient
+from timing import AVX2, duration, median_seconds, print_heading, print_row, with_memory
+from toposentry import Monitor, Sentry, induced_graph, load_model, prune, stats, topology, wrap
+from toposentry.experiments.digits import digit_images, trained_model
+from toposentry.experiments.goibert.networks import lenet
+from toposentry.experiments.photographs import MODEL
+from toposentry.report.html import render_html
+
+LOAD = "import open_clip, toposentry.sentry; open_clip.create_model('local-dir:%s')"
+
+
+def process(arguments: list[object], folder: Path, **environment: str) -> tuple[float, float, str]:
+    """The seconds, peak megabytes and output of Python with these `arguments`."""
+    # Through a small parent, as a direct child would report this process's peak as its own.
+    peak = "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]); "
+    peak += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status)"
+    command = [sys.executable, "-S", "-c", peak, sys.executable, *map(str, arguments)]
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode in (0, 1, 3), done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 1024, done.stdout + done.stderr
+
+
+def commands(folder: Path) -> bool:
+    paths = save_photographs(folder / "photographs", 700)
+    (folder / "labels.txt").write_text("\n".join(LABELS))
+    np.save(folder / "digits.npy", digit_images()[0].permute(0, 2, 3, 1).numpy())
+    clip = ["--model", MODEL, "--labels", "labels.txt"]
+    digits = [
+        "digits.npy",
+        "--model",
+        f"{trained_model.__module__}:{trained_model.__name__}",
+        "--attack",
+        "pgd:0.125",
+    ]
+
+    def run(*arguments: object, **environment: str) -> tuple[float, float, str]:
+        return process(["-m", "toposentry", *arguments], folder, **environment)
+
+    def row(title: str, *arguments: object) -> None:
+        taken, memory, _ = run(*arguments)
+        print_row(title, duration(taken), f"{memory:,.0f}")
+
+    def linked(some: list[Path]) -> str:
+        made = tempfile.mkdtemp(dir=folder)
+        for path in some:
+            Path(made, path.name).symlink_to(path)
+        return made
+
+    run("fit", *paths[:110], *clip, "-o", "a.sentry")
+    print_heading("Command", "Time", "Peak MB")
+    for count in (110, 500):
+        row(f"`fit`, {count} images", "fit", *paths[:count], *clip, "-o", "a.sentry")
+    for count in (64, 700):
+        row(f"`scan`, {count} images", "scan", "a.sentry", *paths[-count:], "--json", "plain.json")
+        row(
+            "The same with `--ray local`",
+            "scan",
+            "a.sentry",
+            *paths[-count:],
+            "--ray",
+            "local",
+            "--json",
+            "ray.json",
+        )
+    for count in (1, 200):
+        row(f"`watch --once`, {count} of them", "watch", "a.sentry", linked(paths[:count]), "--once")
+    for count in (1, 32):
+        row(f"`attack`, {count} of them", "attack", *paths[:count], *clip, "-o", f"attacked-{count}")
+    for holdout in (100, 1_000):
+        sizes = "--holdout", holdout, "--pool", holdout // 2, "--cache", f"cache-{holdout}"
+        row(f"`evaluate`, a small CNN, holdout {holdout:,}", "evaluate", *digits, *sizes)
+    row("`reproduce clusters`", "reproduce", "clusters", "-o", "clusters")
+    row("`demo`", "demo")
+    row("`demo --offline`", "demo", "--offline")
+
+    helps = [run("--help")[0] for _ in range(5)]
+    snapshot = hf_hub_download(MODEL, "open_clip_config.json")
+    load = ["-c", LOAD % Path(snapshot).parent]
+    rounds = [(process(load, folder)[0], run("scan", "a.sentry", paths[-1])[0]) for _ in range(3)]
+    loading, scanning = np.median(rounds, axis=0)
+    log = run("scan", "a.sentry", paths[-1], NUMBA_DEBUG_CACHE="1")[2]
+    loaded, compiled = log.count("data loaded"), log.count("data saved")
+    run("scan", "a.sentry", *paths[-200:], "--json", "avx2.json", **AVX2)
+    plain, ray, avx2 = (
+        np.array([image["verdict"] for image in json.loads((folder / f"{name}.json").read_text())["images"]])
+        for name in ("plain", "ray", "avx2")
+    )
+    print(f"\n- `--help`: {duration(np.median(helps))}. The target is 0.3 s.")
+    print(f"- `scan` of one image: {duration(scanning)}. Imports and the model alone: {duration(loading)}.")
+    print(f"- It takes {loaded} compiled functions from the cache, and compiles {compiled}.")
+    print(f"- Ray gives {(plain == ray).sum()} of {len(ray)} images the verdict of one process.")
+    print(
+        f"- Of 200 images outside the fit, {(plain[-200:] != 'clean').sum()} are flagged, and held to AVX2 "
+        f"{(avx2 != 'clean').sum()}; {(plain[-200:] == avx2).sum()} get the same verdict."
+    )
+    return np.median(helps) <= 0.3 and scanning - loading <= 1.5 and loaded > compiled == 0
+
+
+def functions() -> None:
+    random, model = np.random.default_rng(0), wrap(lenet(10), size=28, mean=0, std=1)
+    digits = digit_images()[0]
+    sentry = Sentry(model).fit(digits[:500])
+
+    def diagrams(count: int) -> list[np.ndarray]:
+        return list(np.sort(random.random((count, 300, 2))))
+
+    def graph(count: int) -> tuple[np.ndarray, np.ndarray]:
+        return random.integers(count // 4, size=(count, 2)), random.random(count)
+
+    def multiscale(x: torch.Tensor, y: torch.Tensor, max_dim: int) -> torch.Tensor:
+        return topology.multiscale_kernel_loss(x, y, sigma=0.05, max_dim=max_dim)
+
+    # A title, its two sizes, and from a size the work.
+    works = [
+        ("`Sentry.fit`, LeNet, images", (150, 1_500), lambda n: partial(Sentry(model).fit, digits[:n])),
+        ("`Sentry.scan`, LeNet, images", (1, 1_500), lambda n: partial(sentry.scan, digits[:n])),
+        (
+            "`Monitor.observe`, LeNet, images",
+            (1, 1_500),
+            lambda n: partial(Monitor(sentry).observe, digits[:n]),
+        ),
+        ("`Report.to_json`, images", (10, 1_500), lambda n: sentry.scan(digits[:n]).to_json),
+        ("`render_html`, images", (10, 1_500), lambda n: partial(render_html, sentry.scan(digits[:n]))),
+        (
+            "`induced_graph`, LeNet, kept per mille",
+            (25, 250),
+            lambda n: partial(induced_graph, model, share=n / 1e3),
+        ),
+        (
+            "`prune`, side of a layer",
+            (100, 2_000),
+            lambda n: lambda: prune(torch.nn.Sequential(torch.nn.Linear(n, n)), 0.5),
+        ),
+        ("`rips_diagrams`, points", (50, 5_000), lambda n: partial(topology.rips_diagrams, embeddings(n))),
+        (
+            "`multiscale_kernel_loss` and gradient, points",
+            (50, 5_000),
+            lambda n: partial(with_gradient, multiscale, embeddings(n), 0),
+        ),
+        (
+            "`TopologicalFeatures.exact`, queries against 3,000",
+            (1, 2_000),
+            lambda n: partial(topology.TopologicalFeatures(embeddings(3_000), TEXTS).exact, embeddings(n)),
+        ),
+        ("`graph_diagram`, edges", (100, 1_000_000), lambda n: partial(topology.graph_diagram, *graph(n))),
+        (
+            "`sliced_wasserstein`, diagrams of 300 bars",
+            (2, 200),
+            lambda n: partial(topology.sliced_wasserstein, diagrams(n)),
+        ),
+        (
+            "`mmd_test`, points in all",
+            (40, 8_000),
+            lambda n: partial(stats.mmd_test, *embeddings(n).chunk(2)),
+        ),
+        (
+            "`conformal_p_values`, scores",
+            (10, 1_000_000),
+            lambda n: partial(stats.conformal_p_values, *random.random((2, n))),
+        ),
+        ("`tail_test`, scores", (10, 1_000_000), lambda n: partial(stats.tail_test, *random.random((2, n)))),
+    ]
+    print_heading("Function, and what is counted", "Small", "Time", "Large", "Time")
+    for title, sizes, make in works:
+        cells = []
+        for size in sizes:
+            (work := make(size))()
+            cells += [f"{size:,}", duration(median_seconds(work, 0.2))]
+        print_row(title, *cells)
+
+
+def scale(folder: Path) -> None:
+    small, clip = trained_model(), load_model(MODEL, labels=LABELS, device="cpu")
+    photographs, digits = save_photographs(folder / "photographs", 700), digit_images()[0][:, 0].numpy()
+    sentry, clip_sentry = Sentry(small).fit(digits[:1_000]), Sentry(clip).fit(photographs[:110])
+    (many := folder / "many").mkdir()
+    files, random = [many / f"{number}.png" for number in range(20_000)], np.random.default_rng(0)
+    for path in files:
+        Image.fromarray(
+            digits[random.integers(len(digits))] ^ random.integers(4, size=(32, 32), dtype=np.uint8)
+        ).save(path)
+    large = [many / f"{number}.jpg" for number in range(6)]
+    for path, source in zip(large, photographs, strict=False):
+        grain = random.integers(8, size=(3_000, 4_000, 1), dtype=np.uint8)
+        Image.fromarray(np.array(Image.open(source).resize((4_000, 3_000))) ^ grain).save(path, quality=90)
+
+    works = {
+        "`ReferenceCloud` and 100 insertions, points": (
+            3_000,
+            lambda n: partial(
+                lambda cloud: topology.ReferenceCloud(cloud).insert(embeddings(100)), embeddings(n)
+            ),
+        ),
+        "TP loss and gradient, points": (
+            3_000,
+            lambda n: partial(with_gradient, topology.total_persistence_loss, embeddings(n), 0),
+        ),
+        "`Sentry.scan` with a small CNN, files": (2_000, lambda n: partial(sentry.scan, files[:n])),
+        "`Sentry.scan` with CLIP, 12-megapixel files": (
+            12,
+            lambda n: partial(clip_sentry.scan, large * (n // 6)),
+        ),
+    }
+    print_heading("Work, and what is counted", "Usual", "Time", "MB", "Ten times", "Time", "MB")
+    for title, (usual, make) in works.items():
+        make(usual)()
+        cells = []
+        for size in (usual, 10 * usual):
+            taken, memory = with_memory(make(size))
+            cells += [f"{size:,}", duration(taken), f"{memory:,.0f}"]
+        print_row(title, *cells)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 Work = Callable[[], object]
+# Holds torch, oneDNN and MKL to the instructions of a processor without bfloat16.
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 @dataclass(frozen=True)

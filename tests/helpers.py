@@ -52,6 +52,12 @@ def noise_images(count, height=16, width=16, channels=3, seed=0):
     return np.random.default_rng(seed).integers(256, size=(count, height, width, channels), dtype=np.uint8)
 
 
+def bursts(images, length):
+    """Each image several times in a row, under faint noise."""
+    repeated = np.repeat(images, length, axis=0).astype(int)
+    return (repeated + np.random.default_rng(0).integers(-1, 2, repeated.shape)).clip(0, 255).astype(np.uint8)
+
+
 def save_images(folder, images, prefix=""):
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{prefix}{row:03}.png" for row in range(len(images))]

@@ -15,15 +15,20 @@ if TYPE_CHECKING:
     from toposentry.models import load_model as load_model
     from toposentry.models import prune as prune
     from toposentry.models import wrap as wrap
+    from toposentry.results import Arrival as Arrival
     from toposentry.results import ImageResult as ImageResult
     from toposentry.results import Report as Report
+    from toposentry.sentry import Monitor as Monitor
     from toposentry.sentry import Sentry as Sentry
+    from toposentry.sentry.cluster import scan_on_ray as scan_on_ray
 
 # Names load on first use, so that `toposentry --help` never imports torch.
 _HOMES = {
+    "Arrival": "results",
     "Evader": "experiments.evaluation",
     "ImageResult": "results",
     "Model": "models",
+    "Monitor": "sentry",
     "Report": "results",
     "Sentry": "sentry",
     "ToposentryError": "errors",
@@ -32,6 +37,7 @@ _HOMES = {
     "induced_graph": "models",
     "load_model": "models",
     "prune": "models",
+    "scan_on_ray": "sentry.cluster",
     "wrap": "models",
 }
 __all__ = [*_HOMES, "stats", "topology"]

@@ -1,7 +1,10 @@
 """The one exception that bad input raises."""
 
+import importlib
 import math
+import re
 from collections.abc import Collection
+from types import ModuleType
 
 
 class ToposentryError(ValueError):
@@ -13,6 +16,21 @@ def first_line(error: BaseException) -> str:
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     lines = text.strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """A module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        from importlib.metadata import requires
+
+        pattern = re.compile(rf"(.+?) ?; extra == .{extra}.")
+        wanted = (match[1] for line in requires("toposentry") or () if (match := pattern.fullmatch(line)))
+        packages = " ".join(f'"{package}"' for package in wanted)
+        raise ToposentryError(
+            f"this needs {error.name}, from the extra '{extra}'; install it with: pip install {packages}"
+        ) from error
 
 
 def check_positive(name: str, value: float | None) -> None:

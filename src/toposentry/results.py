@@ -3,15 +3,17 @@
 import csv
 import io
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Literal
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
 from unicodedata import category
 
 from toposentry.arrays import Array, Floats
+from toposentry.errors import import_extra
 
 Verdict = Literal["clean", "attacked", "altered"]
 BatchVerdict = Verdict | Literal["incomplete"]
+_TEXT_COLUMNS = ("path", "prediction", "verdict", "reason")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,31 @@ class ImageResult:
     attacked_p_value: float | None = None
     altered_p_value: float | None = None
     evidence: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """An image in a stream, or a file that could not be read, numbered from 1.
+
+    It is `counted` towards an alarm unless it is a near copy of a recent one, or a further frame. The `alarm`
+    rings when the evidence's `level` reaches 1, and the evidence then starts again.
+    """
+
+    number: int
+    result: ImageResult | Unreadable
+    counted: bool
+    level: float
+    alarm: Verdict | None
+
+    @property
+    def verdict(self) -> str:
+        return "unreadable" if isinstance(self.result, Unreadable) else str(self.result.verdict)
+
+    def to_json(self) -> str:
+        """One line of ASCII."""
+        content = {"number": self.number, **asdict(self.result), "verdict": self.verdict}
+        stream = {"counted": self.counted, "level": self.level, "alarm": self.alarm}
+        return json.dumps(content | stream, allow_nan=False) + "\n"
 
 
 @dataclass(frozen=True)
@@ -94,16 +121,9 @@ class Report:
         return sorted((image for image in self.images if image.verdict not in ("clean", None)), key=suspicion)
 
     def outcome(self, *, any_image: bool = False) -> BatchVerdict:
-        """What to act on: the batch's verdict or, with `any_image`, the gravest of it and the images'.
-
-        Unreadable files outrank everything but an attack.
-        """
+        """What to act on: the batch's verdict or, with `any_image`, the gravest of it and the images'."""
         verdicts = {self.verdict, *(image.verdict for image in self.images if any_image)}
-        if "attacked" in verdicts:
-            return "attacked"
-        if self.unreadable:
-            return "incomplete"
-        return "altered" if "altered" in verdicts else "clean"
+        return outcome(verdicts | {"incomplete" if self.unreadable else None})
 
     def to_json(self) -> str:
         content = {
@@ -119,23 +139,37 @@ class Report:
             "too_small": self.too_small,
             "unreadable": [asdict(file) for file in self.unreadable],
             "skipped": self.skipped,
-            "images": [asdict(image) for image in self.images],
+            "images": [vars(image) for image in self.images],
         }
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
     def to_csv(self) -> str:
-        """A row an image, then a row an unreadable file, so that no file can be missed for being absent."""
-        rows = [asdict(image) for image in self.images]
-        for row in rows:
-            row.update(row.pop("evidence"))
-        columns = ["path", "prediction", "verdict", "p_value", "score"]
-        columns = list(rows[0]) if rows else columns
-        rows += [{**asdict(file), "verdict": "unreadable"} for file in self.unreadable]
-        text = io.StringIO()
-        writer = csv.DictWriter(text, [*columns, "reason"], lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writeheader()
-        writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+        columns, text = self._columns(), io.StringIO()
+        writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_inert, columns))
+        writer.writerows(map(_inert, row) for row in zip(*columns.values(), strict=True))
         return text.getvalue()
+
+    def to_parquet(self) -> bytes:
+        """The CSV's table, with names kept exactly but for bytes that are not UTF-8."""
+        pyarrow, parquet = (import_extra(name, "ray") for name in ("pyarrow", "pyarrow.parquet"))
+        arrays = {}
+        for name, values in self._columns().items():
+            if name in _TEXT_COLUMNS:
+                texts = [value and value.encode(errors="backslashreplace") for value in values]
+                arrays[name] = pyarrow.array(texts, "string")
+            else:
+                arrays[name] = pyarrow.array(values, "int32" if name == "frame" else "float64")
+        parquet.write_table(pyarrow.table(arrays), content := io.BytesIO())
+        return content.getvalue()
+
+    def _columns(self) -> dict[str, list[Any]]:
+        """A row an image, then a row an unreadable file, so that no file can be missed for being absent."""
+        rows = [{**image.evidence, **vars(image)} for image in self.images]
+        rows += [{**vars(file), "verdict": "unreadable"} for file in self.unreadable]
+        own = [column.name for column in fields(ImageResult) if column.name != "evidence"]
+        names = [*own, *(self.images[0].evidence if self.images else ()), "reason"]
+        return {name: [row.get(name) for row in rows] for name in names}
 
 
 @dataclass(frozen=True)
@@ -157,6 +191,12 @@ class FitSummary:
     accuracy: float | None
     unreadable: tuple[Unreadable, ...]
     skipped: tuple[str, ...]
+
+
+def outcome(verdicts: Collection[str | None]) -> BatchVerdict:
+    """The gravest. Unreadable files outrank everything but an attack."""
+    ranked: tuple[BatchVerdict, ...] = ("attacked", "incomplete", "altered")
+    return next((verdict for verdict in ranked if verdict in verdicts), "clean")
 
 
 def suspicion(image: ImageResult) -> tuple[int, float, float]:

@@ -105,7 +105,7 @@ def test_carlini_wagner_changes_less_than_pgd(digits, clean):
 
 def test_a_missing_library_gives_the_command(digits, clean, monkeypatch):
     monkeypatch.setitem(sys.modules, "foolbox", None)
-    with pytest.raises(ToposentryError, match="pip install foolbox"):
+    with pytest.raises(ToposentryError, match=r'pip install "foolbox>=.*" "pyautoattack>=.*"$'):
         attack(digits.model, clean[:1], attack="cw")
 
 

@@ -61,5 +61,5 @@ def test_a_mild_excess_in_a_batch_is_altered_and_a_large_one_attacked():
     for extra in (0, 40, 150):
         batch = clean[:, 5::10].copy()
         batch[0, :extra] = 0.97
-        verdicts.append(calibration.judge_batch(batch, np.arange(1_000)).verdict(0.05))
+        verdicts.append(calibration.judge_batches(batch[:, None])[0].verdict(0.05))
     assert verdicts == ["clean", "altered", "attacked"]

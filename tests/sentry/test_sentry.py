@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,7 +58,7 @@ def test_the_key_is_secret_and_not_from_the_seed(digits, clean):
 
 def test_order_and_copies_of_clean_images_do_not_matter(digits, sentry, clean):
     again = Sentry(digits.model, key=b"tests").fit([digits.images[:400][::-1], digits.images[:50]])
-    assert (again.summary.reference, again.summary.calibration, again.summary.duplicates) == (80, 320, 50)
+    assert again.summary == replace(sentry.summary, duplicates=sentry.summary.duplicates + 50)
     np.testing.assert_allclose(scores(again.scan(clean)), scores(sentry.scan(clean)), atol=1e-3)
 
 

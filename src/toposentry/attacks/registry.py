@@ -1,11 +1,9 @@
 """The attacks by name."""
 
-from importlib.util import find_spec
-
 from toposentry.attacks import libraries
 from toposentry.attacks.gradient import FirstFlip, GradientAttack, other_embedding, random_class
 from toposentry.attacks.libraries import LibraryAttack
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, import_extra
 
 Attack = GradientAttack | FirstFlip | LibraryAttack
 
@@ -33,6 +31,6 @@ def find_attack(name: str) -> Attack:
     if name not in ATTACKS:
         raise ToposentryError(f"unknown attack '{name}'; choose one of {', '.join(ATTACKS)}")
     attack = ATTACKS[name]
-    if isinstance(attack, LibraryAttack) and find_spec(attack.package) is None:
-        raise ToposentryError(f"{name} needs the extra 'attacks'; run: pip install foolbox pyautoattack")
+    if isinstance(attack, LibraryAttack):
+        import_extra(attack.package, "attacks")
     return attack

@@ -2,8 +2,6 @@
 
 import io
 import sys
-from contextlib import redirect_stdout
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,16 +9,12 @@ import typer
 
 from toposentry.cli import options, reproduce, studies
 from toposentry.cli.evaluate import evaluate
-from toposentry.cli.status import ERROR, VERDICT_STATUS, exits
+from toposentry.cli.scanning import scan, watch
+from toposentry.cli.status import ERROR, exits
 from toposentry.errors import ToposentryError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode="markdown")
 _SETTINGS = ("order", "sigma", "max_dim", "layers", "share", "select", "initial", "form", "infinite_bars")
-
-
-class FailOn(StrEnum):
-    BATCH = "batch"
-    IMAGE = "image"
 
 
 def main() -> None:
@@ -89,6 +83,9 @@ def fit(
             help="Attacked examples, for the papers' detectors to train on. May be repeated.",
         ),
     ] = None,
+    independent: Annotated[
+        bool, typer.Option("--independent", help="Count near copies as separate images, here and in scans.")
+    ] = False,
     order: options.Order = None,
     sigma: options.Sigma = None,
     max_dim: options.MaxDim = None,
@@ -149,59 +146,14 @@ def fit(
     settings = options.given(arguments, _SETTINGS)
     make_detector(detector, settings)  # A mistake here should not wait for the model's download.
     sentry = Sentry(options.model_from(arguments), detector, seed=seed, **settings)
-    sentry.fit(stream, attacked=examples, progress=True).save(output)
+    sentry.fit(stream, attacked=examples, independent=independent, progress=True).save(output)
     assert sentry.summary is not None
     Terminal().fit(sentry.summary, sentry.model.recipe, Path(output))
     return 0
 
 
-@app.command()
-@exits
-def scan(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="The .sentry file that fit wrote.")],
-    images: options.Images,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            "--model", metavar="MODEL", help="The fitted model, if it is your own code or has moved."
-        ),
-    ] = None,
-    alpha: options.Alpha = 0.05,
-    fail_on: Annotated[
-        FailOn,
-        typer.Option(help="Whether the batch's verdict alone, or any image's too, sets the exit status."),
-    ] = FailOn.BATCH,
-    json: Annotated[str | None, options.report_option("the report as JSON")] = None,
-    csv: Annotated[str | None, options.report_option("a row an image")] = None,
-    html: Annotated[str | None, options.report_option("a self-contained page")] = None,
-    device: options.Device = "auto",
-) -> int:
-    """Judge each image, and the batch: clean, attacked or altered.
-
-    Exit status: 0 clean, 1 attacked, 2 error or unreadable files, 3 altered.
-
-    Example: `toposentry scan photos.sentry incoming/ --html report.html`
-    """
-    options.check_outputs([json, csv, html], [file, *images])
-    from toposentry.images import ImageStream
-    from toposentry.report.terminal import Terminal
-    from toposentry.sentry import Sentry
-
-    stream = ImageStream(images)
-    with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no part of the report.
-        sentry = Sentry.load(file, model, device=device)
-        if fail_on is FailOn.IMAGE:
-            sentry.require_image_verdicts()
-        report = sentry.scan(stream, alpha=alpha, progress=True)
-
-    def to_html() -> str:
-        from toposentry.report.html import render_html
-
-        return render_html(report)
-
-    is_taken = options.write_reports([(json, report.to_json), (csv, report.to_csv), (html, to_html)])
-    Terminal(stderr=is_taken).scan(report)
-    return VERDICT_STATUS[report.outcome(any_image=fail_on is FailOn.IMAGE)]
+app.command()(exits(scan))
+app.command()(exits(watch))
 
 
 @app.command()

@@ -97,7 +97,7 @@ ATTACK_NAMES = (
     "fgsm, bim, pgd, targeted, embedding, minimal, apgd, autoattack, square, cw, deepfool and boundary"
 )
 RULE_NAMES = "change, growth, magnitude, random"
-_STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
+STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 _CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
 _MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
 
@@ -134,22 +134,25 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -
     for name in outputs:
         if name is None:
             continue
-        place = Path("-") if name in _STANDARD_OUTPUT else Path(name).expanduser().resolve()
+        place = Path("-") if name in STANDARD_OUTPUT else Path(name).expanduser().resolve()
         if place in taken:
             raise ToposentryError(
                 f"the output '{name}' is also given as an input or another output; rename it"
             )
         taken.add(place)
-        if name not in _STANDARD_OUTPUT:
+        if name not in STANDARD_OUTPUT:
             check_writable(name)
 
 
-def write_reports(reports: Sequence[tuple[str | None, Callable[[], str]]]) -> bool:
+def write_reports(reports: Sequence[tuple[str | None, Callable[[], str | bytes]]]) -> bool:
     """Write each report that has a target. True if one took standard output."""
     for target, render in reports:
-        if target in _STANDARD_OUTPUT:
-            sys.stdout.buffer.write(render().encode())
+        if target is None:
+            continue
+        content = made.encode() if isinstance(made := render(), str) else made
+        if target in STANDARD_OUTPUT:
+            sys.stdout.buffer.write(content)
             sys.stdout.buffer.flush()
-        elif target is not None:
-            write_atomically(target, render().encode())
-    return any(target in _STANDARD_OUTPUT for target, _ in reports)
+        else:
+            write_atomically(target, content)
+    return any(target in STANDARD_OUTPUT for target, _ in reports)

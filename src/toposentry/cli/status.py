@@ -11,6 +11,7 @@ import typer
 from toposentry.errors import ToposentryError, first_line
 
 ERROR = 2
+INTERRUPTED = 130
 VERDICT_STATUS = {"clean": 0, "attacked": 1, "incomplete": ERROR, "altered": 3}
 
 

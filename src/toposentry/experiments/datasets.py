@@ -12,7 +12,7 @@ from torch import Tensor
 from toposentry.arrays import Array, Integers
 from toposentry.errors import ToposentryError, first_line
 from toposentry.images import Images, ImageStream
-from toposentry.images.array_files import SUFFIXES, read_array_file
+from toposentry.images.array_files import is_array_file, read_array_file
 from toposentry.images.convert import to_levels
 from toposentry.images.folders import walk
 from toposentry.results import Unreadable
@@ -73,10 +73,10 @@ def open_dataset(name: str, downloads: Path, *, training: bool = False) -> Datas
     if path.is_dir():
         found = list(walk(path))
         _refuse([file for file in found if isinstance(file, Unreadable)])
-        if any(isinstance(file, Path) and file.suffix.lower() in SUFFIXES for file in found):
+        if any(isinstance(file, Path) and is_array_file(file) for file in found):
             raise ToposentryError(f"the folder {name} holds array files; give one, or a folder of images")
         return Dataset(path.resolve().name, len(found), found.__getitem__, None)
-    if path.is_file() and path.suffix.lower() in SUFFIXES:
+    if path.is_file() and is_array_file(path):
         try:
             batch = read_array_file(path)
         except ToposentryError as error:

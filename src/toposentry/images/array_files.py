@@ -11,9 +11,10 @@ from torch import Tensor
 
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
+from toposentry.images.decode import open_image
 from toposentry.images.tensors import as_batch
 
-SUFFIXES = (".npy", ".npz")
+MAX_ROWS = 10_000_000
 MAX_NPZ_BYTES = 4 << 30
 
 
@@ -24,6 +25,19 @@ class Batch:
     images: Array | Tensor
     labels: Sequence[int | None]
     classes: list[str] | None = None
+
+
+def is_array_file(path: Path) -> bool:
+    """By its name, unless it holds a picture."""
+    if path.suffix.lower() not in (".npy", ".npz"):
+        return False
+    try:
+        if path.is_file():
+            open_image(path).close()
+            return False
+    except Exception:  # Reading it as an array then says what is wrong.
+        pass
+    return True
 
 
 def read_array_file(path: Path) -> Batch:
@@ -48,7 +62,9 @@ def read_array_file(path: Path) -> Batch:
 def _images(array: Array) -> Array | Tensor:
     if array.ndim < 3:
         raise ToposentryError(f"shape {array.shape} is not that of images; save N x H x W x C")
-    return as_batch(array)
+    if len(images := as_batch(array)) > MAX_ROWS:
+        raise ToposentryError(f"{len(images):,} images is over the limit of {MAX_ROWS:,} a file; split it")
+    return images
 
 
 def _unpack(archive: np.lib.npyio.NpzFile) -> Batch:

@@ -3,11 +3,11 @@
 import codecs
 import mimetypes
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from toposentry.errors import ToposentryError
@@ -16,6 +16,7 @@ from toposentry.images.tensors import to_pixels
 
 Image.init()
 
+Shrink = Callable[[Image.Image], Image.Image]
 MAX_FRAMES = 256
 # Pillow hands the first two to an interpreter, and takes ordinary text for the others.
 _SHUNNED_FORMATS = {"EPS", "WMF", "IM", "IMT"}
@@ -23,18 +24,23 @@ _BINARY = re.compile(rb"^\xff|[\x00-\x08\x0e-\x1a]")
 _SIDECAR_NAMES = {".ds_store", "thumbs.db", "desktop.ini"}
 
 
-def decode_image(image: Image.Image) -> Tensor:
-    """The image's current frame: upright, alpha dropped, and 16 bits cut to their high 8."""
+def decode_image(image: Image.Image, shrink: Shrink | None = None) -> Tensor:
+    """The image's current frame: upright, alpha dropped, and 16 bits cut to their high 8.
+
+    A plain 8-bit image goes through `shrink` before it leaves Pillow, which saves copying a large one.
+    """
     check_size(image.height, image.width)
     is_deep = image.mode.startswith("I;16") or image.format == "PPM"
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         values = np.asarray(image)
         if values.min() < 0 or values.max() > 0xFFFF:
             raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
         values = (values >> 8 if is_deep or values.max() > 0xFF else values).astype(np.uint8)
     elif image.mode in ("L", "RGB", "F"):
-        values = np.asarray(image)
+        values = np.asarray(shrink(image) if shrink and image.mode != "F" else image)
     else:
         # Pillow warns when a palette with transparency goes straight to RGB.
         image = image.convert("RGBA") if image.mode == "P" else image
@@ -42,12 +48,16 @@ def decode_image(image: Image.Image) -> Tensor:
     return to_pixels(np.atleast_3d(values).transpose(2, 0, 1))
 
 
-def decode_file(path: Path) -> Iterator[Tensor]:
+def open_image(path: Path) -> Image.Image:
+    return Image.open(path, formats=[name for name in Image.ID if name not in _SHUNNED_FORMATS])
+
+
+def decode_file(path: Path, shrink: Shrink | None = None) -> Iterator[Tensor]:
     """Every frame of a file, whatever its name. A file that is plainly no image, such as text, has none."""
     if not path.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
-        image = Image.open(path, formats=[name for name in Image.ID if name not in _SHUNNED_FORMATS])
+        image = open_image(path)
     except UnidentifiedImageError:
         if _is_sidecar(path):
             return
@@ -60,7 +70,7 @@ def decode_file(path: Path) -> Iterator[Tensor]:
         for frame in range(count):
             if frame:
                 image.seek(frame)
-            yield decode_image(image)
+            yield decode_image(image, shrink)
 
 
 def _is_sidecar(path: Path) -> bool:

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
-from toposentry.images.array_files import SUFFIXES, Batch, read_array_file
+from toposentry.images.array_files import Batch, is_array_file, read_array_file
 from toposentry.images.decode import decode_image
 from toposentry.images.folders import walk
 from toposentry.images.frames import Frame
@@ -37,7 +36,7 @@ class _ArrayFile:
     """Checked now and opened again when its turn comes, so that only one is held at a time."""
 
     path: Path
-    size: int
+    rows: range
     in_folder: bool
 
 
@@ -76,8 +75,27 @@ def size_of(source: Source) -> int | None:
     if isinstance(source, Batch):
         return len(source.images)
     if isinstance(source, _ArrayFile):
-        return source.size
+        return len(source.rows)
     return 1 if isinstance(source, Single | Unreadable) else None
+
+
+def in_groups(sources: Iterable[Source], size: int) -> Iterator[list[Source]]:
+    """Files, as lists of `size` entries each. Large array files are cut."""
+    group, room = list[Source](), size
+    for source in sources:
+        if not isinstance(source, _ArrayFile | Unreadable) and not isinstance(
+            getattr(source, "image", None), Path
+        ):
+            raise ToposentryError("images in memory cannot be sent to other machines; give files or folders")
+        rows = source.rows if isinstance(source, _ArrayFile) else range(1)
+        while rows:
+            part, rows = rows[:room], rows[room:]
+            group.append(replace(source, rows=part) if isinstance(source, _ArrayFile) else source)
+            if not (room := room - len(part)):
+                yield group
+                group, room = [], size
+    if group:
+        yield group
 
 
 def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry]:
@@ -92,9 +110,9 @@ def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry
         elif isinstance(source, Single | Unreadable):
             yield source
         elif isinstance(source, _ArrayFile):
-            yield from _rows(read_array_file(source.path), str(source.path), count(), source.in_folder)
+            yield from _file_rows(source)
         elif isinstance(source, Batch):
-            yield from _rows(source, "images", numbers, in_folder=False)
+            yield from _rows(source, range(len(source.images)), "images", numbers, in_folder=False)
         else:
             yield from entries(source, numbers)
 
@@ -107,17 +125,21 @@ def _survey_path(given: PathLike, class_index: int | None) -> Iterator[Source]:
     if not found:
         raise ToposentryError(f"the folder {given} is empty; give one that holds images")
     for path in found:
-        if isinstance(path, Unreadable):
-            yield path
-        elif path.suffix.lower() not in SUFFIXES:
-            yield Single(path, class_index)
-        else:
-            try:
-                yield _ArrayFile(path, len(read_array_file(path).images), in_folder=path != root)
-            except ToposentryError as error:
-                if path == root:
-                    raise ToposentryError(f"{path}: {error}") from error
-                yield Unreadable(str(path), str(error))
+        source = (
+            path if isinstance(path, Unreadable) else survey_file(path, class_index, in_folder=path != root)
+        )
+        if path == root and isinstance(source, Unreadable):
+            raise ToposentryError(f"{path}: {source.reason}")
+        yield source
+
+
+def survey_file(path: Path, class_index: int | None = None, *, in_folder: bool = True) -> Source:
+    if not is_array_file(path):
+        return Single(path, class_index)
+    try:
+        return _ArrayFile(path, range(len(read_array_file(path).images)), in_folder)
+    except ToposentryError as error:
+        return Unreadable(str(path), str(error))
 
 
 def _records(loader: Dataset[Any] | DataLoader[Any]) -> Iterator[Source]:
@@ -163,9 +185,21 @@ def _class_indices(labels: Any, size: int) -> list[int | None]:
     return [None] * size
 
 
-def _rows(batch: Batch, name: str, numbers: Iterator[int], in_folder: bool) -> Iterator[Frame | Unreadable]:
-    for row, index in enumerate(batch.labels):
-        path = f"{name}[{next(numbers)}]"
+def _file_rows(file: _ArrayFile) -> Iterator[Frame | Unreadable]:
+    try:
+        if len((batch := read_array_file(file.path)).images) < file.rows.stop:
+            raise ToposentryError("it changed during the scan")
+    except ToposentryError as error:
+        yield Unreadable(str(file.path), str(error))
+    else:
+        yield from _rows(batch, file.rows, str(file.path), iter(file.rows), file.in_folder)
+
+
+def _rows(
+    batch: Batch, rows: range, name: str, numbers: Iterator[int], in_folder: bool
+) -> Iterator[Frame | Unreadable]:
+    for row in rows:
+        path, index = f"{name}[{next(numbers)}]", batch.labels[row]
         class_name = batch.classes[index] if batch.classes and index is not None else None
         try:
             yield Frame(path, to_pixels(batch.images[row]), class_index=index, class_name=class_name)

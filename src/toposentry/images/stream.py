@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from PIL import Image
 from torch import Tensor
@@ -16,9 +16,9 @@ from torch.utils.data import Dataset
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
-from toposentry.images.decode import decode_file
+from toposentry.images.decode import Shrink, decode_file
 from toposentry.images.frames import Frame
-from toposentry.images.sources import Entry, entries, size_of, survey
+from toposentry.images.sources import Entry, Source, entries, size_of, survey
 from toposentry.results import Unreadable
 
 Images = PathLike | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
@@ -34,28 +34,47 @@ class ImageStream:
     """
 
     def __init__(self, images: Images) -> None:
-        self.unreadable: list[Unreadable] = []
-        self.skipped: list[str] = []
-        self.done = 0
-        self._sources = list(survey(images))
-        sizes = [size_of(source) for source in self._sources]
-        self.total = None if None in sizes else sum(size or 0 for size in sizes)
+        self._start(list(survey(images)), is_whole=True)
         if self.total == 0:
             raise ToposentryError("no images were given; give files, folders or arrays that hold some")
 
-    def frames(self, prepare: Callable[[Tensor], Tensor], *, ahead: int = 32) -> Iterator[Frame]:
-        """Yield the frames, their pixels put through `prepare` on the decoding threads."""
+    def _start(self, sources: list[Source], *, is_whole: bool) -> None:
+        self.unreadable: list[Unreadable] = []
+        self.skipped: list[str] = []
+        self.done = 0
+        self.sources, self._is_whole = sources, is_whole
+        sizes = [size_of(source) for source in sources]
+        self.total = None if None in sizes else sum(size or 0 for size in sizes)
+
+    @classmethod
+    def part(cls, sources: list[Source]) -> Self:
+        """A piece of a larger job, which need hold no image."""
+        stream = cls.__new__(cls)
+        stream._start(sources, is_whole=False)
+        return stream
+
+    def frames(
+        self, prepare: Callable[[Tensor], Tensor], *, shrink: Shrink | None = None, ahead: int = 32
+    ) -> Iterator[Frame]:
+        """Yield the frames, their pixels put through `prepare` on the decoding threads.
+
+        `shrink` may do a part of that work first, while an image is still Pillow's.
+        """
         pending: deque[Future[list[Frame] | Path | Unreadable]] = deque()
         with ThreadPoolExecutor(_THREADS) as pool:
             try:
-                for entry in entries(self._sources, count()):
-                    pending.append(pool.submit(_load, entry, prepare))
+                for entry in entries(self.sources, count()):
+                    pending.append(pool.submit(_load, entry, prepare, shrink))
                     if len(pending) > ahead:
                         yield from self._collect(pending.popleft().result())
                 while pending:
                     yield from self._collect(pending.popleft().result())
             finally:
                 pool.shutdown(cancel_futures=True)
+        if self._is_whole:
+            self.require_images()
+
+    def require_images(self) -> None:
         if self.done == len(self.skipped):
             among = f" among {self.done} other file(s)" if self.done else ""
             raise ToposentryError(f"found no images{among}; give files, folders or arrays that hold some")
@@ -71,7 +90,9 @@ class ImageStream:
         return []
 
 
-def _load(entry: Entry, prepare: Callable[[Tensor], Tensor]) -> list[Frame] | Path | Unreadable:
+def _load(
+    entry: Entry, prepare: Callable[[Tensor], Tensor], shrink: Shrink | None
+) -> list[Frame] | Path | Unreadable:
     """The entry's frames, or its path if it is skipped."""
     if isinstance(entry, Unreadable):
         return entry
@@ -82,8 +103,12 @@ def _load(entry: Entry, prepare: Callable[[Tensor], Tensor]) -> list[Frame] | Pa
     try:
         frames = [
             Frame(str(path), prepare(pixels), frame, entry.class_index, path.parent.name)
-            for frame, pixels in enumerate(decode_file(path))
+            for frame, pixels in enumerate(decode_file(path, shrink))
         ]
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(str(path), first_line(error))
     return frames or path
+
+
+def as_stream(images: Images | ImageStream) -> ImageStream:
+    return images if isinstance(images, ImageStream) else ImageStream(images)

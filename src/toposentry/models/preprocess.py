@@ -77,23 +77,30 @@ class Preprocess:
         mean, std = (floats.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
         return floats.sub_(mean).div_(std)
 
-    def _scale_and_crop(self, pixels: Tensor) -> Tensor:
-        height, width = pixels.shape[2:]
+    def shrink(self, image: Image.Image) -> Image.Image:
+        """An L or RGB image at the model's size.
+
+        Deployed models nearly always resize with Pillow, and an attack can depend on every level.
+        """
+        if (image.height, image.width) == self.size:
+            return image
+        rows, columns, top, left = self._geometry(image.height, image.width)
+        scaled = image.resize((columns, rows), Image.Resampling[self.interpolation.upper()])
+        return scaled.crop((left, top, left + self.size[1], top + self.size[0]))
+
+    def _geometry(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The scaled image's rows and columns, and the top and left of the cut."""
         rows, columns = (math.floor(side / self.crop_fraction) for side in self.size)
         if self.resize_mode == "crop":
             rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
-        if pixels.is_floating_point():
-            scaled = interpolate(pixels, (rows, columns), mode=self.interpolation, antialias=True)
-        else:
-            # Deployed models nearly always resize with Pillow, and an attack can depend on every level.
-            method = Image.Resampling[self.interpolation.upper()]
-            scaled = torch.stack(
-                [from_pil(to_pil(image).resize((columns, rows), method)) for image in pixels]
-            )
         whole = math.floor if self.floors_offset else round
-        top, left = whole((rows - self.size[0]) / 2), whole((columns - self.size[1]) / 2)
+        return rows, columns, whole((rows - self.size[0]) / 2), whole((columns - self.size[1]) / 2)
+
+    def _scale_and_crop(self, pixels: Tensor) -> Tensor:
+        if not pixels.is_floating_point():
+            return torch.stack([from_pil(self.shrink(to_pil(image))) for image in pixels])
+        rows, columns, top, left = self._geometry(*pixels.shape[2:])
+        scaled = interpolate(pixels, (rows, columns), mode=self.interpolation, antialias=True)
         cut = scaled[:, :, top : top + self.size[0], left : left + self.size[1]]
-        if not cut.is_floating_point():
-            return cut
         # Bicubic overshoots. A plain clamp would pass no gradient to black or white pixels.
         return cut.detach().clamp(0, 1) + (cut - cut.detach())

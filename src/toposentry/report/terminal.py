@@ -9,8 +9,8 @@ from rich.text import Text
 
 from toposentry.attacks.folder import MANIFEST, Manifest
 from toposentry.models import ModelRecipe
-from toposentry.report.wording import advice, headline, image_name, plural, tally
-from toposentry.results import FitSummary, Report, Unreadable, printable
+from toposentry.report.wording import NEXT_STEPS, advice, headline, image_name, plural, tally
+from toposentry.results import Arrival, FitSummary, Report, Unreadable, printable
 from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
 
 _STYLES = {
@@ -55,6 +55,20 @@ class Terminal:
                 self.say(f"... and {len(flagged) - _MOST_ROWS:,} more; --csv or --json lists every image.")
         self._left_out(report.unreadable, report.skipped)
 
+    def arrival(self, arrival: Arrival) -> None:
+        """Only what someone should act on."""
+        if isinstance(arrival.result, Unreadable):
+            self.say(f"Could not read {arrival.result.path}: {arrival.result.reason}")
+        elif arrival.alarm:
+            alarm = f"ALARM: {arrival.alarm}", _STYLES[arrival.alarm]
+            place = (
+                f", at image {arrival.number:,} ({image_name(arrival.result)}). {NEXT_STEPS[arrival.alarm]}"
+            )
+            self._console.print(Text.assemble(alarm, place), soft_wrap=True)
+
+    def skipped(self, path: str) -> None:
+        self.say(f"Skipped {path}, which is no image.")
+
     def fit(self, summary: FitSummary, recipe: ModelRecipe, path: Path) -> None:
         uses = {
             "for reference": summary.reference,
@@ -71,7 +85,7 @@ class Terminal:
             f"hidden layer {recipe.layers.hidden}."
         )
         if summary.duplicates:
-            self.say(f"Left out {plural(summary.duplicates, 'repeated image')}.")
+            self.say(f"Left out {plural(summary.duplicates, 'repeated or nearly repeated image')}.")
         if summary.accuracy is not None:
             self.say(f"The model's accuracy on these images: {summary.accuracy:.1%}.")
         if not summary.tells_attacks:

@@ -8,7 +8,7 @@ _HEADLINES: dict[BatchVerdict, str] = {
     "clean": "The batch test finds no more flags than chance could give.",
     "incomplete": "Some files could not be read, so this batch cannot be called clean.",
 }
-_NEXT_STEPS: dict[BatchVerdict, str] = {
+NEXT_STEPS: dict[BatchVerdict, str] = {
     "attacked": "Do not trust the predictions for the flagged images, and find out who sent them.",
     "altered": "Look at the source. If it changed harmlessly, as with a new camera or codec, fit again; "
     "otherwise treat this as an attack.",
@@ -31,25 +31,27 @@ def advice(report: Report) -> str:
     if report.verdict == "clean" and not report.judges_images:
         return "That does not clear each image: a few attacked ones show only to the default detector."
     if report.verdict == "altered" and not report.tells_attacks:
-        return f"{report.detector} cannot tell an attack from a harmless change. {_NEXT_STEPS['altered']}"
+        return f"{report.detector} cannot tell an attack from a harmless change. {NEXT_STEPS['altered']}"
     if report.verdict == "clean" and report.too_small:
         return (
             "It is too small for the batch test to flag with this sentry, so go by each image's own "
             "verdict (--fail-on image)."
         )
-    return _NEXT_STEPS[report.verdict]
+    return NEXT_STEPS[report.verdict]
 
 
 def tally(report: Report) -> str:
     total = len(report.images)
     if not report.judges_images:
-        left_out = " Copies, further frames and images of the fit are left out." * (report.distinct < total)
+        left_out = " Copies, near copies, further frames and images of the fit are left out." * (
+            report.distinct < total
+        )
         return (
             f"{plural(total, 'image')}, of which {report.detector} tests {report.distinct:,} as one "
             f"batch.{left_out} Batch p-value {report.p_value:.2g}, at alpha {report.alpha:g}."
         )
     counts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in ("attacked", "altered", "clean"))
-    repeats = f" Copies and further frames aside, the batch test counts {report.distinct:,}."
+    repeats = f" Copies, near copies and further frames aside, the batch test counts {report.distinct:,}."
     return (
         f"{plural(total, 'image')}: {counts}. At alpha {report.alpha:g}, chance alone flags about "
         f"{report.alpha * total:,.1f}.{repeats if report.distinct < total else ''} "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toposentry.arrays import Array, Arrays, Floats, take
+from toposentry.arrays import Arrays, Floats, take
 from toposentry.detectors import ImageDetector
 from toposentry.detectors.protocol import checked_scores
 from toposentry.errors import ToposentryError
@@ -70,6 +70,10 @@ class Calibration:
     scores: Floats
     policy: Policy
 
+    def __post_init__(self) -> None:
+        if self.scores.ndim != 2 or len(self.scores) != 2 or not self.size or np.isnan(self.scores).any():
+            raise ToposentryError("the calibration needs two scores for each of its images; fit again")
+
     @property
     def size(self) -> int:
         return int(self.scores.shape[1])
@@ -108,24 +112,28 @@ class Calibration:
         p_values = map(conformal_p_values, scores, self.scores)
         return [self._judge(pair) for pair in zip(*p_values, strict=True)]
 
-    def judge_batch(self, scores: Floats, identities: Array) -> Judgement:
-        """Images of one identity count once: the test needs independent images, which copies are not."""
-        return self.judge_batches(scores[:, None, np.unique(identities, return_index=True)[1]])[0]
+    def tail(self, kind: int, *, lenient: bool = False) -> Tail:
+        """Of the scores for `attacked` (0) or `altered` (1). A `lenient` one has the policy's leeway."""
+        policy = self.policy
+        return Tail.of(
+            self.scores[kind],
+            depths=policy.depths,
+            risk=policy.risk * policy.shares[kind],
+            tolerance=policy.tolerance,
+            leeway=policy.leeway if lenient else (),
+        )
 
     def judge_batches(self, scores: Floats) -> list[Judgement]:
         """From the (2, batches, m) `scores` of independent images."""
-        policy = self.policy
 
-        def tested(kind: int, leeway: Sequence[float] = ()) -> Floats:
-            if not (share := policy.shares[kind]):
+        def tested(kind: int, lenient: bool = False) -> Floats:
+            if not (share := self.policy.shares[kind]):
                 return np.ones(scores.shape[1])
-            options = {"risk": policy.risk * share, "tolerance": policy.tolerance}
-            tail = Tail.of(self.scores[kind], depths=policy.depths, leeway=leeway, **options)
-            return (tail.p_values(scores[kind]) / share).clip(max=1)
+            return (self.tail(kind, lenient=lenient).p_values(scores[kind]) / share).clip(max=1)
 
         # Any excess still counts against `clean`, so the leeway changes neither the level nor the p-value.
         excess = tested(0)
-        p_values = np.maximum(excess, tested(0, policy.leeway)), np.minimum(excess, tested(1))
+        p_values = np.maximum(excess, tested(0, lenient=True)), np.minimum(excess, tested(1))
         return [Judgement(*pair) for pair in np.transpose(p_values).tolist()]
 
     def _judge(self, p_values: Sequence[float]) -> Judgement:

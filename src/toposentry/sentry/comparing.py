@@ -4,14 +4,15 @@ import hmac
 
 import numpy as np
 
-from toposentry.arrays import join, take
+from toposentry.arrays import Floats, join, take
 from toposentry.detectors import BatchDetector
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
+from toposentry.sentry.copies import independent_rows
 from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import measure, one_frame_a_file
+from toposentry.sentry.measuring import measure
 from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
 
 
@@ -20,21 +21,28 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
     assert isinstance(detector, BatchDetector)
     assert isinstance(reference, Reference)
     reference.check_alpha(alpha)
+    fitted.fingerprint.check_device(model)
     limit = detector.most_images - reference.size
     _check_limit(stream.total or 0, limit)
-    images, digests, parts = list[ImageResult](), list[bytes](), []
+    images, digests, sketches, parts = list[ImageResult](), list[bytes](), list[Floats](), []
     for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
         predictions = zip(measured.frames, measured.arrays["predictions"][:, 0], strict=True)
         images += [
             ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in predictions
         ]
         digests += measured.digests
+        sketches += list(measured.sketches)
         parts.append(measured.arrays)
         _check_limit(len(images), limit)
 
     # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
     new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
-    chosen = one_frame_a_file([images[row].path for row in new], [digests[row] for row in new])
+    chosen = independent_rows(
+        [images[row].path for row in new],
+        [digests[row] for row in new],
+        np.array(sketches)[new],
+        fitted.radius,
+    )
     # Sorting by keyed digest is a shuffle that the order of the files cannot change.
     distinct = dict(sorted((digests[new[place]], new[place]) for place in chosen))
     test = None

@@ -3,23 +3,24 @@
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from toposentry.arrays import Arrays, Floats, checksum, prefixed, under
-from toposentry.detectors import BatchDetector, Detector, detector_class
+from toposentry.detectors import BatchDetector, Detector, ImageDetector, detector_class
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
 from toposentry.models import ModelRecipe
-from toposentry.sentry.calibration import Calibration, Policy
+from toposentry.sentry.calibration import Calibration, Policy, check_rate
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.reference import Reference
 
 FORMAT_VERSION = 1
+MAX_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Fitted:
     `chosen` holds the settings that the user gave, for a later fit to use again.
 
     `trusted` holds the keyed digests of the clean images that a scan never holds against a batch: those that
-    came more than once or, for a batch detector, all.
+    came more than once or, for a batch detector, all. Images within the `radius` are near copies.
     """
 
     detector_name: str
@@ -39,7 +40,21 @@ class Fitted:
     fingerprint: Fingerprint
     class_vectors: Floats | None
     trusted: frozenset[bytes]
+    radius: float
     key: bytes = field(repr=False)
+
+    def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
+        """For work that needs a verdict on each image, if given at `alpha`."""
+        detector, calibration = self.detector, self.calibration
+        if isinstance(detector, BatchDetector) or not isinstance(calibration, Calibration):
+            raise ToposentryError(
+                f"{self.detector_name} tests whole batches and judges no single image; for that, fit the "
+                "default detector"
+            )
+        if alpha is not None:
+            check_rate(alpha)
+            calibration.check_alpha(alpha, detector)
+        return detector, calibration
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class _Header:
     detector: str
     chosen: dict[str, Any]
     settings: dict[str, Any]
+    radius: Annotated[float, Field(ge=0, le=2)]
     key: str
     policy: Policy | None = None
     permutations: int = 0
@@ -67,6 +83,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
         fitted.detector_name,
         fitted.chosen,
         settings,
+        fitted.radius,
         fitted.key.hex(),
     )
     if isinstance(calibration, Calibration):
@@ -84,7 +101,10 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
     }
     arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
     text = json.dumps(TypeAdapter(_Header).dump_python(header))
-    write_atomically(path, save(arrays, {"toposentry": text, "sha256": checksum(text, arrays)}), private=True)
+    content = save(arrays, {"toposentry": text, "sha256": checksum(text, arrays)})
+    if len(content) > MAX_BYTES:
+        raise ToposentryError(f"this sentry is over the limit of {MAX_BYTES >> 30} GiB; fit on fewer images")
+    write_atomically(path, content, private=True)
 
 
 def read_sentry(path: PathLike) -> Fitted:
@@ -103,12 +123,13 @@ def read_sentry(path: PathLike) -> Fitted:
             Fingerprint(header.model, header.weights_sha256, arrays["model.probe"], header.device),
             arrays.get("model.class_vectors"),
             frozenset(row.tobytes() for row in arrays["trusted"]),
+            header.radius,
             bytes.fromhex(header.key),
         )
     except ToposentryError as error:
         raise ToposentryError(f"cannot use {path}: {error}") from error
-    except (ValueError, KeyError, TypeError):
-        # Not chained, since a validation error quotes the header and so the key.
+    except Exception:
+        # Arrays of the wrong shape fail in many ways. Not chained, since a validation error quotes the key.
         raise ToposentryError(f"{path} holds an invalid recipe; fit again") from None
 
 
@@ -124,6 +145,10 @@ def _read(path: PathLike) -> tuple[str, Arrays]:
     source = Path(path).expanduser()
     if not source.is_file():
         raise ToposentryError(f"'{path}' is not a file; give the .sentry file that fit wrote")
+    if source.stat().st_size > MAX_BYTES:
+        raise ToposentryError(
+            f"{path} is over the limit of {MAX_BYTES >> 30} GiB; give the file that fit wrote"
+        )
     try:
         # safetensors reports every failure to open as a missing file.
         source.open("rb").close()

@@ -13,10 +13,11 @@ from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import FitSummary
-from toposentry.sentry.calibration import Calibration, calibrate, check_enough
+from toposentry.sentry.calibration import FEWEST_IMAGES, Calibration, calibrate, check_enough
+from toposentry.sentry.copies import choose_radius, independent_rows, lowest_of_each
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.fingerprint import Fingerprint
-from toposentry.sentry.measuring import content_digest, measure, one_frame_a_file
+from toposentry.sentry.measuring import content_digest, measure
 from toposentry.sentry.reference import Reference, fit_reference
 
 
@@ -31,11 +32,12 @@ class _Clean:
 
 @dataclass(frozen=True)
 class _Distinct:
-    """Each image once, with its measurements. `copies` counts how often each keyed digest came."""
+    """One image of each group of near copies, measured. `copies` counts how often each keyed digest came."""
 
     images: list[_Clean]
     arrays: Arrays
     copies: Counter[bytes]
+    radius: float
 
 
 def fit(
@@ -47,6 +49,7 @@ def fit(
     stream: ImageStream,
     attacked: ImageStream | None,
     *,
+    independent: bool,
     progress: bool,
 ) -> tuple[Fitted, FitSummary]:
     if stream.total is not None:
@@ -59,12 +62,12 @@ def fit(
             )
         detector.prepare(model, seed)
     fingerprint = Fingerprint.of(model)
-    clean = _measure_distinct(model, detector, key, stream, "Fitting", progress)
+    clean = _measure_distinct(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
     calibration: Calibration | Reference
     examples = None
     if attacked is not None:
-        found = _measure_distinct(model, detector, key, attacked, "Attacked examples", progress)
+        found = _measure_distinct(model, detector, key, attacked, 0.0, "Attacked examples", progress)
         examples = take(found.arrays, np.array([image.digest not in clean.copies for image in found.images]))
     if isinstance(detector, BatchDetector):
         calibration, (holdout, training, reference) = fit_reference(
@@ -91,7 +94,9 @@ def fit(
         unreadable=tuple(file for each in streams for file in each.unreadable),
         skipped=tuple(file for each in streams for file in each.skipped),
     )
-    return Fitted(name, _saved(settings), detector, calibration, fingerprint, vectors, trusted, key), summary
+    return Fitted(
+        name, _saved(settings), detector, calibration, fingerprint, vectors, trusted, clean.radius, key
+    ), summary
 
 
 def _saved(settings: dict[str, Any]) -> dict[str, Any]:
@@ -102,11 +107,19 @@ def _saved(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _measure_distinct(
-    model: Model, detector: Detector, key: bytes, stream: ImageStream, title: str, progress: bool
+    model: Model,
+    detector: Detector,
+    key: bytes,
+    stream: ImageStream,
+    radius: float | None,
+    title: str,
+    progress: bool,
 ) -> _Distinct:
-    parts, images = [], list[_Clean]()
+    """Without a `radius`, one is chosen."""
+    parts, sketched, images = [], [], list[_Clean]()
     for measured in measure(model, detector, key, stream, title=title, progress=progress):
         parts.append(measured.arrays)
+        sketched.append(measured.sketches)
         images += [
             _Clean(frame.path, content_digest(frame.pixels), digest, frame.class_index, frame.class_name)
             for frame, digest in zip(measured.frames, measured.digests, strict=True)
@@ -114,12 +127,22 @@ def _measure_distinct(
     if not parts:
         file = stream.unreadable[0]
         raise ToposentryError(f"none of the images could be used; the first, {file.path}: {file.reason}")
-    rows = one_frame_a_file([image.path for image in images], [image.digest for image in images])
-    distinct = {images[row].digest: row for row in rows}
-    # Sorting by content makes the split independent of the key, and of the order and names of the files.
-    order = sorted(distinct.values(), key=lambda row: images[row].content)
-    copies = Counter(images[row].digest for row in rows)
-    return _Distinct([images[row] for row in order], take(join(parts), np.array(order)), copies)
+    files = lowest_of_each(
+        [image.path for image in images], range(len(images)), [image.digest for image in images]
+    )
+    # Going by content makes the split independent of the key, and of the order and names of the files.
+    contents, sketches = [images[row].content for row in files], np.concatenate(sketched)[files]
+    if radius is None:
+        radius = choose_radius(sketches[np.unique(contents, return_index=True)[1]])
+    chosen = independent_rows([images[row].path for row in files], contents, sketches, radius)
+    order = [files[place] for place in sorted(chosen, key=contents.__getitem__)]
+    copies = Counter(images[row].digest for row in files)
+    if len(order) < min(len(copies), FEWEST_IMAGES):
+        raise ToposentryError(
+            f"the {len(copies):,} clean images are near copies of only {len(order)} scenes; give more "
+            "varied ones or, if they are independent although alike, use --independent"
+        )
+    return _Distinct([images[row] for row in order], take(join(parts), np.array(order)), copies, radius)
 
 
 def _accuracy(clean: Sequence[_Clean], predictions: Integers, labels: Sequence[str]) -> float | None:

@@ -1,64 +1,96 @@
-"""Scanning a batch."""
+"""Scanning with a per-image detector: each image's verdict, and then the batch's."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from toposentry.arrays import Array
-from toposentry.detectors import BatchDetector, Scores
+from toposentry.arrays import Array, Floats
+from toposentry.detectors import Scores
 from toposentry.images import ImageStream
 from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
 from toposentry.results import Exhibit, ImageResult, Report, suspicion
-from toposentry.sentry.calibration import Calibration
+from toposentry.sentry.copies import independent_rows
 from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import Measured, measure, one_frame_a_file
+from toposentry.sentry.measuring import Measured, measure
 
 MOST_EXHIBITS = 48
 _THUMBNAIL_SIDE = 224
 
 
-def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
-    detector, calibration = fitted.detector, fitted.calibration
-    assert not isinstance(detector, BatchDetector)
-    assert isinstance(calibration, Calibration)
-    calibration.check_alpha(alpha, detector)
-    images: list[ImageResult] = []
-    exhibits: list[Exhibit] = []
-    judged = [np.empty((2, 0))]
-    digests: list[bytes] = []
+@dataclass(frozen=True)
+class Judged:
+    """A few `images`, with what a test of many needs: their (2, n) `scores`, `digests` and `sketches`.
+
+    The `exhibits` are of the flagged ones and the most suspicious, and are numbered within these images.
+    """
+
+    images: list[ImageResult]
+    scores: Floats
+    digests: list[bytes]
+    sketches: Floats
+    exhibits: list[Exhibit]
+
+
+def judge(
+    model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool
+) -> Iterator[Judged]:
+    detector, calibration = fitted.per_image(alpha)
+    fitted.fingerprint.check_device(model)
     for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
-        scores, start = detector.score(measured.arrays), len(images)
+        scores = detector.score(measured.arrays)
         # An image that recurs in the source, such as a placeholder, counted once in the calibration. Were it
         # flagged each time it came, it alone could break the false-alarm rate.
         is_recurring = [digest in fitted.trusted for digest in measured.digests]
-        judged.append(np.where(is_recurring, -np.inf, scores.both()))
-        digests += measured.digests
-        for row, judgement in enumerate(calibration.judge_images(judged[-1])):
-            frame = measured.frames[row]
-            images.append(
-                ImageResult(
-                    path=frame.path,
-                    prediction=model.labels[measured.arrays["predictions"][row, 0]],
-                    verdict=judgement.verdict(alpha),
-                    p_value=judgement.p_value,
-                    score=float(scores.main[row]),
-                    frame=frame.frame,
-                    attacked_p_value=judgement.attacked_p_value,
-                    altered_p_value=judgement.altered_p_value,
-                    evidence={name: float(values[row]) for name, values in scores.evidence.items()},
-                )
+        judged = np.where(is_recurring, -np.inf, scores.both())
+        images = [
+            ImageResult(
+                path=frame.path,
+                prediction=model.labels[measured.arrays["predictions"][row, 0]],
+                verdict=judgement.verdict(alpha),
+                p_value=judgement.p_value,
+                score=float(scores.main[row]),
+                frame=frame.frame,
+                attacked_p_value=judgement.attacked_p_value,
+                altered_p_value=judgement.altered_p_value,
+                evidence={name: float(values[row]) for name, values in scores.evidence.items()},
             )
-        exhibits += _exhibits(model, measured, scores, start)
+            for row, (frame, judgement) in enumerate(
+                zip(measured.frames, calibration.judge_images(judged), strict=True)
+            )
+        ]
+        worst = min(images, key=suspicion)
+        shown = [row for row, image in enumerate(images) if image.verdict != "clean" or image is worst]
+        exhibits = [_exhibit(model, measured, scores, row) for row in shown]
+        yield Judged(images, judged, measured.digests, measured.sketches, exhibits)
+
+
+def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
+    return gather(fitted, judge(model, fitted, stream, alpha, progress=progress), stream, alpha)
+
+
+def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: float) -> Report:
+    """The report on `parts`, in input order. Once they end, `stream` has listed what was left out."""
+    _, calibration = fitted.per_image(alpha)
+    images, exhibits, digests = list[ImageResult](), list[Exhibit](), list[bytes]()
+    scores, sketches = list[Floats]([np.empty((2, 0))]), []
+    for part in parts:
+        exhibits += [replace(exhibit, index=len(images) + exhibit.index) for exhibit in part.exhibits]
+        images += part.images
+        digests += part.digests
+        scores.append(part.scores)
+        sketches.append(part.sketches)
         exhibits = heapq.nsmallest(
             MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
         )
 
-    rows = one_frame_a_file([image.path for image in images], digests)
-    identities, worst = np.array(digests)[rows], np.full((2, len(rows)), np.inf)
-    batch = calibration.judge_batch(np.concatenate(judged, axis=1)[:, rows], identities)
+    paths = [image.path for image in images]
+    rows = independent_rows(paths, digests, np.concatenate(sketches), fitted.radius) if images else []
+    tested = np.concatenate(scores, axis=1)[:, rows]
+    batch, worst = calibration.judge_batches(np.stack([tested, np.full_like(tested, np.inf)], axis=1))
     verdict = batch.verdict(alpha)
     return Report(
         verdict="incomplete" if verdict == "clean" and stream.unreadable else verdict,
@@ -68,9 +100,9 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
         tells_attacks=calibration.main_verdict == "attacked",
         threshold=calibration.threshold(alpha),
         statistic=None,
-        model=model.recipe.source.name,
-        distinct=len(set(identities)),
-        too_small=calibration.judge_batch(worst, identities).verdict(alpha) != calibration.main_verdict,
+        model=fitted.fingerprint.recipe.source.name,
+        distinct=len(rows),
+        too_small=worst.verdict(alpha) != calibration.main_verdict,
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),
         images=tuple(images),
@@ -79,11 +111,10 @@ def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, pro
     )
 
 
-def _exhibits(model: Model, measured: Measured, scores: Scores, start: int) -> Iterator[Exhibit]:
-    for row, frame in enumerate(measured.frames):
-        others = tuple(model.labels[index] for index in measured.arrays["predictions"][row, 1:])
-        cloud = None if scores.clouds is None else scores.clouds[row]
-        yield Exhibit(start + row, _thumbnail(frame.pixels), cloud, others)
+def _exhibit(model: Model, measured: Measured, scores: Scores, row: int) -> Exhibit:
+    others = tuple(model.labels[index] for index in measured.arrays["predictions"][row, 1:])
+    cloud = None if scores.clouds is None else scores.clouds[row].copy()
+    return Exhibit(row, _thumbnail(measured.frames[row].pixels), cloud, others)
 
 
 def _thumbnail(pixels: Tensor) -> Array:

@@ -7,17 +7,20 @@ import numpy as np
 import torch
 from torch import nn
 
+from toposentry.arrays import join, take
 from toposentry.detectors import BatchDetector, make_detector
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
+from toposentry.images.stream import as_stream
 from toposentry.models import Model, restore_model
-from toposentry.models.model import require_model
+from toposentry.models.model import probe_images, require_model
 from toposentry.results import FitSummary, ImageResult, Report, suspicion
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 from toposentry.sentry.comparing import compare
 from toposentry.sentry.file import Fitted, read_sentry, write_sentry
 from toposentry.sentry.fitting import fit
+from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
 from toposentry.sentry.scanning import scan
 
 
@@ -60,22 +63,25 @@ class Sentry:
         images: Images | ImageStream,
         *,
         attacked: Images | ImageStream | None = None,
+        independent: bool = False,
         progress: bool = False,
     ) -> Self:
         """Learn what clean images are like. Give at least 100, drawn as incoming images will be.
 
         The papers' detectors can also train on `attacked` examples, made from other images than these.
+        Near copies count once, here and in every scan, unless the images are declared `independent`.
         """
         key = secrets.token_bytes(32) if self._key is None else self._key
-        examples = None if attacked is None else _stream(attacked)
+        examples = None if attacked is None else as_stream(attacked)
         self._fitted, self.summary = fit(
             self.model,
             self.detector,
             self._settings,
             key,
             self._seed,
-            _stream(images),
+            as_stream(images),
             examples,
+            independent=independent,
             progress=progress,
         )
         return self
@@ -86,13 +92,12 @@ class Sentry:
         """Judge each image and the batch. `alpha` bounds the chance that a clean one is not called clean."""
         fitted = self.fitted
         check_rate(alpha)
-        fitted.fingerprint.check_device(self.model)
         judge = scan if self.judges_images else compare
-        return judge(self.model, fitted, _stream(images), float(alpha), progress=progress)
+        return judge(self.model, fitted, as_stream(images), float(alpha), progress=progress)
 
     def check(self, image: Images, *, alpha: float = DEFAULT_ALPHA) -> ImageResult:
         """Judge one image, or the most suspicious frame of an animated file. An unreadable one raises."""
-        self.require_image_verdicts()
+        self.fitted.per_image()
         report = self.scan(image, alpha=alpha)
         if report.unreadable:
             raise ToposentryError(f"cannot read {report.unreadable[0].path}: {report.unreadable[0].reason}")
@@ -104,13 +109,6 @@ class Sentry:
     def judges_images(self) -> bool:
         """False for a batch detector, which leaves each image's verdict, p-value and score None."""
         return not isinstance(self.fitted.detector, BatchDetector)
-
-    def require_image_verdicts(self) -> None:
-        if not self.judges_images:
-            raise ToposentryError(
-                f"{self.detector} tests whole batches and judges no single image; for that, fit the default "
-                "detector"
-            )
 
     @property
     def smallest_alpha(self) -> float:
@@ -139,16 +137,34 @@ class Sentry:
             recipe, vectors, model, device if device != "auto" else fitted.fingerprint.default_device()
         )
         fitted.fingerprint.verify(found)
-        sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name, **fitted.chosen)
-        sentry._fitted = fitted
+        try:
+            sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name, **fitted.chosen)
+            sentry._fitted = fitted
+            sentry._rehearse()
+        except Exception as error:  # Arrays that do not fit one another fail in many ways.
+            raise ToposentryError(
+                f"a trial scan with {path} failed ({type(error).__name__}: {first_line(error)}); "
+                "unless that is the model's own fault, fit again"
+            ) from error
         return sentry
+
+    def _rehearse(self) -> None:
+        """Find any fault in a loaded file now, and not in the middle of a scan."""
+        model, fitted = self.model, self.fitted
+        detector, probe = fitted.detector, probe_images(model.preprocess)[:1]
+        if not isinstance(detector, BatchDetector):
+            self.scan(probe, alpha=(1 + self.smallest_alpha) / 2).to_json()
+            return
+        assert isinstance(fitted.calibration, Reference)
+        described = join([detector.describe(detector.measure(model, probe, [b""]))] * FEWEST_IN_BATCH)
+        detector.test(
+            take(fitted.calibration.sample, slice(FEWEST_IN_BATCH)), described, permutations=1, seed=0
+        )
+        if len({len(values) for values in fitted.calibration.sample.values()}) != 1:
+            raise ToposentryError("its reference arrays differ in length")
 
     @property
     def fitted(self) -> Fitted:
         if self._fitted is None:
             raise ToposentryError("this sentry is not fitted; call fit(clean_images) or Sentry.load(path)")
         return self._fitted
-
-
-def _stream(images: Images | ImageStream) -> ImageStream:
-    return images if isinstance(images, ImageStream) else ImageStream(images)

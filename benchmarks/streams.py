@@ -1,0 +1,72 @@
+"""False alarms and delays of the stream's alarm on real scores, as docs/stream-tables.md.
+
+    python benchmarks/streams.py DATA
+
+`splits.py` says what DATA holds. A stopped run resumes.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from subjects import Subject, write_tables
+from toposentry.arrays import join, take
+from toposentry.detectors.default import DefaultDetector
+from toposentry.experiments.scoring import measure
+from toposentry.experiments.tables import Table
+from toposentry.sentry.alarm import Alarm
+from toposentry.sentry.calibration import calibrate
+
+FITS, CLEAN, ONSETS, BEFORE, AFTER = 20, 50_000, 10, 300, 1_000
+INTRODUCTION = f"""# Tables for streams
+
+`python benchmarks/streams.py DATA` writes this page, and [Streams](streams.md) explains it. The run length is
+set to 10,000. Each of {FITS} fits takes a random 1,400 of 2,000 clean images, and its streams are drawn, with
+replacement, from the scores of the other 600: {CLEAN:,} clean images, and for each attack {ONSETS} streams.
+In those, after {BEFORE} clean images, each is attacked with a chance of one in ten. A delay runs from there
+to the first `attacked` alarm.
+"""
+
+
+def delay(alarm: Alarm, clean: np.ndarray, attacked: np.ndarray, random: np.random.Generator) -> float:
+    is_attacked = (random.random(BEFORE + AFTER) < 0.1) & (np.arange(BEFORE + AFTER) >= BEFORE)
+    stream = np.where(
+        is_attacked[:, None], *(random.choice(part, len(is_attacked)) for part in (attacked, clean))
+    )
+    alarms = (
+        place for place, scores in enumerate(stream, 1 - BEFORE) if alarm.count(scores)[1] == "attacked"
+    )
+    return next((place for place in alarms if place > 0), AFTER)
+
+
+def tables(subject: Subject) -> Iterator[Table]:
+    study, random = subject.study(), np.random.default_rng(0)
+
+    def prepared() -> DefaultDetector:
+        (detector := DefaultDetector()).prepare(study.model, 0)
+        return detector
+
+    clean = join([measure(study, prepared(), group) for group in (study.holdout, study.pool)])
+    attacks = {
+        settings.title: measure(study, prepared(), study.cell(settings, subject.count).changed)
+        for settings in subject.attacks
+        if settings.attack == "pgd"
+    }
+    false_alarms, delays = [], {title: [] for title in attacks}
+    for seed in range(FITS):
+        fitted, left = np.split(random.permutation(len(clean["predictions"])), [subject.holdout])
+        calibration = calibrate(detector := prepared(), take(clean, fitted), seed)
+        scores, alarm = detector.score(take(clean, left)).both().T, Alarm(calibration)
+        false_alarms.append(sum(alarm.count(pair)[1] is not None for pair in random.choice(scores, CLEAN)))
+        for title, measured in attacks.items():
+            attacked = detector.score(measured).both().T
+            delays[title] += [delay(Alarm(calibration), scores, attacked, random) for _ in range(ONSETS)]
+    counts = FITS * CLEAN, sum(false_alarms), FITS * CLEAN // 10_000, max(false_alarms), CLEAN // 10_000
+    columns = ["Clean images", "False alarms", "Allowed", "In the worst fit", "Allowed in a fit"]
+    yield Table("Clean streams", columns, [[f"{count:,}" for count in counts]])
+    rows = [[title, *np.quantile(found, [0.5, 0.9]).tolist()] for title, found in delays.items()]
+    yield Table(f"Delays in images, up to {AFTER:,}", ["Attack", "Median", "90th percentile"], rows, digits=0)
+
+
+if __name__ == "__main__":
+    write_tables(__doc__, "stream-tables.md", INTRODUCTION, tables)

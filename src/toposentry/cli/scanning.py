@@ -1,0 +1,159 @@
+"""The commands that use a fitted sentry."""
+
+import hashlib
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import ExitStack, redirect_stdout, suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from toposentry.cli import options
+from toposentry.cli.status import INTERRUPTED, VERDICT_STATUS
+from toposentry.errors import ToposentryError, import_extra
+
+SentryFile = Annotated[str, typer.Argument(metavar="FILE", help="The .sentry file that fit wrote.")]
+FittedModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODEL", help="The fitted model, if it is your own code or has moved."),
+]
+
+
+class FailOn(StrEnum):
+    BATCH = "batch"
+    IMAGE = "image"
+
+
+def scan(
+    file: SentryFile,
+    images: options.Images,
+    model: FittedModel = None,
+    alpha: options.Alpha = 0.05,
+    fail_on: Annotated[
+        FailOn,
+        typer.Option(help="Whether the batch's verdict alone, or any image's too, sets the exit status."),
+    ] = FailOn.BATCH,
+    json: Annotated[str | None, options.report_option("the report as JSON")] = None,
+    csv: Annotated[str | None, options.report_option("a row an image")] = None,
+    parquet: Annotated[str | None, options.report_option("those rows as Parquet")] = None,
+    html: Annotated[str | None, options.report_option("a self-contained page")] = None,
+    device: options.Device = "auto",
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Scan on a Ray cluster: host:port, auto, or local to start one."
+        ),
+    ] = None,
+) -> int:
+    """Judge each image, and the batch: clean, attacked or altered.
+
+    Exit status: 0 clean, 1 attacked, 2 error or unreadable files, 3 altered.
+
+    Example: `toposentry scan photos.sentry incoming/ --html report.html`
+    """
+    if is_unasked := bool(ray) and not (json or csv or parquet):
+        parquet = time.strftime(f"scan-%Y%m%d-%H%M%S-{os.getpid()}.parquet")
+    options.check_outputs([json, csv, parquet, html], [file, *images])
+    if parquet:
+        import_extra("pyarrow", "ray")
+    from toposentry.images import ImageStream
+    from toposentry.report.terminal import Terminal
+    from toposentry.sentry import Sentry
+    from toposentry.sentry.cluster import scan_on_ray
+
+    stream = ImageStream(images)
+    with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no part of the report.
+        if ray:
+            report = scan_on_ray(file, stream, ray, model=model, alpha=alpha, device=device, progress=True)
+        else:
+            sentry = Sentry.load(file, model, device=device)
+            if fail_on is FailOn.IMAGE:
+                sentry.fitted.per_image()
+            report = sentry.scan(stream, alpha=alpha, progress=True)
+
+    def to_html() -> str:
+        from toposentry.report.html import render_html
+
+        return render_html(report)
+
+    is_taken = options.write_reports(
+        [(json, report.to_json), (csv, report.to_csv), (parquet, report.to_parquet), (html, to_html)]
+    )
+    (terminal := Terminal(stderr=is_taken)).scan(report)
+    if is_unasked:
+        terminal.say(f"Wrote a row an image to {parquet}; --parquet chooses the name.")
+    return VERDICT_STATUS[report.outcome(any_image=fail_on is FailOn.IMAGE)]
+
+
+def watch(
+    file: SentryFile,
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that images arrive in.")],
+    model: FittedModel = None,
+    alpha: options.Alpha = 0.05,
+    run_length: Annotated[
+        float, typer.Option(metavar="N", help="The least mean number of images between false alarms.")
+    ] = 10_000,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="Append the lines to this file.")
+    ] = "-",
+    state: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where progress is kept. Default: beside the sentry.")
+    ] = None,
+    settle: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a file must be unchanged to be read.")
+    ] = 1.0,
+    patience: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="How much longer an unreadable one may take to be finished."),
+    ] = 30.0,
+    once: Annotated[bool, typer.Option("--once", help="Stop when no file is waiting.")] = False,
+    device: options.Device = "auto",
+) -> int:
+    """Judge images as they arrive, one JSON line each, and raise an alarm when attacks begin.
+
+    It resumes where it stopped. With --once, it exits as scan does, going by this run's alarms.
+
+    Example: `toposentry watch photos.sentry incoming/ -o verdicts.jsonl`
+    """
+    root = Path(folder).expanduser()
+    if not folder or not root.is_dir():
+        raise ToposentryError(f"'{folder}' is not a folder; give the one that images arrive in")
+    if not (0 <= settle < math.inf and 0 <= patience < math.inf):
+        raise ToposentryError("--settle and --patience take seconds, from 0 up")
+    state = state or f"{file}.{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:8]}.watch"
+    options.check_outputs([output, state], [file])
+    from toposentry.report.terminal import Terminal
+    from toposentry.results import outcome
+    from toposentry.sentry import Monitor, Sentry
+    from toposentry.sentry.journal import open_journal
+    from toposentry.sentry.watching import Watch
+
+    terminal, stream, seen = Terminal(stderr=True), sys.stdout.buffer, set[str | None]()
+    target = Path("/dev/stdout" if output in options.STANDARD_OUTPUT else output).expanduser()
+    with ExitStack() as stack, redirect_stdout(sys.stderr):
+        monitor = Monitor(Sentry.load(file, model, device=device), alpha=alpha, run_length=run_length)
+        journal = stack.enter_context(open_journal(Path(state).expanduser()))
+        if output not in options.STANDARD_OUTPUT:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stream = stack.enter_context(target.open("ab"))
+        own = {Path(name).expanduser().resolve() for name in (target, state, f"{state}-journal")}
+        log = target if target.is_file() else None
+        watching = Watch(monitor, root, journal, stream, log, own, settle, patience, terminal.skipped)
+        terminal.say(
+            f"Watching {folder}, with {len(journal.done):,} files done. Progress is kept in {state}."
+        )
+        stack.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+        )
+        with suppress(KeyboardInterrupt):
+            for arrival in watching.run(once=once):
+                seen |= {arrival.alarm, "incomplete" if arrival.verdict == "unreadable" else None}
+                terminal.arrival(arrival)
+            return VERDICT_STATUS[outcome(seen)]
+    # Stopped with files perhaps unread, which must not pass for clean.
+    return INTERRUPTED

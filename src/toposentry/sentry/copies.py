@@ -1,0 +1,89 @@
+"""Copies and near copies, such as bursts and video frames, which are no independent evidence.
+
+An image's sketch is its 8 x 8 thumbnail at unit contrast. Images whose sketches are joined by steps of at
+most a radius form a group: a component of the sketches' spanning tree, cut at that length.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+
+from toposentry.arrays import Floats, Integers
+from toposentry.images.convert import to_unit_range
+from toposentry.topology.spanning_tree import spanning_tree
+
+_SIDE = 8
+# Below this contrast an image is flat, and its noise must not be scaled up into a picture.
+_FLAT = 2 / 255
+_MOST_COMPARED = 50_000
+# As shares of the distance between unlike images. The first covers a shift by 2% of a photograph's side.
+_RADII = 0.25 * 0.8 ** np.arange(16)
+
+
+def sketch(pixels: Tensor) -> Floats:
+    """(N, values), from (N, C, H, W)."""
+    small = torch.stack([adaptive_avg_pool2d(to_unit_range(image), _SIDE) for image in pixels]).flatten(1)
+    small -= small.mean(dim=1, keepdim=True)
+    return (small / (small.square().sum(dim=1, keepdim=True) + _FLAT**2 * small.shape[1]).sqrt()).numpy()
+
+
+def choose_radius(sketches: Floats) -> float:
+    """The widest at which the distinct clean images' groups stand apart, or a wider one that finds bursts.
+
+    Groups stand apart if a smaller radius would split next to none. Bursts are small groups, and many.
+    Images that are alike by nature, as digits or a fixed camera's are, run together instead.
+    """
+    if len(sketches) < 2:
+        return 0.0
+    unlike = float(torch.pdist(torch.from_numpy(sketches[:1_000])).quantile(0.9))
+    tree = _Tree(sketches[:_MOST_COMPARED])
+    radii = (unlike * _RADII).tolist()
+    sizes = [np.unique(tree.groups(radius), return_counts=True)[1] for radius in radii]
+    steps = range(len(radii) - 1)
+    gap = next((step for step in steps if len(sizes[step]) >= max(5, 0.995 * len(sizes[step + 1]))), -1)
+    for radius, groups in zip(radii[:gap], sizes, strict=False):
+        if groups.max() <= 0.025 * groups.sum() and len(groups) <= 0.75 * len(sizes[gap]):
+            return float(radius)
+    return float(radii[gap])
+
+
+def independent_rows(
+    paths: Sequence[str], ranks: Sequence[bytes], sketches: Floats, radius: float
+) -> list[int]:
+    """One row for each file, and of those one for each group. `ranks` are digests, equal for equal images.
+
+    The lowest stands for the others. Under a keyed digest, an attacker cannot pick it.
+    """
+    rows = lowest_of_each(paths, range(len(paths)), ranks)
+    rows = lowest_of_each([ranks[row] for row in rows], rows, ranks)
+    if not radius or len(rows) < 2:
+        return rows
+    groups = [
+        start + _Tree(sketches[rows[start : start + _MOST_COMPARED]]).groups(radius)
+        for start in range(0, len(rows), _MOST_COMPARED)
+    ]
+    return lowest_of_each(np.concatenate(groups).tolist(), rows, ranks)
+
+
+def lowest_of_each(groups: Sequence[Hashable], rows: Sequence[int], ranks: Sequence[bytes]) -> list[int]:
+    chosen: dict[Hashable, int] = {}
+    for group, row in zip(groups, rows, strict=True):
+        if ranks[row] <= ranks[chosen.get(group, row)]:
+            chosen[group] = row
+    return list(chosen.values())
+
+
+class _Tree:
+    def __init__(self, sketches: Floats) -> None:
+        self._parents = spanning_tree(torch.from_numpy(sketches)).parent_of
+        self._lengths = np.linalg.norm(sketches - sketches[self._parents], axis=1)
+
+    def groups(self, radius: float) -> Integers:
+        """For each point, the root of its component."""
+        roots = np.where(self._lengths <= radius, self._parents, np.arange(len(self._parents)))
+        while not np.array_equal(roots, higher := roots[roots]):
+            roots = higher
+        return roots

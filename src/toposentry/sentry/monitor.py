@@ -1,0 +1,84 @@
+"""Judging images as they arrive, with an alarm for when attacks begin."""
+
+import math
+import threading
+from collections.abc import Iterable
+
+import numpy as np
+
+from toposentry.arrays import Arrays, Floats
+from toposentry.errors import ToposentryError
+from toposentry.images import Images, ImageStream
+from toposentry.images.stream import as_stream
+from toposentry.results import Arrival, Unreadable
+from toposentry.sentry.alarm import DEFAULT_RUN_LENGTH, Alarm
+from toposentry.sentry.calibration import DEFAULT_ALPHA
+from toposentry.sentry.copies import lowest_of_each
+from toposentry.sentry.scanning import Judged, judge
+from toposentry.sentry.sentry import Sentry
+
+_MOST_RECENT = 1_000
+
+
+class Monitor:
+    """On a clean stream, false alarms are on average at least `run_length` counted images apart.
+
+    That holds for at least 95% of fits. `alpha` is for each image's own verdict, and does not affect alarms.
+    """
+
+    def __init__(
+        self, sentry: Sentry, *, alpha: float = DEFAULT_ALPHA, run_length: float = DEFAULT_RUN_LENGTH
+    ) -> None:
+        if not isinstance(sentry, Sentry):
+            raise ToposentryError(f"cannot monitor with a {type(sentry).__name__}; give a fitted Sentry")
+        self.model, self.fitted, self.alpha = sentry.model, sentry.fitted, float(alpha)
+        self._alarm = Alarm(self.fitted.per_image(alpha)[1], run_length)
+        self._recent: Floats | None = None
+        self._count, self._lock = 0, threading.Lock()
+
+    def observe(self, images: Images) -> list[Arrival]:
+        """One arrival for each image or frame, in order, and then one for each unreadable file."""
+        stream = as_stream(images)
+        return self.record(self.judge(stream), stream.unreadable)
+
+    def judge(self, stream: ImageStream) -> list[Judged]:
+        """The first half of `observe`, which changes nothing."""
+        return list(judge(self.model, self.fitted, stream, self.alpha, progress=False))
+
+    def record(self, parts: list[Judged], unreadable: Iterable[Unreadable]) -> list[Arrival]:
+        images = [image for part in parts for image in part.images]
+        scores = [pair for part in parts for pair in part.scores.T]
+        sketches = [sketch for part in parts for sketch in part.sketches]
+        digests = [digest for part in parts for digest in part.digests]
+        files = set(lowest_of_each([image.path for image in images], range(len(images)), digests))
+        arrivals = []
+        with self._lock:
+            for row, image in enumerate(images):
+                counted = row in files and self._is_new(sketches[row])
+                level, alarm = self._alarm.count(scores[row]) if counted else (self._alarm.level, None)
+                self._count += 1
+                arrivals.append(Arrival(self._count, image, counted, level, alarm))
+            for file in unreadable:
+                self._count += 1
+                arrivals.append(Arrival(self._count, file, False, self._alarm.level, None))
+        return arrivals
+
+    def _is_new(self, sketch: Floats) -> bool:
+        """A copy renews its original's place among the recent images, so a slow video stays one group."""
+        recent = np.empty((0, len(sketch)), np.float32) if self._recent is None else self._recent
+        distances = np.linalg.norm(recent - sketch, axis=1)
+        self._recent = np.concatenate([recent[distances > 0][1 - _MOST_RECENT :], sketch[None]])
+        return bool(distances.min(initial=math.inf) > self.fitted.radius)
+
+    def state(self) -> Arrays:
+        """All that it has learnt of the stream, for `restore`."""
+        with self._lock:
+            recent = {} if self._recent is None else {"recent": self._recent}
+            return {"count": np.array([self._count]), **self._alarm.state(), **recent}
+
+    def restore(self, state: Arrays) -> None:
+        """From a monitor of another fit, only the numbering carries on."""
+        with self._lock:
+            self._count = int(state["count"][0])
+            if self._alarm.restore(state):
+                self._recent = state.get("recent")

@@ -1,0 +1,133 @@
+"""Watching a folder: each file is scored once it is whole, and reported once, also across restarts."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from toposentry.images import ImageStream
+from toposentry.images.folders import walk
+from toposentry.images.sources import survey_file
+from toposentry.results import Arrival, Unreadable
+from toposentry.sentry.journal import Journal
+from toposentry.sentry.monitor import Monitor
+
+# Polling sees network drives and linked folders, which send no events.
+_LEAST_PAUSE = 0.2
+
+
+@dataclass
+class Watch:
+    """A file is read once it has not changed for `settle` seconds.
+
+    One that cannot be read may be half written, so it is reported only after `patience` seconds without a
+    change. Lines go to `output`, which is the file `log` if that is known. `ignored` are our own files.
+    """
+
+    monitor: Monitor
+    folder: Path
+    journal: Journal
+    output: BinaryIO
+    log: Path | None
+    ignored: Collection[Path]
+    settle: float
+    patience: float
+    on_skip: Callable[[str], None]
+    # For each file that is not done: its version, and when to read it.
+    _waiting: dict[Path, tuple[str, float]] = field(default_factory=dict)
+    _failed: dict[Path, str] = field(default_factory=dict)
+
+    def run(self, *, once: bool) -> Iterator[Arrival]:
+        """For ever, or with `once` until no file is waiting."""
+        if state := self.journal.state():
+            self.monitor.restore(state)
+        self._write(_unwritten(self.journal.fact("lines"), self.log))
+        while True:
+            start = time.monotonic()
+            ready, size = self._look(), self.monitor.model.scan_size
+            pause = max(_LEAST_PAUSE, 4 * (time.monotonic() - start))
+            for first in range(0, len(ready), size):
+                yield from self._score(ready[first : first + size])
+            if once and not self._waiting:
+                return
+            if not ready:
+                time.sleep(pause)
+
+    def _look(self) -> list[Path]:
+        """The files whose time has come, oldest first."""
+        found = (Path(entry.path) if isinstance(entry, Unreadable) else entry for entry in walk(self.folder))
+        names, now, present, waiting = {path.name for path in self.ignored}, time.monotonic(), set(), {}
+        for path in found:
+            if path.name in names and path.resolve() in self.ignored:
+                continue
+            present.add(name := self._name(path))
+            if (version := _version(path)) not in (None, self.journal.done.get(name)):
+                known = self._waiting.get(path)
+                waiting[path] = known if known and known[0] == version else (str(version), now + self.settle)
+        self._waiting = waiting
+        self._failed = {path: version for path, version in self._failed.items() if path in waiting}
+        if present - {b"."}:  # A drive that is away for a moment looks empty.
+            self.journal.forget(self.journal.done.keys() - present)
+        ready = (path for path, (_, due) in waiting.items() if due <= now)
+        return sorted(ready, key=lambda path: int(waiting[path][0].split()[0]))
+
+    def _score(self, paths: list[Path]) -> list[Arrival]:
+        versions = {path: self._waiting[path][0] for path in paths}
+        paths = [path for path in paths if _version(path) == versions[path]]
+        stream = ImageStream.part([survey_file(path) for path in paths])
+        parts = self.monitor.judge(stream)
+        if changed := [path for path in paths if _version(path) != versions[path]]:
+            return self._score([path for path in paths if path not in changed])
+        failed = {Path(file.path) for file in stream.unreadable}
+        failed -= {Path(image.path) for part in parts for image in part.images}
+        done = {}
+        for path in paths:
+            version = versions[path]
+            if path in failed and self._failed.get(path) != version:
+                self._failed[path], self._waiting[path] = version, (version, time.monotonic() + self.patience)
+            else:
+                done[self._name(path)] = self._waiting.pop(path)[0]
+        unreadable = [file for file in stream.unreadable if Path(file.path) not in self._waiting]
+        arrivals = self.monitor.record(parts, unreadable)
+        lines = "".join(arrival.to_json() for arrival in arrivals).encode()
+        self.journal.commit(done, self.monitor.state(), lines)
+        self._write(lines)
+        for name in stream.skipped:
+            self.on_skip(name)
+        return arrivals
+
+    def _write(self, lines: bytes) -> None:
+        self.output.write(lines)
+        self.output.flush()
+        if self.log is not None:
+            os.fsync(self.output.fileno())
+        self.journal.set_fact("lines", b"")
+
+    def _name(self, path: Path) -> bytes:
+        return os.fsencode(path.relative_to(self.folder))
+
+
+def _version(path: Path) -> str | None:
+    """Changes when the file does. None if it is gone."""
+    for status in (os.stat, os.lstat):
+        try:
+            found = status(path)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            return f"0 {error.errno}"
+        return f"{found.st_mtime_ns} {found.st_size} {found.st_ino}"
+    return None
+
+
+def _unwritten(lines: bytes, log: Path | None) -> bytes:
+    """What is left of `lines`, of which the `log` may end in a first part."""
+    if log is None or not lines:
+        return lines
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - len(lines)))
+        end = file.read()
+    starts = [0, *(place + 1 for place, byte in enumerate(end) if byte == ord("\n"))]
+    return next((lines[len(end) - start :] for start in starts if lines.startswith(end[start:])), lines)

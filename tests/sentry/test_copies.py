@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
+
+from helpers import bursts, clouds
+from toposentry import Sentry, ToposentryError
+from toposentry.sentry.copies import choose_radius, independent_rows, sketch
+
+
+@given(clouds(2), st.sampled_from([0.5, 1.2, 300.1]))
+def test_groups_are_the_components_of_the_radius_graph(points, radius):
+    names, ranks = list(map(str, range(len(points)))), [bytes([255 - row]) for row in range(len(points))]
+    count, groups = connected_components(cdist(points, points) <= radius)
+    expected = [np.flatnonzero(groups == group).max() for group in range(count)]
+    assert sorted(independent_rows(names, ranks, points, radius)) == sorted(expected)
+
+
+def test_bursts_among_the_clean_images_count_once(digits, clean):
+    images = np.random.default_rng(0).permutation(bursts(digits.images[:120], 6))
+    sentry, naive = (Sentry(digits.model, key=b"k").fit(images, independent=each) for each in (False, True))
+    assert 115 <= sentry.summary.reference + sentry.summary.calibration <= 120
+    rate, naive_rate = (len(each.scan(clean).flagged()) / len(clean) for each in (sentry, naive))
+    assert rate <= 0.12 < naive_rate
+
+
+def test_a_burst_of_one_flagged_image_does_not_convict_a_batch(sentry, clean, attacked):
+    report = sentry.scan([clean[:60], bursts(attacked[0][None], 40)])
+    assert report.count("attacked") >= 40
+    assert report.distinct <= 61
+    assert report.verdict == "clean"
+
+
+def test_the_reference_images_themselves_are_not_flagged_for_that(sentry, digits):
+    assert len(sentry.scan(digits.images[:400]).flagged()) <= 0.08 * 400
+
+
+def test_images_that_are_alike_by_nature_stay_apart():
+    """A fixed camera, and a part that lies anywhere along one line."""
+    places = torch.rand(300, 1, 1, 1, generator=torch.Generator().manual_seed(0))
+    sketches = sketch((-((torch.linspace(0, 1, 32) - places) ** 2) * 30).exp().expand(-1, 1, 32, -1))
+    names = list(map(str, range(300)))
+    assert (
+        len(independent_rows(names, [name.encode() for name in names], sketches, choose_radius(sketches)))
+        > 100
+    )
+
+
+def test_too_few_scenes_are_named(digits):
+    with pytest.raises(ToposentryError, match=r"near copies of only 10 scenes.*--independent"):
+        Sentry(digits.model).fit(bursts(digits.images[:10], 15))
