@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,6 +26,9 @@ set to 10,000. Each of {FITS} fits takes a random 1,400 of 2,000 clean images, a
 replacement, from the scores of the other 600: {CLEAN:,} clean images, and for each attack {ONSETS} streams.
 In those, after {BEFORE} clean images, each is attacked with a chance of one in ten. A delay runs from there
 to the first `attacked` alarm.
+
+The tail of 600 scores differs by chance from their source's, and a long stream of them shows that. Each second
+row removes this effect, by drawing the calibration from the same 600.
 """
 
 
@@ -52,19 +56,24 @@ def tables(subject: Subject) -> Iterator[Table]:
         for settings in subject.attacks
         if settings.attack == "pgd"
     }
-    false_alarms, delays = [], {title: [] for title in attacks}
+    false_alarms, delays = {"The fit's": [], "Drawn from the 600": []}, {title: [] for title in attacks}
     for seed in range(FITS):
         fitted, left = np.split(random.permutation(len(clean["predictions"])), [subject.holdout])
         calibration = calibrate(detector := prepared(), take(clean, fitted), seed)
-        scores, alarm = detector.score(take(clean, left)).both().T, Alarm(calibration)
-        false_alarms.append(sum(alarm.count(pair)[1] is not None for pair in random.choice(scores, CLEAN)))
+        scores = detector.score(take(clean, left)).both().T
+        drawn = replace(calibration, scores=random.choice(scores, calibration.size).T)
+        for counts, alarm in zip(false_alarms.values(), map(Alarm, (calibration, drawn)), strict=True):
+            counts.append(sum(alarm.count(pair)[1] is not None for pair in random.choice(scores, CLEAN)))
         for title, measured in attacks.items():
             attacked = detector.score(measured).both().T
             delays[title] += [delay(Alarm(calibration), scores, attacked, random) for _ in range(ONSETS)]
-    counts = FITS * CLEAN, sum(false_alarms), FITS * CLEAN // 10_000, max(false_alarms), CLEAN // 10_000
-    columns = ["Clean images", "False alarms", "Allowed", "In the worst fit", "Allowed in a fit"]
-    yield Table("Clean streams", columns, [[f"{count:,}" for count in counts]])
-    rows = [[title, *np.quantile(found, [0.5, 0.9]).tolist()] for title, found in delays.items()]
+    rows = [
+        [title, sum(counts), sum(count > CLEAN / 10_000 for count in counts), max(counts)]
+        for title, counts in false_alarms.items()
+    ]
+    columns = ["Calibration", "False alarms", "Fits with more than their share", "Most in one fit"]
+    yield Table(f"{FITS * CLEAN:,} clean images, which allow {FITS * CLEAN // 10_000} alarms", columns, rows)
+    rows = [[title, *map(round, np.quantile(found, [0.5, 0.9]))] for title, found in delays.items()]
     yield Table(f"Delays in images, up to {AFTER:,}", ["Attack", "Median", "90th percentile"], rows, digits=0)
 
 

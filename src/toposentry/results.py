@@ -60,6 +60,13 @@ class Arrival:
     def verdict(self) -> str:
         return "unreadable" if isinstance(self.result, Unreadable) else str(self.result.verdict)
 
+    @classmethod
+    def from_json(cls, line: bytes) -> "Arrival":
+        content = json.loads(line)
+        kind = Unreadable if content["verdict"] == "unreadable" else ImageResult
+        result = kind(**{column.name: content[column.name] for column in fields(kind)})
+        return cls(content["number"], result, content["counted"], content["level"], content["alarm"])
+
     def to_json(self) -> str:
         """One line of ASCII."""
         content = {"number": self.number, **asdict(self.result), "verdict": self.verdict}

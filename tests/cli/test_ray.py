@@ -1,12 +1,9 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +16,19 @@ from toposentry.sentry.cluster import local_settings
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
 SCAN = [sys.executable, "-m", "toposentry", "scan", "a.sentry", "in"]
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+try:
+    for _ in range(2):
+        cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
+    print(cluster.address, flush=True)
+    sys.stdin.read()
+finally:
+    cluster.shutdown()
+"""
 
 
 @pytest.fixture
@@ -43,25 +53,12 @@ def wait_until(condition):
 @pytest.fixture
 def cluster():
     """Two nodes of one core each: their address, and the environment that reaches them."""
-    with ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-        spare.close()
-        environment = ENVIRONMENT | stack.enter_context(local_settings())
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-        start += ["--node-ip-address=127.0.0.1", "--disable-usage-stats", "--object-store-memory=200000000"]
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
-        for options in (head, [f"--address=127.0.0.1:{port}"]):
-            node = subprocess.Popen(
-                start + options,
-                env=environment | {"PYTHONUNBUFFERED": "1"},
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            stack.enter_context(node)
-            stack.callback(node.terminate)
-            assert any("Ray runtime started" in line for line in node.stdout)
-        yield f"127.0.0.1:{port}", environment
+    with local_settings() as settings:
+        environment = ENVIRONMENT | settings
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", TWO_NODES], env=environment, **pipes) as nodes:
+            address = next(line for line in nodes.stdout if line.startswith("127.0.0.1:"))
+            yield address.strip(), environment
 
 
 def test_two_nodes_give_one_process_s_verdicts_although_a_worker_is_killed(expected, cluster):

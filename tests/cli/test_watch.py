@@ -98,16 +98,32 @@ def test_odd_files_are_reported_once_and_changed_ones_again():
     Path("in/notes.txt").write_text("hello")
     Path("in/loop").symlink_to(".")
     Path(os.fsdecode(b"in/\x1b[31m\xff.jpg")).write_bytes(b"")
-    Path("in/bad.npz").write_bytes(b"PK")
+    Path("in/bad.npy").write_bytes(Path("in/rows.npy").read_bytes().replace(b"}", b" ", 1))
+    Path("in/._rows.npy").write_bytes(b"\0\5\x16\7")
     result = once("--state in/state")
     assert result.exit_code == 2
     assert "notes.txt" in result.stderr
     assert "\x1b" not in result.stderr
     assert [line["verdict"] == "unreadable" for line in lines()] == [False] * 4 + [True] * 2
+    first.touch()
+    first.parent.rename("away")
     assert once("--state in/state").exit_code == 0
+    Path("away").rename(first.parent)
+    assert once("--state in/state").exit_code == 0
+    times = first.stat().st_atime_ns, first.stat().st_mtime_ns
     save_images(first.parent, noise_images(1, seed=3))
+    os.utime(first, ns=times)
     once("--state in/state")
     assert [line["path"] for line in lines()[6:]] == [str(first)]
+
+
+def test_lines_left_by_a_crash_still_set_the_status(monkeypatch):
+    Path("in/empty.png").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(watching.Watch, "_write", lambda _, content: content and 1 / 0)
+        once()
+    result = once()
+    assert (result.exit_code, "empty.png" in result.stderr, len(lines())) == (2, True, 1)
 
 
 def test_an_alarm_is_said_and_sets_the_status():

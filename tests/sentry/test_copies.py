@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,15 +10,17 @@ from scipy.spatial.distance import cdist
 
 from helpers import bursts, clouds
 from toposentry import Sentry, ToposentryError
+from toposentry.images import ImageStream
 from toposentry.sentry.copies import choose_radius, independent_rows, sketch
+from toposentry.sentry.scanning import Judged, gather, judge
 
 
 @given(clouds(2), st.sampled_from([0.5, 1.2, 300.1]))
 def test_groups_are_the_components_of_the_radius_graph(points, radius):
-    names, ranks = list(map(str, range(len(points)))), [bytes([255 - row]) for row in range(len(points))]
+    rows, ranks = list(range(len(points))), [bytes([255 - row]) for row in range(len(points))]
     count, groups = connected_components(cdist(points, points) <= radius)
     expected = [np.flatnonzero(groups == group).max() for group in range(count)]
-    assert sorted(independent_rows(names, ranks, points, radius)) == sorted(expected)
+    assert sorted(independent_rows(rows, ranks, points, "a" * len(rows), radius)) == sorted(expected)
 
 
 def test_bursts_among_the_clean_images_count_once(digits, clean):
@@ -42,11 +46,23 @@ def test_images_that_are_alike_by_nature_stay_apart():
     """A fixed camera, and a part that lies anywhere along one line."""
     places = torch.rand(300, 1, 1, 1, generator=torch.Generator().manual_seed(0))
     sketches = sketch((-((torch.linspace(0, 1, 32) - places) ** 2) * 30).exp().expand(-1, 1, 32, -1))
-    names = list(map(str, range(300)))
-    assert (
-        len(independent_rows(names, [name.encode() for name in names], sketches, choose_radius(sketches)))
-        > 100
-    )
+    rows = independent_rows(list(range(300)), [b""] * 300, sketches, "a" * 300, choose_radius(sketches))
+    assert len(rows) > 100
+
+
+def test_grouping_that_leaves_the_unusual_images_over_convicts_nothing(sentry, clean):
+    (part, *_) = judge(sentry.model, sentry.fitted, ImageStream(clean[:1]), 0.05, progress=False)
+    scores, sketches = np.full((2, 20_000), -np.inf), np.zeros((20_000, 8), np.float32)
+    scores[:, :8], sketches[:8] = np.inf, np.eye(8)
+    names = list(map(str, range(20_000)))
+    images = [replace(part.images[0], path=name) for name in names]
+    judged = Judged(images, scores, [name.encode() for name in names], sketches + noise(20_000), [])
+    report = gather(sentry.fitted, [judged], ImageStream.part([]), 0.05)
+    assert (report.distinct, report.verdict) == (9, "clean")
+
+
+def noise(count):
+    return np.random.default_rng(0).normal(0, 1e-3, (count, 8)).astype(np.float32)
 
 
 def test_too_few_scenes_are_named(digits):

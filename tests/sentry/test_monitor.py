@@ -3,7 +3,7 @@ import json
 import pytest
 
 from helpers import bursts
-from toposentry import Monitor, Sentry, ToposentryError
+from toposentry import Monitor, Sentry, ToposentryError, attack
 
 
 def test_the_alarm_rings_when_attacks_begin_and_not_before(sentry, clean, attacked):
@@ -23,6 +23,13 @@ def test_copies_and_near_copies_of_one_flagged_image_ring_no_alarm(sentry, attac
     arrivals = Monitor(sentry).observe([[attacked[0]] * 20, bursts(attacked[0][None], 20)])
     assert [arrival.counted for arrival in arrivals] == [True] + [False] * 39
     assert {(arrival.verdict, arrival.alarm) for arrival in arrivals} == {("attacked", None)}
+
+
+def test_an_attack_on_an_image_just_seen_counts(sentry, digits, clean):
+    monitor, made = Monitor(sentry), attack(digits.model, clean, eps=0.06)
+    monitor.observe(clean)
+    arrivals = monitor.observe([result.image for result in made if result.success])
+    assert sum(arrival.counted for arrival in arrivals) >= 0.9 * len(arrivals) > 0
 
 
 def test_a_restored_monitor_goes_on_alike(sentry, digits, clean):

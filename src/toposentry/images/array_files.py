@@ -1,7 +1,5 @@
 """`.npy` and `.npz` files of images."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +26,8 @@ class Batch:
 
 
 def is_array_file(path: Path) -> bool:
-    """By its name, unless it holds a picture."""
-    if path.suffix.lower() not in (".npy", ".npz"):
+    """By its name, unless it holds a picture or is a file manager's record of an array."""
+    if path.suffix.lower() not in (".npy", ".npz") or path.name.startswith("._"):
         return False
     try:
         if path.is_file():
@@ -53,7 +51,7 @@ def read_array_file(path: Path) -> Batch:
             return _unpack(content)
     except ToposentryError:
         raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # NumPy and zipfile raise many types on damaged files.
         # NumPy's advice on files it takes for pickles is to load them unsafely.
         detail = "it holds something else" if "pickle" in str(error) else first_line(error)
         raise ToposentryError(f"not a readable numeric array ({detail}); save it again with NumPy") from error
@@ -62,6 +60,8 @@ def read_array_file(path: Path) -> Batch:
 def _images(array: Array) -> Array | Tensor:
     if array.ndim < 3:
         raise ToposentryError(f"shape {array.shape} is not that of images; save N x H x W x C")
+    if len(array) == 0:
+        raise ToposentryError("it holds no images")
     if len(images := as_batch(array)) > MAX_ROWS:
         raise ToposentryError(f"{len(images):,} images is over the limit of {MAX_ROWS:,} a file; split it")
     return images

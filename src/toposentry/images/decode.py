@@ -21,6 +21,8 @@ MAX_FRAMES = 256
 # Pillow hands the first two to an interpreter, and takes ordinary text for the others.
 _SHUNNED_FORMATS = {"EPS", "WMF", "IM", "IMT"}
 _BINARY = re.compile(rb"^\xff|[\x00-\x08\x0e-\x1a]")
+# Arrays, archives, and the containers of HEIC, JPEG XL and video: what another program might show a model.
+_HOLDS_PICTURES = re.compile(rb"\x93NUMPY|PK\x03|\xff[\x0a\xd8]|.{4}(ftyp|JXL )", re.DOTALL)
 _SIDECAR_NAMES = {".ds_store", "thumbs.db", "desktop.ini"}
 
 
@@ -78,7 +80,7 @@ def _is_sidecar(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(4096)
     if path.name.lower() in _SIDECAR_NAMES or path.name.startswith("._"):
-        return True
+        return not _HOLDS_PICTURES.match(head)
     suffix = path.suffix.lower()
     if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
         return False

@@ -1,5 +1,6 @@
 """Choosing a device and a precision."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,6 +11,7 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.models.recipe import Precision
 from toposentry.topology.distances import has_onednn
 
+_SETTINGS_LOCK = threading.RLock()
 _PRECISIONS: dict[str, Precision] = {
     "float32": "float32",
     "fp32": "float32",
@@ -41,15 +43,19 @@ def has_native_bfloat16(device: torch.device) -> bool:
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
     """Keep float32 whole on CUDA, whose convolutions otherwise drop 13 bits, so that devices agree."""
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul) if device.type == "cuda" else ()  # type: ignore[attr-defined]
-    before = [setting.fp32_precision for setting in settings]
-    try:
-        for setting in settings:
-            setting.fp32_precision = "ieee"
+    if device.type != "cuda":
         yield
-    finally:
-        for setting, value in zip(settings, before, strict=True):
-            setting.fp32_precision = value
+        return
+    settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    with _SETTINGS_LOCK:
+        before = [setting.fp32_precision for setting in settings]
+        try:
+            for setting in settings:
+                setting.fp32_precision = "ieee"
+            yield
+        finally:
+            for setting, value in zip(settings, before, strict=True):
+                setting.fp32_precision = value
 
 
 def device_kind(device: torch.device) -> str:

@@ -222,6 +222,11 @@ class Model:
         with self.borrowed():
             return find_stages(self.network, self.inputs(probe_images(self.preprocess)))
 
+    def reread_weights(self) -> None:
+        """Drop their packed copies, which miss a change made through `.data`."""
+        with self._shared.lock:
+            self._shared.weights.clear()
+
     def weights_digest(self) -> str:
         """SHA-256 of the network's tensors, in order."""
         digest = hashlib.sha256()

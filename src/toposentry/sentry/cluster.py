@@ -43,6 +43,7 @@ def scan_on_ray(
     """
     fitted, stream = read_sentry(file), as_stream(images)
     fitted.per_image(alpha)
+    content = Path(file).expanduser().read_bytes()
     with _connected(address) as ray:
         resources = ray.cluster_resources()
         wanted = fitted.fingerprint.default_device() if device == "auto" else device
@@ -53,14 +54,12 @@ def scan_on_ray(
         fewest, most = _FILES_A_TASK
         size = min(most, max(1, (stream.total or 0) // (8 * workers * fewest)) * fewest)
         tasks = [{"task": pickle.dumps(group)} for group in in_groups(stream.sources, size)]
-        # Inside a list, Ray hands on the reference itself, which a restarted worker can still follow.
-        content = ray.put(Path(file).expanduser().read_bytes())
         cores = max(1, int(resources.get("CPU", 0)) // workers)
         dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             _Worker,
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(tasks))),
-            fn_constructor_args=[[content], model, alpha, device, Path.cwd()],
+            fn_constructor_args=[content, model, alpha, device, Path.cwd()],
             num_cpus=min(cores, 8),
             num_gpus=int(on_gpus),
         )
@@ -91,20 +90,20 @@ def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[Judg
 class _Worker:
     """Loads the model once. Tasks and outcomes are pickled between our own processes, as all of Ray's are."""
 
-    def __init__(
-        self, content: list[Any], model: str | None, alpha: float, device: str, folder: Path
-    ) -> None:
+    def __init__(self, content: bytes, model: str | None, alpha: float, device: str, folder: Path) -> None:
         self._alpha = alpha
         self._sentry: Sentry | ToposentryError
         # Relative paths, and a model's module beside them, then mean what they do to the caller.
         with suppress(OSError):
             os.chdir(folder)
         with tempfile.TemporaryDirectory() as private:
-            (path := Path(private, "copy.sentry")).write_bytes(import_extra("ray", "ray").get(content[0]))
+            (path := Path(private, "copy.sentry")).write_bytes(content)
             try:
                 self._sentry = Sentry.load(path, model, device=device)
-            except ToposentryError as error:  # Ray would start a worker that raises again and again.
+            except ToposentryError as error:  # The caller raises it, without Ray's tracebacks.
                 self._sentry = error
+            except Exception as error:
+                self._sentry = ToposentryError(f"a worker cannot load the model ({first_line(error)})")
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         outcomes = [pickle.dumps(self._scan(ImageStream.part(pickle.loads(task)))) for task in batch["task"]]

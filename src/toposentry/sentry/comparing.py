@@ -10,10 +10,11 @@ from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
-from toposentry.sentry.copies import independent_rows
+from toposentry.sentry.copies import distinct_rows, independent_rows
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.measuring import measure
 from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
+from toposentry.stats import TwoSampleTest
 
 
 def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
@@ -26,10 +27,8 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
     _check_limit(stream.total or 0, limit)
     images, digests, sketches, parts = list[ImageResult](), list[bytes](), list[Floats](), []
     for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
-        predictions = zip(measured.frames, measured.arrays["predictions"][:, 0], strict=True)
-        images += [
-            ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in predictions
-        ]
+        pairs = zip(measured.frames, measured.arrays["predictions"][:, 0], strict=True)
+        images += [ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in pairs]
         digests += measured.digests
         sketches += list(measured.sketches)
         parts.append(measured.arrays)
@@ -37,21 +36,24 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
 
     # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
     new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
-    chosen = independent_rows(
-        [images[row].path for row in new],
-        [digests[row] for row in new],
-        np.array(sketches)[new],
-        fitted.radius,
-    )
-    # Sorting by keyed digest is a shuffle that the order of the files cannot change.
-    distinct = dict(sorted((digests[new[place]], new[place]) for place in chosen))
-    test = None
-    if len(distinct) >= FEWEST_IN_BATCH:
-        seed = int.from_bytes(hmac.digest(fitted.key, b"".join(distinct), "sha256")[:7])
+    ranks, predictions = [digests[row] for row in new], [images[row].prediction for row in new]
+    apart = distinct_rows([images[row].path for row in new], ranks)
+    distinct = independent_rows(apart, ranks, np.array(sketches)[new], predictions, fitted.radius)
+
+    def tested(places: list[int]) -> TwoSampleTest:
+        # Sorting by keyed digest is a shuffle that the order of the files cannot change.
+        rows = dict(sorted((ranks[place], new[place]) for place in places))
+        seed = int.from_bytes(hmac.digest(fitted.key, b"".join(rows), "sha256")[:7])
         # Some tests read only the sample's first rows, and an unlucky few must not meet every batch.
         sample = take(reference.sample, np.random.default_rng([seed, 0, 1]).permutation(reference.size))
-        batch = detector.describe(take(join(parts), np.array(list(distinct.values()))))
-        test = detector.test(sample, batch, permutations=reference.permutations, seed=seed)
+        batch = detector.describe(take(join(parts), np.array(list(rows.values()))))
+        return detector.test(sample, batch, permutations=reference.permutations, seed=seed)
+
+    test = None
+    if len(distinct) >= FEWEST_IN_BATCH:
+        # As with the batch test of single images, it must fail with near copies both grouped and apart.
+        tests = map(tested, [distinct, apart] if len(distinct) < len(apart) else [distinct])
+        test = max(tests, key=lambda each: each.p_value)
     elif distinct:
         unread = "".join(f"; cannot read {file.path}: {file.reason}" for file in stream.unreadable)
         raise ToposentryError(

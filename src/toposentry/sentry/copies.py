@@ -50,22 +50,30 @@ def choose_radius(sketches: Floats) -> float:
     return float(radii[gap])
 
 
-def independent_rows(
-    paths: Sequence[str], ranks: Sequence[bytes], sketches: Floats, radius: float
-) -> list[int]:
-    """One row for each file, and of those one for each group. `ranks` are digests, equal for equal images.
+def distinct_rows(paths: Sequence[str], ranks: Sequence[bytes]) -> list[int]:
+    """One row for each file, and of those one for each image. `ranks` are digests, equal for equal images.
 
     The lowest stands for the others. Under a keyed digest, an attacker cannot pick it.
     """
     rows = lowest_of_each(paths, range(len(paths)), ranks)
-    rows = lowest_of_each([ranks[row] for row in rows], rows, ranks)
+    return lowest_of_each([ranks[row] for row in rows], rows, ranks)
+
+
+def independent_rows(
+    rows: list[int], ranks: Sequence[bytes], sketches: Floats, predictions: Sequence[Hashable], radius: float
+) -> list[int]:
+    """One of the `rows` for each group and prediction: an attack makes a near copy of another class."""
     if not radius or len(rows) < 2:
         return rows
-    groups = [
-        start + _Tree(sketches[rows[start : start + _MOST_COMPARED]]).groups(radius)
-        for start in range(0, len(rows), _MOST_COMPARED)
-    ]
-    return lowest_of_each(np.concatenate(groups).tolist(), rows, ranks)
+    groups = np.concatenate(
+        [
+            start + _Tree(sketches[rows[start : start + _MOST_COMPARED]]).groups(radius)
+            for start in range(0, len(rows), _MOST_COMPARED)
+        ]
+    )
+    return lowest_of_each(
+        list(zip(groups.tolist(), (predictions[row] for row in rows), strict=True)), rows, ranks
+    )
 
 
 def lowest_of_each(groups: Sequence[Hashable], rows: Sequence[int], ranks: Sequence[bytes]) -> list[int]:

@@ -30,6 +30,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: Model) -> Self:
+        model.reread_weights()
         probe = _probe(model)
         if np.abs(_probe(model) - probe).max() > _TOLERANCE:
             raise ToposentryError(
@@ -52,6 +53,7 @@ class Fingerprint:
 
     def verify(self, model: Model) -> None:
         self.check_device(model)
+        model.reread_weights()
         if difference := self._difference(model):
             raise ToposentryError(
                 f"this is another model than the fitted one ({self.recipe.source.name}): {difference}; "

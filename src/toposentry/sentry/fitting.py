@@ -134,7 +134,8 @@ def _measure_distinct(
     contents, sketches = [images[row].content for row in files], np.concatenate(sketched)[files]
     if radius is None:
         radius = choose_radius(sketches[np.unique(contents, return_index=True)[1]])
-    chosen = independent_rows([images[row].path for row in files], contents, sketches, radius)
+    arrays, distinct = join(parts), lowest_of_each(contents, range(len(files)), contents)
+    chosen = independent_rows(distinct, contents, sketches, arrays["predictions"][files, 0].tolist(), radius)
     order = [files[place] for place in sorted(chosen, key=contents.__getitem__)]
     copies = Counter(images[row].digest for row in files)
     if len(order) < min(len(copies), FEWEST_IMAGES):
@@ -142,7 +143,7 @@ def _measure_distinct(
             f"the {len(copies):,} clean images are near copies of only {len(order)} scenes; give more "
             "varied ones or, if they are independent although alike, use --independent"
         )
-    return _Distinct([images[row] for row in order], take(join(parts), np.array(order)), copies, radius)
+    return _Distinct([images[row] for row in order], take(arrays, np.array(order)), copies, radius)
 
 
 def _accuracy(clean: Sequence[_Clean], predictions: Integers, labels: Sequence[str]) -> float | None:

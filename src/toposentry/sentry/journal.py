@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -14,9 +15,16 @@ from toposentry.files import write_atomically
 
 _APPLICATION = int.from_bytes(b"topo")
 _TABLES = """
-    CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, version TEXT);
+    CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, version TEXT, digest BLOB);
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value BLOB);
 """
+
+
+class Done(NamedTuple):
+    """What the file system said of a file, and the digest of its content."""
+
+    version: str
+    digest: bytes
 
 
 class Journal:
@@ -24,7 +32,8 @@ class Journal:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self.done: dict[bytes, str] = dict(database.execute("SELECT name, version FROM files"))
+        rows = database.execute("SELECT name, version, digest FROM files")
+        self.done = {name: Done(version, digest) for name, version, digest in rows}
 
     def fact(self, name: str) -> bytes:
         row = self._database.execute("SELECT value FROM facts WHERE name = ?", [name]).fetchone()
@@ -33,11 +42,13 @@ class Journal:
     def state(self) -> Arrays | None:
         return load(content) if (content := self.fact("state")) else None
 
-    def commit(self, files: Mapping[bytes, str], state: Arrays, lines: bytes) -> None:
+    def commit(self, files: Mapping[bytes, Done], state: Arrays, lines: bytes) -> None:
         """All or nothing."""
         arrays = save({name: np.ascontiguousarray(values) for name, values in state.items()})
         with self._database as database:
-            database.executemany("REPLACE INTO files VALUES (?, ?)", files.items())
+            database.executemany(
+                "REPLACE INTO files VALUES (?, ?, ?)", [(name, *done) for name, done in files.items()]
+            )
             database.executemany("REPLACE INTO facts VALUES (?, ?)", [("state", arrays), ("lines", lines)])
         self.done.update(files)
 

@@ -2,11 +2,12 @@
 
 import math
 import threading
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
 
-from toposentry.arrays import Arrays, Floats
+from toposentry.arrays import Arrays, Floats, join, prefixed, take, under
 from toposentry.errors import ToposentryError
 from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
@@ -33,7 +34,7 @@ class Monitor:
             raise ToposentryError(f"cannot monitor with a {type(sentry).__name__}; give a fitted Sentry")
         self.model, self.fitted, self.alpha = sentry.model, sentry.fitted, float(alpha)
         self._alarm = Alarm(self.fitted.per_image(alpha)[1], run_length)
-        self._recent: Floats | None = None
+        self._recent: Arrays = {}
         self._count, self._lock = 0, threading.Lock()
 
     def observe(self, images: Images) -> list[Arrival]:
@@ -54,7 +55,7 @@ class Monitor:
         arrivals = []
         with self._lock:
             for row, image in enumerate(images):
-                counted = row in files and self._is_new(sketches[row])
+                counted = row in files and self._is_new(sketches[row], image.prediction)
                 level, alarm = self._alarm.count(scores[row]) if counted else (self._alarm.level, None)
                 self._count += 1
                 arrivals.append(Arrival(self._count, image, counted, level, alarm))
@@ -63,22 +64,30 @@ class Monitor:
                 arrivals.append(Arrival(self._count, file, False, self._alarm.level, None))
         return arrivals
 
-    def _is_new(self, sketch: Floats) -> bool:
+    def _is_new(self, sketch: Floats, prediction: str) -> bool:
         """A copy renews its original's place among the recent images, so a slow video stays one group."""
-        recent = np.empty((0, len(sketch)), np.float32) if self._recent is None else self._recent
-        distances = np.linalg.norm(recent - sketch, axis=1)
-        self._recent = np.concatenate([recent[distances > 0][1 - _MOST_RECENT :], sketch[None]])
+        own: Arrays = {
+            "sketches": sketch[None],
+            "classes": np.array([zlib.crc32(ascii(prediction).encode())]),
+        }
+        recent = self._recent or take(own, slice(0))
+        distances = np.linalg.norm(recent["sketches"] - sketch, axis=1)
+        distances[recent["classes"] != own["classes"]] = math.inf
+        self._recent = join([take(recent, np.flatnonzero(distances)[1 - _MOST_RECENT :]), own])
         return bool(distances.min(initial=math.inf) > self.fitted.radius)
 
     def state(self) -> Arrays:
         """All that it has learnt of the stream, for `restore`."""
         with self._lock:
-            recent = {} if self._recent is None else {"recent": self._recent}
-            return {"count": np.array([self._count]), **self._alarm.state(), **recent}
+            return {
+                "count": np.array([self._count]),
+                **self._alarm.state(),
+                **prefixed("recent", self._recent),
+            }
 
     def restore(self, state: Arrays) -> None:
         """From a monitor of another fit, only the numbering carries on."""
         with self._lock:
             self._count = int(state["count"][0])
             if self._alarm.restore(state):
-                self._recent = state.get("recent")
+                self._recent = under("recent", state)

@@ -13,7 +13,8 @@ from toposentry.images import ImageStream
 from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
 from toposentry.results import Exhibit, ImageResult, Report, suspicion
-from toposentry.sentry.copies import independent_rows
+from toposentry.sentry.calibration import Judgement
+from toposentry.sentry.copies import distinct_rows, independent_rows
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.measuring import Measured, measure
 
@@ -87,10 +88,19 @@ def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: 
             MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
         )
 
-    paths = [image.path for image in images]
-    rows = independent_rows(paths, digests, np.concatenate(sketches), fitted.radius) if images else []
-    tested = np.concatenate(scores, axis=1)[:, rows]
-    batch, worst = calibration.judge_batches(np.stack([tested, np.full_like(tested, np.inf)], axis=1))
+    distinct, pairs = distinct_rows([image.path for image in images], digests), np.concatenate(scores, axis=1)
+    predictions = [image.prediction for image in images]
+    rows = independent_rows(
+        distinct, digests, np.concatenate(sketches or [np.empty(0)]), predictions, fitted.radius
+    )
+    tested = pairs[:, rows]
+    grouped, worst = calibration.judge_batches(np.stack([tested, np.full_like(tested, np.inf)], axis=1))
+    # In a large batch, independent images may run together and leave the unusual ones over. One of the two
+    # counts is then the right one, so the batch must fail both.
+    (apart,) = calibration.judge_batches(pairs[:, None, distinct])
+    batch = Judgement(
+        max(grouped.attacked_p_value, apart.attacked_p_value), max(grouped.p_value, apart.p_value)
+    )
     verdict = batch.verdict(alpha)
     return Report(
         verdict="incomplete" if verdict == "clean" and stream.unreadable else verdict,

@@ -1,0 +1,139 @@
+"""The manual's snippets and the examples, run as they are written."""
+
+import io
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+from helpers import RESNET, save_images
+from toposentry import Sentry, load_model
+from toposentry.cli.app import app
+from toposentry.experiments.photographs import MODEL, random_crops
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# These take minutes or need a cluster, and have tests of their own. Here only their options are checked.
+SLOW = {"evaluate", "reproduce", "demo", "--ray", "--evade"}
+
+
+def small_models():
+    """Folders under the Hub's names, which the snippets then load: a random CLIP, and ResNet at 32 pixels."""
+    for name in (MODEL, RESNET):
+        Path(name).mkdir(parents=True)
+    config = {
+        "embed_dim": 32,
+        "vision_cfg": {"image_size": 70, "layers": 3, "width": 64, "patch_size": 10},
+        "text_cfg": {"width": 32, "heads": 2, "layers": 1},
+    }
+    Path(MODEL, "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**config).state_dict(), Path(MODEL, "open_clip_model.safetensors"))
+    config = json.loads(Path(hf_hub_download(RESNET, "config.json")).read_text())
+    config["pretrained_cfg"]["input_size"] = [3, 32, 32]
+    Path(RESNET, "config.json").write_text(json.dumps(config))
+    Path(RESNET, "model.safetensors").symlink_to(hf_hub_download(RESNET, "model.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("manual"))
+        patch.syspath_prepend(folder)
+        small_models()
+        images = np.stack([Image.fromarray(crop).resize((40, 40)) for crop in random_crops(500)[0]])
+        for name, rows in {
+            "clean": images[:130],
+            "incoming": images[130:142],
+            "spare": images[142:158],
+        }.items():
+            save_images(Path(name), rows)
+        save_images(Path("examples"), 255 - images[158:170])
+        save_images(Path("photos"), images)
+        np.savez("clean.npz", images=images[:40])
+        Path("labels.txt").write_text("".join(f"{number} cats\n" for number in range(60)))
+        network = torchvision.models.resnet18(num_classes=10)
+        torch.save(network.state_dict(), "weights.pt")
+        save_file(torchvision.models.resnet18(num_classes=10).state_dict(), "start.safetensors")
+        (source,) = re.findall(r"```python\n([^`]*def build[^`]*)```", (ROOT / "docs/guide.md").read_text())
+        Path("my_model.py").write_text(source.replace("size=224", "size=32"))
+        model = load_model(MODEL, labels="labels.txt")
+        Sentry(model).fit("clean").save("pets.sentry")
+        yield {"model": model, "network": network, "Sentry": Sentry}
+
+
+def run_command(line):
+    program, *words = shlex.split(line, comments=True)
+    if program != "toposentry":
+        assert program in ("make", "pip") or (ROOT / words[0]).is_file()
+        return
+    is_slow = SLOW & set(words) or "evading/" in words
+    result = CliRunner().invoke(app, words + ["--help"] * bool(is_slow) + ["--once"] * (words[0] == "watch"))
+    assert result.exit_code in ((0, 1, 3) if words[0] in ("scan", "watch") else (0,)), (
+        f"{line}\n{result.output}"
+    )
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_snippets_run(page, workspace):
+    fitted, names = Path("pets.sentry").read_bytes(), dict(workspace)
+    try:
+        for language, text in SNIPPET.findall(page.read_text()):
+            if language == "python":
+                exec(text, names)
+            else:
+                for line in text.replace("\\\n", "").splitlines():
+                    run_command(line)
+    finally:
+        Path("pets.sentry").write_bytes(fitted)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("own_module", "attacked batch: attacked"), ("own_detector", r"PGD 32/255 +BlurDrift")],
+)
+def test_an_example_runs(name, pattern, capsys):
+    runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
+    assert re.search(pattern, capsys.readouterr().out)
+
+
+def test_training_with_the_loss_lowers_it(capsys):
+    runpy.run_path(ROOT / "examples/training_loss.py")
+    without, trained = map(float, re.findall(r"TP loss (\S+)", capsys.readouterr().out))
+    assert trained < without / 2
+
+
+def test_the_web_service_holds_an_attacked_upload(sentry, clean, attacked, tmp_path):
+    service, statuses = runpy.run_path(ROOT / "examples/web_service.py")["make_app"](sentry, 0.05), []
+    plainest = min(clean[:20], key=lambda image: -sentry.check(image).p_value)
+    for content in (
+        *(path.read_bytes() for path in save_images(tmp_path, [plainest, attacked[0]])),
+        b"hello",
+    ):
+        request = {"CONTENT_LENGTH": str(len(content)), "wsgi.input": io.BytesIO(content)}
+        service(request, lambda status, _: statuses.append(status[:3]))
+    assert statuses == ["200", "202", "415"]
