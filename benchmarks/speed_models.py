@@ -141,9 +141,12 @@ def pairs(folder: Path, device: str) -> Iterator[Pair]:
             ", peer in bfloat16" * (not is_usual),
             (2, 5, 3) if is_usual and is_native else [None] * 3,
         )
-        # Each of our scans has the peer's groups on both sides of it.
+        # A shared machine's speed drifts, so the rows with a target take the mean of several rounds.
+        rounds = 3 if targets[0] else 1
         scans = [partial(peer.scan, group) for group in groups]
-        yield Pair(f"Default `scan`, {FILES} files{note}", scans, partial(default.scan, files), targets[0])
+        yield Pair(
+            f"Default `scan`, {FILES} files{note}", scans, partial(default.scan, files), targets[0], rounds
+        )
         own = [partial(tpsammd.scan, group) for group in groups]
-        yield Pair(f"`scan` with `tpsammd`, {GROUP} at a time{note}", scans, own, targets[1])
+        yield Pair(f"`scan` with `tpsammd`, {GROUP} at a time{note}", scans, own, targets[1], rounds)
         yield from pgd_pair(model, peer, files[:ATTACKED], f"PGD-10, {ATTACKED} images{note}", targets[2])

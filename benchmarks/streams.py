@@ -27,8 +27,8 @@ replacement, from the scores of the other 600: {CLEAN:,} clean images, and for e
 In those, after {BEFORE} clean images, each is attacked with a chance of one in ten. A delay runs from there
 to the first `attacked` alarm.
 
-The tail of 600 scores differs by chance from their source's, and a long stream of them shows that. Each second
-row removes this effect, by drawing the calibration from the same 600.
+The tail of 600 scores differs by chance from their source's, and a long stream of them shows that. Each
+second row removes this effect, by drawing the calibration from the same 600.
 """
 
 

@@ -23,6 +23,7 @@ class Pair:
     peer: Work | list[Work]
     own: Work | list[Work]
     target: float | None = None
+    rounds: int = 1
 
 
 def seconds(work: Work) -> float:
@@ -87,9 +88,9 @@ def _take_turns(pair: Pair) -> tuple[list[float], list[float]]:
         for number, step in enumerate(side)
     )
     times, memories = [0.0, 0.0], [0.0, 0.0]
-    for _, which, step in steps:
+    for _, which, step in steps * pair.rounds:
         taken, memory = with_memory(step)
-        times[which], memories[which] = times[which] + taken, max(memories[which], memory)
+        times[which], memories[which] = times[which] + taken / pair.rounds, max(memories[which], memory)
     if len(steps) == 2 and sum(times) < 3:
         rounds = [[median_seconds(side[0], 0.3) for side in sides] for _ in range(3)]
         times = np.median(rounds, axis=0).tolist()

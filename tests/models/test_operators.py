@@ -11,6 +11,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 from toposentry import Model, prune
 from toposentry.experiments.photographs import random_crops
 from toposentry.models import int8
+from toposentry.models.elementwise import gate_, softmax_
 from toposentry.models.operators import FastOperators
 from toposentry.topology.distances import has_onednn
 
@@ -45,6 +46,16 @@ def test_a_huge_channel_does_not_take_all_the_levels():
     assert (
         error(product(int8.encode(inputs), weight), inputs @ weight.T) < error(plain, inputs @ weight.T) / 2.5
     )
+
+
+@given(st.integers(1, 130), st.sampled_from([-1e4, -3, 0, 50]), st.sampled_from([0.1, 30]))
+def test_softmax_and_the_gate_are_torch_s_to_one_rounding(width, centre, spread):
+    torch.manual_seed(width)
+    values = (centre + spread * torch.randn(2, 3, width)).bfloat16()
+    values[0, 1, 0] = torch.nan
+    wide, options = values.float(), {"rtol": 0.005, "atol": 1e-20, "equal_nan": True}
+    torch.testing.assert_close(softmax_(values.clone(), 0.3).float(), (0.3 * wide).softmax(dim=2), **options)
+    torch.testing.assert_close(gate_(values, 1.7).float(), wide * (1.7 * wide).sigmoid(), **options)
 
 
 def test_zero_stays_zero_and_nan_stays_in_its_row():

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from toposentry.arrays import Floats, Integers
+from toposentry.models.elementwise import MATH, gated, narrow
 from toposentry.models.hardware import has_native_bfloat16
 
 SLICES = 16
 _FLOAT, _WHOLE = np.float32, np.int32
-# Sums may be reordered, but a NaN must come out as one.
-_MATH = {"reassoc", "contract", "arcp", "nsz"}
 
 
 class Coded(NamedTuple):
@@ -65,6 +64,14 @@ def decode(sums: Sums) -> Tensor:
     """float32 (rows, outputs), in the memory of `sums`."""
     _decode(sums)
     return torch.from_numpy(sums.whole).view(torch.float32)
+
+
+def decode_heads(sums: Sums, images: int, heads: int) -> Tensor:
+    """Queries, keys and values, as bfloat16 (3, images, heads, tokens, values)."""
+    rows, columns = sums.whole.shape
+    bits = np.empty((3, images, heads, rows // images, columns // (3 * heads)), np.int16)
+    _decode_heads(sums, bits)
+    return torch.from_numpy(bits).view(torch.bfloat16)
 
 
 def add_to(values: Tensor, sums: Sums) -> None:
@@ -115,7 +122,7 @@ def _encode(rows: Floats, coded: Coded) -> None:
         coded.scales[row] = _encode_row(rows[row], scratch, coded.codes[row])
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_MATH, error_model="numpy")
+@numba.njit(cache=True, nogil=True, fastmath=MATH, error_model="numpy")
 def _encode_normed(rows: Floats, gains: Floats, shifts: Floats, floor: float, coded: Coded) -> None:
     width, scratch = rows.shape[1], np.empty((2, rows.shape[1]), _FLOAT)
     for row in range(len(rows)):
@@ -147,28 +154,33 @@ def _decode(sums: Sums) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
+def _decode_heads(sums: Sums, bits: Integers) -> None:
+    _, _, heads, tokens, size = bits.shape
+    line = np.empty(len(sums.shifts), np.int16)
+    for row in range(len(sums.whole)):
+        for column in range(len(line)):
+            line[column] = narrow(_output(sums, row, column))
+        for part in range(3 * heads):
+            source, target = (
+                line[part * size :],
+                bits[part // heads, row // tokens, part % heads, row % tokens],
+            )
+            for place in range(size):
+                target[place] = source[place]
+
+
+@numba.njit(cache=True, nogil=True)
 def _add(rows: Floats, sums: Sums) -> None:
     for row in range(len(rows)):
         for column in range(len(sums.shifts)):
             rows[row, column] += _output(sums, row, column)
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
-def _exp(value: np.float32) -> np.float32:
-    """Within 0.02%. The library's own would keep the loop from vectorising."""
-    power = min(max(value * _FLOAT(1.442695), _FLOAT(-100)), _FLOAT(100))
-    whole = np.floor(power)
-    rest = power - whole
-    fraction = _FLOAT(1) + rest * (_FLOAT(0.695976) + rest * (_FLOAT(0.22494) + rest * _FLOAT(0.079084)))
-    return _FLOAT(fraction * _WHOLE((_WHOLE(whole) + 127) << 23).view(_FLOAT))
-
-
-@numba.njit(cache=True, nogil=True, fastmath=_MATH, error_model="numpy")
+@numba.njit(cache=True, nogil=True, fastmath=MATH, error_model="numpy")
 def _activate(sums: Sums, slope: np.float32, curve: np.float32, coded: Coded) -> None:
     scratch = np.empty((2, len(sums.shifts)), _FLOAT)
     for row in range(len(sums.whole)):
         active = scratch[1]
         for column in range(len(active)):
-            value = _output(sums, row, column)
-            active[column] = value / (_FLOAT(1) + _exp(-value * (slope + curve * value * value)))
+            active[column] = gated(_output(sums, row, column), slope, curve)
         coded.scales[row] = _encode_row(active, scratch, coded.codes[row])

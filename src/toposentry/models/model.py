@@ -170,6 +170,8 @@ class Model:
             return [self._run(part, how) for part in parts]
 
         with self.borrowed():
+            # Once glibc has freed a block this large, it keeps smaller ones rather than fault them in anew.
+            torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
             found = chain(*in_parts(run, len(pixels))) if is_split else run(range(len(pixels)))
             return Features.combined(lambda *parts: torch.cat(parts), *found)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from toposentry.models.checkpoints import Checkpoint, building, for_inference
+from toposentry.models.elementwise import can_overwrite, gate_
 from toposentry.models.operators import Block, fused_block
 from toposentry.models.preprocess import Preprocess
 
@@ -60,6 +61,8 @@ class _QuickGELU(nn.Module):
     def forward(self, activations: Tensor) -> Tensor:
         if activations.requires_grad:
             return silu(activations * 1.702) / 1.702
+        if can_overwrite(activations):
+            return gate_(activations, 1.702)
         return silu(activations.mul_(1.702), inplace=True).mul_(1 / 1.702)
 
 

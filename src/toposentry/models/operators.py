@@ -11,8 +11,19 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from toposentry.models.elementwise import can_overwrite, softmax_
 from toposentry.models.hardware import has_native_bfloat16
-from toposentry.models.int8 import SLICES, Coded, Sums, activate, add_to, decode, encode, multiply
+from toposentry.models.int8 import (
+    SLICES,
+    Coded,
+    Sums,
+    activate,
+    add_to,
+    decode,
+    decode_heads,
+    encode,
+    multiply,
+)
 from toposentry.models.recipe import Precision
 from toposentry.topology.distances import inner_products
 
@@ -155,8 +166,9 @@ class FastOperators(TorchFunctionMode):
             return multiply(inputs, weights[number], block.layers[number][1])
 
         tokens = tokens.clone(memory_format=torch.contiguous_format)
-        heads = decode(layer(0, encode(tokens, block.norms[0]))).view(*tokens.shape[:2], 3, block.heads, -1)
-        mixed = self._attention(*heads.permute(2, 0, 3, 1, 4))
+        mixed = self._attention(
+            *decode_heads(layer(0, encode(tokens, block.norms[0])), len(tokens), block.heads)
+        )
         assert mixed is not None
         add_to(tokens, layer(1, encode(mixed.transpose(1, 2).flatten(2))))
         add_to(tokens, layer(3, activate(layer(2, encode(tokens, block.norms[1])), *block.activation)))
@@ -198,8 +210,10 @@ class FastOperators(TorchFunctionMode):
         with torch.autocast("cpu", enabled=False):
             if key.shape[-2] > _MOST_TOKENS:
                 return scaled_dot_product_attention(queries, keys, values, scale=scale).to(query.dtype)
-            # Torch's softmax of short rows takes twice as long in bfloat16.
-            scores = (queries @ keys.mT).float().mul_(scale or query.shape[-1] ** -0.5)
-            mixed = scores.softmax(dim=-1).to(dtype) @ values
+            scores, scale = queries @ keys.mT, scale or query.shape[-1] ** -0.5
+            if can_overwrite(scores):
+                mixed = softmax_(scores, scale) @ values
+            else:
+                mixed = scores.float().mul_(scale).softmax(dim=-1).to(dtype) @ values
         # In the layout that the heads are joined in next, which then copies nothing.
         return mixed.transpose(1, -2).to(query.dtype, memory_format=torch.contiguous_format).transpose(1, -2)

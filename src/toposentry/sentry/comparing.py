@@ -51,9 +51,10 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
 
     test = None
     if len(distinct) >= FEWEST_IN_BATCH:
+        test = tested(distinct)
         # As with the batch test of single images, it must fail with near copies both grouped and apart.
-        tests = map(tested, [distinct, apart] if len(distinct) < len(apart) else [distinct])
-        test = max(tests, key=lambda each: each.p_value)
+        if test.p_value <= alpha and len(distinct) < len(apart):
+            test = max(test, tested(apart), key=lambda each: each.p_value)
     elif distinct:
         unread = "".join(f"; cannot read {file.path}: {file.reason}" for file in stream.unreadable)
         raise ToposentryError(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Floats
+from toposentry.arrays import Floats, Integers
 from toposentry.errors import ToposentryError
 
 PERMUTATIONS = 999
@@ -41,12 +41,22 @@ def permutation_test(
         )
     random, step, parts = np.random.default_rng(seed), max(2, _ENTRIES_AT_ONCE // size), []
     for start in range(0, 1 + permutations, step):
-        orders = np.tile(np.arange(size), (min(step, 1 + permutations - start), 1))
-        shuffled = orders[1:] if start == 0 else orders
-        random.permuted(shuffled, axis=1, out=shuffled)
+        orders = _shuffled(random, min(step, 1 + permutations - start), size)
+        if start == 0:
+            orders[0] = np.arange(size)
         parts.append(statistics(torch.from_numpy(orders)).double().cpu().numpy())
     values = np.concatenate(parts)
     if not np.isfinite(values).all():
         raise ToposentryError("the test's statistic is not finite; scale the points down")
     at_least = np.sum(values >= values[0] - rounding - 1e-6 * abs(values[0]))
     return TwoSampleTest(float(values[0]), float(at_least / len(values)), values[1:])
+
+
+def _shuffled(random: np.random.Generator, count: int, size: int) -> Integers:
+    """(count, size). Sorting random keys that end in their place vectorises, which shuffling does not."""
+    low, keys = (1 << size.bit_length()) - 1, random.bit_generator.random_raw((count, size)).view(np.int64)
+    keys &= ~low
+    keys |= np.arange(size)
+    keys.sort(axis=1)
+    keys &= low
+    return keys
