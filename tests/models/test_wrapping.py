@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, ToposentryError, attack, wrap
 from toposentry.experiments.goibert.networks import lenet
+from toposentry.models import hardware
 from toposentry.models.hardware import choose_precision
 from toposentry.models.layers import pool
 
@@ -82,6 +83,8 @@ def test_bfloat16_is_close_to_float32_but_really_used():
 @pytest.mark.parametrize(("flag", "expected"), [("avx2", "float32"), ("avx512_bf16", "bfloat16")])
 def test_bfloat16_is_chosen_only_where_native(monkeypatch, flag, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {flag: True})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(hardware, "has_native_bfloat16", hardware.has_native_bfloat16.__wrapped__)
     assert choose_precision("auto", torch.device("cpu")) == expected
 
 
