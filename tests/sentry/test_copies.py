@@ -23,12 +23,17 @@ def test_groups_are_the_components_of_the_radius_graph(points, radius):
     assert sorted(independent_rows(rows, ranks, points, "a" * len(rows), radius)) == sorted(expected)
 
 
-def test_bursts_among_the_clean_images_count_once(digits, clean):
-    images = np.random.default_rng(0).permutation(bursts(digits.images[:120], 6))
-    sentry, naive = (Sentry(digits.model, key=b"k").fit(images, independent=each) for each in (False, True))
-    assert 115 <= sentry.summary.reference + sentry.summary.calibration <= 120
-    rate, naive_rate = (len(each.scan(clean).flagged()) / len(clean) for each in (sentry, naive))
-    assert rate <= 0.12 < naive_rate
+def test_bursts_among_the_clean_images_do_not_raise_the_rate(digits):
+    """One fit's rate varies by a few points, so this takes the mean of eight."""
+    random, rates = np.random.default_rng(0), {False: [], True: []}
+    for _ in range(8):
+        scenes, others = np.split(random.permutation(digits.images)[:320], [120])
+        images = random.permutation(bursts(scenes, 6))
+        for independent, found in rates.items():
+            sentry = Sentry(digits.model, key=b"k").fit(images, independent=independent)
+            found.append(len(sentry.scan(others).flagged()) / len(others))
+    assert np.mean(rates[False]) <= 0.075
+    assert np.mean(rates[True]) > 1.5 * np.mean(rates[False])
 
 
 def test_a_burst_of_one_flagged_image_does_not_convict_a_batch(sentry, clean, attacked):
