@@ -6,7 +6,7 @@ import pickle
 import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,16 +74,24 @@ def scan_on_ray(
 
 
 def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[Judged]:
-    with progress_bar("Scanning", stream.total, shown=progress) as show:
-        for row in dataset.iter_rows():
+    """An error waits for the job's end, as Ray ends the process if it is shut down while the job runs."""
+    errors = []
+    with (
+        progress_bar("Scanning", stream.total, shown=progress) as show,
+        closing(iter(dataset.iter_rows())) as rows,
+    ):
+        for row in rows:
             if isinstance(outcome := pickle.loads(row["outcome"]), ToposentryError):
-                raise outcome
+                errors.append(outcome)
+                continue
             parts, unreadable, skipped, done = outcome
             stream.unreadable += unreadable
             stream.skipped += skipped
             stream.done += done
             yield from parts
             show(stream.done)
+    if errors:
+        raise errors[0]
     stream.require_images()
 
 
