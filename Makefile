@@ -1,7 +1,9 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
 BIN := .venv/bin
+# An environment that another version of Python made counts as missing, and is made again.
+VENV := $(if $(shell .ci/find-python $(VERSION) $(BIN)/python 2>/dev/null),,new-venv)
 
-.PHONY: install demo test lint wheel benchmark
+.PHONY: install demo test lint wheel benchmark new-venv
 
 install: .venv/.installed
 
@@ -24,17 +26,17 @@ benchmark: .venv/.installed-dev .venv/peers
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/speed.py $(ARGS)
 
 # The peers stay off the product's path: giotto-ph is under the AGPL, and alibi-detect is not open source.
-.venv/peers: benchmarks/peers.txt | $(BIN)/pip
+.venv/peers: benchmarks/peers.txt $(VENV)
 	$(BIN)/pip install --no-deps --upgrade --target $@ --requirement $<
 	touch $@
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+new-venv:
+	@python="$$(.ci/find-python $(VERSION) $(PYTHON))" && "$$python" -m venv --clear .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/pip
+.venv/.installed: pyproject.toml $(VENV)
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+.venv/.installed-dev: pyproject.toml $(VENV)
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@ .venv/.installed

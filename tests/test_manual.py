@@ -77,7 +77,7 @@ def workspace(tmp_path_factory):
 def run_command(line):
     program, *words = shlex.split(line, comments=True)
     if program != "toposentry":
-        assert program in ("make", "pip") or (ROOT / words[0]).is_file()
+        assert program in ("make", "pip", "python3.14") or (ROOT / words[0]).is_file()
         return
     is_slow = SLOW & set(words) or "evading/" in words
     result = CliRunner().invoke(app, words + ["--help"] * bool(is_slow) + ["--once"] * (words[0] == "watch"))

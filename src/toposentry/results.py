@@ -61,7 +61,7 @@ class Arrival:
         return "unreadable" if isinstance(self.result, Unreadable) else str(self.result.verdict)
 
     @classmethod
-    def from_json(cls, line: bytes) -> "Arrival":
+    def from_json(cls, line: bytes) -> Arrival:
         content = json.loads(line)
         kind = Unreadable if content["verdict"] == "unreadable" else ImageResult
         result = kind(**{column.name: content[column.name] for column in fields(kind)})

@@ -29,7 +29,7 @@ def test_each_rival_is_its_formula(digits, clean):
     pairs = [
         (
             scores("padding", model, images, views=[View(mirror=True)]),
-            list(map(cosine, own.embedding.numpy(), mirrored.embedding.numpy())),
+            list(map(cosine, own.embedding.numpy(), mirrored.embedding.numpy(), strict=False)),
         ),
         (scores("squeezing", model, images, views=[View(mirror=True), View(bits=1)]), np.max(moved, axis=0)),
         (expit(-scores("low-confidence", model, images)), chances.amax(dim=1)),

@@ -92,7 +92,7 @@ def test_outputs_and_gradients_match_plain_torch(arithmetic, bound):
     with FastOperators(weights, arithmetic):
         found = run()
     assert len(weights) == 2
-    assert max(map(error, found, run())) < bound
+    assert max(map(error, found, run(), strict=False)) < bound
 
 
 @torch.no_grad()

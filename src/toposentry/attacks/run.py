@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -33,7 +33,6 @@ _TITLES = {
     "deepfool": "DeepFool",
     "boundary": "Boundary",
 }
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def whole_levels(eps: float | str) -> int:
     """A budget such as 4/255 or 0.03, floored to the 8-bit levels that a saved image can hold."""
     try:
         value = float(Fraction(eps.replace(" ", "")) if isinstance(eps, str) and "/" in eps else eps)
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         value = math.nan
     # The allowance lets 0.01568 mean 4/255.
     if not (value * 255 + 0.01 >= 1 and value < 1):
@@ -166,9 +165,11 @@ def attackable(model: Model, pixels: Tensor, *, at_input_size: bool) -> Tensor:
     return pixels.expand(max(len(pixels), model.preprocess.channels), -1, -1)
 
 
-def batches(model: Model, items: Iterable[_Item], pixels: Callable[[_Item], Tensor]) -> Iterator[list[_Item]]:
+def batches[Item](
+    model: Model, items: Iterable[Item], pixels: Callable[[Item], Tensor]
+) -> Iterator[list[Item]]:
     """Groups to attack at once: smaller where the images are large, as each is held in float32."""
-    batch, held, size = list[_Item](), 0, model.batch_size // 2
+    batch, held, size = list[Item](), 0, model.batch_size // 2
     for item in items:
         batch.append(item)
         held += pixels(item)[0].numel()

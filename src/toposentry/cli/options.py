@@ -111,7 +111,7 @@ def describe_model(arguments: dict[str, Any]) -> bool:
     return bool(given(arguments, _CHECKPOINT + _MODULE).keys() - {"device", "precision"})
 
 
-def model_from(arguments: dict[str, Any], default_labels: list[str] | None = None) -> "Model":
+def model_from(arguments: dict[str, Any], default_labels: list[str] | None = None) -> Model:
     """The model that a command's parsed `arguments` describe."""
     from toposentry.models import load_model
 

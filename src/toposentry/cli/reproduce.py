@@ -141,7 +141,7 @@ def goibert(
     return _write(GOIBERT[name](Subject.train(trainer, tested, splits, share), plan), output, name)
 
 
-def _plan(arguments: dict[str, Any], **settings: Any) -> "Plan":
+def _plan(arguments: dict[str, Any], **settings: Any) -> Plan:
     """Also refuses outputs that cannot be written."""
     from toposentry.experiments.plan import Plan, attack_grid
     from toposentry.experiments.tables import SUFFIXES
@@ -153,7 +153,7 @@ def _plan(arguments: dict[str, Any], **settings: Any) -> "Plan":
     return Plan(attacks, arguments["images"], training=arguments["training"], **settings)
 
 
-def _write(outcome: "Outcome", output: Path, name: str) -> int:
+def _write(outcome: Outcome, output: Path, name: str) -> int:
     from toposentry.report.terminal import Terminal
 
     outcome.save(stem := output.expanduser() / name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,6 @@ DATA_FORMS = (
     "A folder of images, an .npy or .npz file, or cifar10, cifar100, mnist, fashion-mnist or imagenet."
 )
 ATTACK_FORMS = f"Any of {options.ATTACK_NAMES}. pgd:1/255 gives one its own budget."
-_Number = TypeVar("_Number", int, float)
 
 
 def option(text: str, metavar: str, panel: str, *names: str) -> Any:
@@ -40,7 +39,9 @@ def items(values: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item.strip() for value in values for item in value.split(",") if item.strip()))
 
 
-def numbers(name: str, values: list[str], kind: Callable[[str], _Number]) -> tuple[_Number, ...]:
+def numbers[Number: (int, float)](
+    name: str, values: list[str], kind: Callable[[str], Number]
+) -> tuple[Number, ...]:
     try:
         return tuple(sorted(set(map(kind, items(values)))))
     except ValueError:

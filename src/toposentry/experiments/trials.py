@@ -107,7 +107,9 @@ class Trials:
             rows = fold.tested
             if source == "one class":
                 names, counts = np.unique(self._classes[rows], return_counts=True)
-                rows = rows[self._classes[rows] == random.choice(names[counts >= min(size, counts.max())])]
+                rows = rows[
+                    self._classes[rows] == random.choice(names[counts >= min(size, int(counts.max()))])
+                ]
             batch = random.permutation(rows)[: size - among]
             reference, others = np.split(random.permutation(np.setdiff1d(fold.clean, batch)), [size])
             batch = random.permutation(np.concatenate([batch, others[:among]])) if among else batch

@@ -85,6 +85,6 @@ def _optional(archive: np.lib.npyio.NpzFile, key: str, kinds: str) -> Array | No
     """Labels serve only to print an accuracy, so any in another form are passed over."""
     try:
         values = archive[key]
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
     return values.ravel() if values.dtype.kind in kinds else None

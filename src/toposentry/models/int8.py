@@ -27,7 +27,7 @@ class Coded(NamedTuple):
     scales: Floats
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Coded":
+    def empty(cls, shape: tuple[int, ...]) -> Coded:
         return cls(np.empty(shape, np.int8), np.empty(shape[0], _FLOAT))
 
 

@@ -186,7 +186,7 @@ def _classifiers(checkpoint: Checkpoint) -> ModuleType:
     return importlib.import_module(f"toposentry.models.{checkpoint.library}_models")
 
 
-def _towers(checkpoint: Checkpoint) -> "OpenClip | TransformersTowers":
+def _towers(checkpoint: Checkpoint) -> OpenClip | TransformersTowers:
     if checkpoint.library == "open_clip":
         from toposentry.models.open_clip_models import OpenClip
 

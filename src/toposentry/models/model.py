@@ -48,7 +48,7 @@ class Features:
     taps: tuple[Tensor, ...] = ()
 
     @classmethod
-    def combined(cls, combine: Callable[..., Tensor], *parts: "Features") -> "Features":
+    def combined(cls, combine: Callable[..., Tensor], *parts: Features) -> Features:
         """Each field as `combine` of that field of all the `parts`."""
         columns = zip(
             *((part.logits, part.embedding, part.hidden, *part.taps) for part in parts), strict=True

@@ -140,7 +140,7 @@ def _preprocess(checkpoint: Checkpoint) -> Preprocess:
         apart = (theirs - preprocess.normalise(preprocess.resize(image) / 255)).abs()
         if apart.max() * min(preprocess.std) * 255 <= _LEVELS_APART:
             return preprocess
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+    except AttributeError, KeyError, RuntimeError, TypeError, ValueError:
         pass
     raise ToposentryError(
         f"'{checkpoint.source.name}' prepares images in a way that toposentry cannot repeat "

@@ -109,7 +109,7 @@ class Calibration:
 
     def judge_images(self, scores: Floats) -> list[Judgement]:
         """From (2, m) `scores`."""
-        p_values = map(conformal_p_values, scores, self.scores)
+        p_values = map(conformal_p_values, scores, self.scores, strict=False)
         return [self._judge(pair) for pair in zip(*p_values, strict=True)]
 
     def tail(self, kind: int, *, lenient: bool = False) -> Tail:

@@ -22,7 +22,7 @@ def median_parameters(squared: Sequence[Tensor], floor: float) -> Parameters:
 
 def product_kernel(squared: Sequence[Tensor], parameters: Parameters) -> Tensor:
     """((1 - e) * gauss(guide) + e) * gauss(base), e being the floor. Without a guide it is gauss(base)."""
-    base, *guide = map(gaussian, squared, parameters["log_bandwidths"].exp())
+    base, *guide = map(gaussian, squared, parameters["log_bandwidths"].exp(), strict=False)
     floor = parameters["floor_logit"].sigmoid()
     return ((1 - floor) * guide[0] + floor) * base if guide else base
 

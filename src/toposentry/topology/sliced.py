@@ -62,7 +62,7 @@ class Slices:
         self._codes = np.concatenate([2 * owners, 2 * owners + 1])
         self._steps = cache(self._sort) if keep and len(bars) * directions <= _MOST_KEPT else self._sort
 
-    def distances(self, other: "Slices") -> Floats:
+    def distances(self, other: Slices) -> Floats:
         def sweep(directions: range) -> Floats:
             own = np.zeros((self.count, other.count))
             mirrored = own if other is self else np.zeros((other.count, self.count))

@@ -3,21 +3,18 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 
-_Result = TypeVar("_Result")
 
-
-def in_parts(work: Callable[[range], _Result], count: int) -> list[_Result]:
+def in_parts[Result](work: Callable[[range], Result], count: int) -> list[Result]:
     """`work` on consecutive parts of range(count), one a thread. Within each, torch keeps to that thread."""
     threads = max(1, min(count, torch.get_num_threads()))
     if threads == 1:
         return [work(range(count))]
 
-    def alone(part: range) -> _Result:
+    def alone(part: range) -> Result:
         # A thread's first call into torch sets its number of threads, and would undo the limit.
         torch.get_num_threads()
         # Unlike torch's own setting, OpenMP's holds for the calling thread only.

@@ -66,7 +66,7 @@ def _manifest(images: Images) -> tuple[dict[Path, str], int]:
         return {
             file.parent / Path(row["path"]).name: row["prediction"] for row in rows if row["success"]
         }, len(rows)
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         return {}, 0
 
 

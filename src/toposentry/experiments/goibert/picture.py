@@ -37,7 +37,7 @@ def run(subject: Subject, plan: Plan) -> Outcome:
         picture.set_axis_off()
         picture.set_title(f"{title}: class {prediction}")
         _draw_graph(network, graph, weights[row], weights)
-        _draw_diagram(diagram, diagrams[row], -1.05 * weights.max())
+        _draw_diagram(diagram, diagrams[row], -1.05 * float(weights.max()))
     add_legend(figure)
     columns = ["Image", "Prediction", "Edges present", "Finite bars", "Infinite bars"]
     return Outcome([Table(f"Induced graphs: {study.title}", columns, rows)], figure)
