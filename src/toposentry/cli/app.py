@@ -9,6 +9,7 @@ import typer
 
 from toposentry.cli import options, reproduce, studies
 from toposentry.cli.evaluate import evaluate
+from toposentry.cli.outputs import check_outputs
 from toposentry.cli.scanning import scan, watch
 from toposentry.cli.status import ERROR, exits
 from toposentry.errors import ToposentryError
@@ -135,7 +136,7 @@ def fit(
         raise ToposentryError(
             "a sentry holds a secret key and is not written to standard output; give a file"
         )
-    options.check_outputs([output], [*images, *(attacked or ()), labels, initial])
+    check_outputs([output], [*images, *(attacked or ()), labels, initial])
     from toposentry.detectors import make_detector
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from toposentry.cli import options, studies
+from toposentry.cli.outputs import check_outputs, write_reports
 from toposentry.cli.studies import items, numbers, option
 
 
@@ -88,7 +89,7 @@ def evaluate(
     Example: `toposentry evaluate photos/ --model timm/resnet18.a1_in1k --html evaluation.html`
     """
     arguments = dict(locals())
-    options.check_outputs([json, html, str(cache / "entry")], [*data, *attacked, labels])
+    check_outputs([json, html, str(cache / "entry")], [*data, *attacked, labels])
     from toposentry.experiments import evaluation
     from toposentry.experiments.datasets import as_dataset
     from toposentry.experiments.evaluation.evading import Evader
@@ -116,7 +117,7 @@ def evaluate(
             progress=True,
             **options.given(arguments, _PASSED_ON),
         )
-    terminal = Terminal(stderr=options.write_reports([(json, found.to_json), (html, found.to_html)]))
+    terminal = Terminal(stderr=write_reports([(json, found.to_json), (html, found.to_html)]))
     for line in (found.title, *found.notes()):
         terminal.say(line)
     for table in found.tables():

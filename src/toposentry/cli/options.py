@@ -1,14 +1,11 @@
 """Arguments that several commands share."""
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from toposentry.errors import ToposentryError
-from toposentry.files import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from toposentry.models import Model
@@ -97,7 +94,6 @@ ATTACK_NAMES = (
     "fgsm, bim, pgd, targeted, embedding, minimal, apgd, autoattack, square, cw, deepfool and boundary"
 )
 RULE_NAMES = "change, growth, magnitude, random"
-STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 _CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
 _MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
 
@@ -126,33 +122,3 @@ def model_from(arguments: dict[str, Any], default_labels: list[str] | None = Non
                     f"--{name} is '{options[name]}'; give numbers, with commas between"
                 ) from None
     return load_model(arguments["model"], default_labels=default_labels, **options)
-
-
-def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
-    """Refuse, before any slow work, an output that is unwritable or would replace another file named."""
-    taken = {Path(name).expanduser().resolve() for name in inputs if name}
-    for name in outputs:
-        if name is None:
-            continue
-        place = Path("-") if name in STANDARD_OUTPUT else Path(name).expanduser().resolve()
-        if place in taken:
-            raise ToposentryError(
-                f"the output '{name}' is also given as an input or another output; rename it"
-            )
-        taken.add(place)
-        if name not in STANDARD_OUTPUT:
-            check_writable(name)
-
-
-def write_reports(reports: Sequence[tuple[str | None, Callable[[], str | bytes]]]) -> bool:
-    """Write each report that has a target. True if one took standard output."""
-    for target, render in reports:
-        if target is None:
-            continue
-        content = made.encode() if isinstance(made := render(), str) else made
-        if target in STANDARD_OUTPUT:
-            sys.stdout.buffer.write(content)
-            sys.stdout.buffer.flush()
-        else:
-            write_atomically(target, content)
-    return any(target in STANDARD_OUTPUT for target, _ in reports)

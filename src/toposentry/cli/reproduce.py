@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from toposentry.cli import options, studies
+from toposentry.cli.outputs import check_outputs
 from toposentry.cli.status import exits
 from toposentry.cli.studies import items, numbers, option
 from toposentry.errors import ToposentryError
@@ -147,7 +148,7 @@ def _plan(arguments: dict[str, Any], **settings: Any) -> Plan:
     from toposentry.experiments.tables import SUFFIXES
 
     files = [f"{arguments['output'] / arguments['context'].info_name}{suffix}" for suffix in SUFFIXES]
-    options.check_outputs([*files, str(arguments["cache"] / "entry")], [arguments.get("labels")])
+    check_outputs([*files, str(arguments["cache"] / "entry")], [arguments.get("labels")])
     names, budgets = items(arguments["attack"]), items(arguments["eps"])
     attacks = attack_grid(names, budgets, arguments["steps"], at_input_size=True, seed=arguments["seed"])
     return Plan(attacks, arguments["images"], training=arguments["training"], **settings)

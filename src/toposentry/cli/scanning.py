@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from toposentry.cli import options
+from toposentry.cli.outputs import STANDARD_OUTPUT, check_outputs, write_reports
 from toposentry.cli.status import INTERRUPTED, VERDICT_STATUS
 from toposentry.errors import ToposentryError, import_extra
 
@@ -58,7 +59,7 @@ def scan(
     """
     if is_unasked := bool(ray) and not (json or csv or parquet):
         parquet = time.strftime(f"scan-%Y%m%d-%H%M%S-{os.getpid()}.parquet")
-    options.check_outputs([json, csv, parquet, html], [file, *images])
+    check_outputs([json, csv, parquet, html], [file, *images])
     if parquet:
         import_extra("pyarrow", "ray")
     from toposentry.images import ImageStream
@@ -81,7 +82,7 @@ def scan(
 
         return render_html(report)
 
-    is_taken = options.write_reports(
+    is_taken = write_reports(
         [(json, report.to_json), (csv, report.to_csv), (parquet, report.to_parquet), (html, to_html)]
     )
     (terminal := Terminal(stderr=is_taken)).scan(report)
@@ -126,7 +127,7 @@ def watch(
     if not (0 <= settle < math.inf and 0 <= patience < math.inf):
         raise ToposentryError("--settle and --patience take seconds, from 0 up")
     state = state or f"{file}.{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:8]}.watch"
-    options.check_outputs([output, state], [file])
+    check_outputs([output, state], [file])
     from toposentry.report.terminal import Terminal
     from toposentry.results import outcome
     from toposentry.sentry import Monitor, Sentry
@@ -134,11 +135,11 @@ def watch(
     from toposentry.sentry.watching import Watch
 
     terminal, stream, seen = Terminal(stderr=True), sys.stdout.buffer, set[str | None]()
-    target = Path("/dev/stdout" if output in options.STANDARD_OUTPUT else output).expanduser()
+    target = Path("/dev/stdout" if output in STANDARD_OUTPUT else output).expanduser()
     with ExitStack() as stack, redirect_stdout(sys.stderr):
         monitor = Monitor(Sentry.load(file, model, device=device), alpha=alpha, run_length=run_length)
         journal = stack.enter_context(open_journal(Path(state).expanduser()))
-        if output not in options.STANDARD_OUTPUT:
+        if output not in STANDARD_OUTPUT:
             target.parent.mkdir(parents=True, exist_ok=True)
             stream = stack.enter_context(target.open("ab"))
         own = {Path(name).expanduser().resolve() for name in (target, state, f"{state}-journal")}
