@@ -17,6 +17,7 @@ from toposentry.arrays import Arrays, join, take
 from toposentry.attacks.task import as_saved
 from toposentry.detectors.default import WEIGHTS, DefaultDetector
 from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, rough_views, with_views
+from toposentry.experiments.code import code_digest
 from toposentry.experiments.evaluation.protocol import harmless_cells
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.scoring import measure
@@ -139,9 +140,8 @@ def oddities(study: Study) -> Table:
     for aim in ("score", "distance"):
         parts = (take(originals, slice(start, start + 8)) for start in range(0, AIMED, 8))
         attack = partial(aimed_at_views, study, fits["clean"][0], aim)
-        made = join(
-            [study.cache.get((study.identity, aim), one["pixels"], partial(attack, one)) for one in parts]
-        )
+        cached = partial(study.cache.get, (study.identity, aim), code=code_digest(aimed_at_views, Variant))
+        made = join([cached(one["pixels"], partial(attack, one)) for one in parts])
         made = study.group("", made["pixels"], 0)
         fooling = take(made, study.predictions(made) != study.predictions(originals))
         for title, (detector, calibration) in fits.items():

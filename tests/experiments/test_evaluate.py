@@ -119,7 +119,7 @@ def test_an_attack_transfers_from_another_model(digits):
 def test_a_second_run_attacks_nothing_again(digits, tmp_path, monkeypatch):
     options = {"detectors": "squeezing", "attacks": "fgsm:0.2", "cache": tmp_path, **SIZES}
     first = evaluate(digits.model, digits.images, **options)
-    monkeypatch.setattr("toposentry.experiments.study.perturb", None)
+    monkeypatch.setattr("toposentry.experiments.cache.save", None)
     assert evaluate(digits.model, digits.images, **options).images == first.images
 
 

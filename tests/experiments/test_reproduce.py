@@ -15,7 +15,6 @@ from toposentry.attacks.run import AttackSettings
 from toposentry.cli.app import app
 from toposentry.detectors.mmd import MMD
 from toposentry.experiments import digits as digits_module
-from toposentry.experiments import study as study_module
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import open_dataset
 from toposentry.experiments.plan import Plan
@@ -130,8 +129,8 @@ def test_each_result_writes_its_files_and_resumes_without_new_attacks_or_tests(n
     titles = [row[0] for row in json.loads(Path(f"out/{name}.json").read_text())[-1]["rows"]]
     assert {"FGSM 51/255", "PGD 51/255", "Noise 51/255", "JPEG 75"} <= set(titles)
     assert np.asarray(Image.open(f"out/{name}.png")).std() > 10
-    monkeypatch.setattr(study_module, "perturb", None)
-    monkeypatch.setattr(MMD, "test", None)
+    # Whatever is computed is saved, so a run that cannot save must find everything in the cache.
+    monkeypatch.setattr("toposentry.experiments.cache.save", None)
     assert CliRunner().invoke(app, line.split()).stdout == first.stdout
 
 

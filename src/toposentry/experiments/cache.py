@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +11,17 @@ from safetensors.numpy import load_file, save
 from toposentry.arrays import Array, Arrays
 from toposentry.files import write_atomically
 
-_RELEASE = version("toposentry")
-
 
 @dataclass(frozen=True)
 class Cache:
     folder: Path
 
-    def get(self, recipe: object, inputs: Array, compute: Callable[[], Arrays]) -> Arrays:
-        """What `compute` gives, stored under a hash of `inputs` and of the text of `recipe`.
+    def get(self, recipe: object, inputs: Array, compute: Callable[[], Arrays], *, code: str) -> Arrays:
+        """What `compute` gives, stored under a hash of `inputs`, of the text of `recipe`, and of `code`.
 
-        Together they must hold all that decides the result, but for the release's code.
+        Together they must hold all that decides the result. `code` is a `code_digest` of what computes it.
         """
-        digest = hashlib.sha256(repr((_RELEASE, recipe, inputs.shape)).encode())
+        digest = hashlib.sha256(repr((code, recipe, inputs.shape)).encode())
         digest.update(np.ascontiguousarray(inputs).data)
         path = self.folder / f"{digest.hexdigest()}.safetensors"
         if not path.exists():

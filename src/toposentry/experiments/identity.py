@@ -1,9 +1,16 @@
-"""Telling models apart in the cache."""
+"""Telling models and attacks apart in the cache."""
+
+from importlib.metadata import version
 
 import numpy as np
 
+from toposentry.attacks.libraries import LibraryAttack
+from toposentry.attacks.registry import find_attack
+from toposentry.attacks.run import AttackSettings, batches, perturb, predict
 from toposentry.experiments.cache import Cache
+from toposentry.experiments.code import code_digest
 from toposentry.models import Model
+from toposentry.models.preprocess import Preprocess
 from toposentry.sentry.fingerprint import Fingerprint
 
 _ROUNDING = 2e-3
@@ -19,7 +26,14 @@ def identify(model: Model, cache: Cache) -> tuple[object, ...]:
     variant = 0
     while True:
         identity = *named, recipe.labels, recipe.template, recipe.precision, variant
-        known = cache.get(identity, np.empty(0), lambda: {"outputs": outputs})["outputs"]
+        known = cache.get(identity, np.empty(0), lambda: {"outputs": outputs}, code="")["outputs"]
         if known.shape == outputs.shape and np.allclose(known, outputs, rtol=0, atol=_ROUNDING):
             return identity
         variant += 1
+
+
+def attack_code(settings: AttackSettings) -> str:
+    """The code that decides one attack's images. They take hours, so the other attacks' code is left out."""
+    attack = find_attack(settings.attack)
+    library = version(attack.package) if isinstance(attack, LibraryAttack) else ""
+    return code_digest(attack, perturb, predict, batches, Preprocess, without=[find_attack]) + library

@@ -16,7 +16,7 @@ from toposentry.errors import ToposentryError
 from toposentry.experiments import controls
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import Dataset
-from toposentry.experiments.identity import identify
+from toposentry.experiments.identity import attack_code, identify
 from toposentry.experiments.passes import RememberingModel
 from toposentry.experiments.plan import FEWEST_IN_CELL, Plan
 from toposentry.images.convert import channels_first
@@ -251,7 +251,8 @@ class Study:
 
         shapes = [tuple(image.shape) for image in sources]
         recipe = identity, model.preprocess, settings, shapes
-        values = torch.from_numpy(self.cache.get(recipe, _flat(sources), run)["values"])
+        saved = self.cache.get(recipe, _flat(sources), run, code=attack_code(settings))
+        values = torch.from_numpy(saved["values"])
         made = [
             part.view(shape)
             for part, shape in zip(values.split([x.numel() for x in sources]), shapes, strict=True)

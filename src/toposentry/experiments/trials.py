@@ -12,6 +12,7 @@ import torch
 
 from toposentry.arrays import Array, Arrays, Integers, Mask, checksum, join, take
 from toposentry.detectors import BatchDetector
+from toposentry.experiments.code import code_digest
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
 from toposentry.stats.intervals import Estimate, share, share_gain, widen
@@ -73,6 +74,7 @@ class Trials:
         for name, detector in detectors.items():
             settings, arrays = detector.state()
             self._identities.append((name, checksum(repr((type(detector).__name__, settings)), arrays)))
+        self._code = code_digest(Trials, *map(type, detectors.values()))
         # These two are made on first use, so that cached trials cost nothing.
         self._described, self._fold = cache(self._describe), cache(self._make_fold)
 
@@ -93,9 +95,8 @@ class Trials:
         }
         recipe = study.identity, study.splits, settings, tested
         inputs = [group["embeddings"] for group in (study.holdout, study.pool, self._trained_on.changed)]
-        hits = study.cache.get(
-            recipe, np.concatenate(inputs), partial(self._run, source, size, among, count, folds)
-        )
+        run = partial(self._run, source, size, among, count, folds)
+        hits = study.cache.get(recipe, np.concatenate(inputs), run, code=self._code)
         # A clean trial's two samples are a random split, so the level holds whichever images the pool has.
         return Rejections(hits, 1 if source == "clean" else folds) if hits else None
 

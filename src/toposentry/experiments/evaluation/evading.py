@@ -15,10 +15,12 @@ from toposentry.attacks.run import classes_named, whole_levels
 from toposentry.attacks.task import Task
 from toposentry.detectors.default import DefaultDetector
 from toposentry.errors import ToposentryError
+from toposentry.experiments.code import code_digest
 from toposentry.experiments.evaluation.examined import Examined
 from toposentry.experiments.evaluation.results import EvasionRow
 from toposentry.experiments.scoring import KEY, measure_batch
 from toposentry.experiments.study import Study
+from toposentry.sentry import calibration
 from toposentry.stats.intervals import share
 
 _ATTACKERS_KEY = b"attacker"
@@ -60,12 +62,15 @@ def evasion_rows(
     originals, size = study.originals(evader.images), evasion_batch_size(study.model, detector)
     fitted = hashlib.sha256(examined.calibration.scores.round(4).tobytes()).hexdigest()
     recipe = study.identity, replace(evader, images=1), fitted, examined.alpha, at_input_size
+    code = code_digest(
+        _outcomes, Evader, Evasion, Examined, type(detector), calibration, type(study.model.preprocess)
+    )
     parts = []
     with study.progress("Evading", len(originals["numbers"])) as show:
         for start in range(0, len(originals["numbers"]), size):
             group = take(originals, slice(start, start + size))
             search = partial(_outcomes, study, examined, evasion, evader, group, at_input_size)
-            parts.append(study.cache.get(recipe, group["pixels"], search))
+            parts.append(study.cache.get(recipe, group["pixels"], search, code=code))
             show(start + len(group["numbers"]))
     titles = "Without the key", f"Without the key, {evader.resubmit} submissions", "With the key"
     for title, outcomes in zip(titles, join(parts)["outcomes"].transpose(2, 1, 0), strict=True):

@@ -11,7 +11,7 @@ from torch.nn.utils.prune import custom_from_mask, remove
 from toposentry.arrays import Arrays
 from toposentry.attacks.run import AttackSettings, attack_stream
 from toposentry.experiments.goibert.subject import Subject
-from toposentry.experiments.identity import identify
+from toposentry.experiments.identity import attack_code, identify
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
 from toposentry.images import ImageStream
@@ -74,7 +74,7 @@ def _accuracies(subject: Subject, plan: Plan, model: Model) -> list[Estimate]:
         }
 
     found = [
-        study.cache.get((identity, settings), images, partial(attacked, settings))
+        study.cache.get((identity, settings), images, partial(attacked, settings), code=attack_code(settings))
         for settings in plan.attacks
     ]
     is_right = found[0]["predictions"] == study.labels(study.pool)

@@ -12,6 +12,7 @@ from toposentry.detectors import IMAGE_DETECTORS
 from toposentry.detectors.graphs import GraphDetector
 from toposentry.errors import ToposentryError
 from toposentry.experiments.cache import Cache
+from toposentry.experiments.code import code_digest
 from toposentry.experiments.datasets import Dataset
 from toposentry.experiments.goibert.networks import is_lenet_input
 from toposentry.experiments.goibert.training import Trainer
@@ -65,7 +66,8 @@ class Subject:
         tested = np.concatenate([group["pixels"] for group in groups])
         fitted = [group["pixels"] for group in (study.holdout, attacked) if group is not None]
         recipe = study.identity, study.splits, form, self.edges["share"], seed, list(map(len, fitted))
-        scores = study.cache.get(recipe, np.concatenate([*fitted, tested]), run)["scores"]
+        code = code_digest(Subject.scores, IMAGE_DETECTORS[name], without=[IMAGE_DETECTORS])
+        scores = study.cache.get(recipe, np.concatenate([*fitted, tested]), run, code=code)["scores"]
         return np.split(scores, np.cumsum([len(group["pixels"]) for group in groups])[:-1])
 
 

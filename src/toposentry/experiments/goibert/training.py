@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from toposentry.arrays import Arrays
 from toposentry.experiments.cache import Cache
+from toposentry.experiments.code import code_digest
 from toposentry.experiments.goibert.networks import is_lenet_input, lenet, resnet
 from toposentry.models import Model, wrap
 from toposentry.progress import progress_bar
@@ -51,10 +52,12 @@ class Trainer:
         normalise = self.wrapped(start).preprocess.normalise
         weights = [values.cpu().numpy().ravel().view(np.uint8) for values in start.state_dict().values()]
         inputs = np.concatenate([self.images.numpy().ravel(), self.labels.numpy().view(np.uint8), *weights])
+        code = code_digest(Trainer, normalise, without=[wrap, progress_bar])
         with progress_bar("Training", epochs, shown=self.progress) as show:
             for epoch in range(epochs):
                 run = partial(self._epoch, start, optimiser, normalise, epoch, epochs)
-                _restore(start, optimiser, self.cache.get(("epoch", self.seed, epoch, epochs), inputs, run))
+                saved = self.cache.get(("epoch", self.seed, epoch, epochs), inputs, run, code=code)
+                _restore(start, optimiser, saved)
                 show(epoch + 1)
         return start.eval().requires_grad_(False)
 

@@ -9,11 +9,12 @@ import torch
 
 from toposentry.arrays import Arrays, Floats, Mask
 from toposentry.errors import ToposentryError
+from toposentry.experiments.code import code_digest
 from toposentry.experiments.plan import Plan
 from toposentry.experiments.study import Cell, Study
 from toposentry.experiments.tables import Entry, Outcome, Table, add_legend, colour, panels
 from toposentry.stats.intervals import Estimate, jackknife
-from toposentry.topology import TopologicalFeatures, rips_diagrams
+from toposentry.topology import Loss, TopologicalFeatures, rips_diagrams
 from toposentry.topology.cycles import check_size
 from toposentry.topology.losses import total_persistence
 
@@ -31,7 +32,8 @@ def run(study: Study, plan: Plan) -> Outcome:
     for cell in study.cells(plan):
         recipe = "monotonicity", study.identity, study.splits.seed, plan.loss("mk")
         inputs = np.stack([cell.originals["embeddings"], cell.changed["embeddings"]])
-        found = study.cache.get(recipe, inputs, partial(_curves, cell, texts, plan, study.splits.seed))
+        curves = partial(_curves, cell, texts, plan, study.splits.seed)
+        found = study.cache.get(recipe, inputs, curves, code=code_digest(_curves, Loss))
         row: list[Entry] = [cell.title, cell.size, cell.tried]
         for plot, curve, ratio in zip(plots, found["curves"].T, found["ratios"].tolist(), strict=True):
             plot.plot(
