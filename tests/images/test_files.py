@@ -6,7 +6,7 @@ from PIL import Image
 
 from helpers import noise_images, save_images
 from toposentry import ToposentryError
-from toposentry.images import ImageStream, array_files, decode
+from toposentry.images import ImageStream, array_files, files
 
 
 def read(images):
@@ -107,7 +107,7 @@ def test_every_frame_is_read_up_to_the_limit(tmp_path, monkeypatch):
     frames, _ = read(tmp_path)
     assert [frame.frame for frame in frames] == [0, 1, 2]
     np.testing.assert_array_equal([frame.pixels.permute(1, 2, 0) for frame in frames], images)
-    monkeypatch.setattr(decode, "MAX_FRAMES", 2)
+    monkeypatch.setattr(files, "MAX_FRAMES", 2)
     frames, stream = read(tmp_path)
     assert not frames
     assert "limit of 2" in stream.unreadable[0].reason

@@ -4,6 +4,7 @@ import hashlib
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +36,9 @@ class RememberingModel(Model):
 
     def rough(self, pixels: Tensor, corner: float = 1.0) -> Features:
         if corner == 1 and not self.recipe.int8_views:
-            return self(pixels)
+            # The whole pass serves other detectors too. Its views must join those of a cheaper pass.
+            whole = self(pixels)
+            return replace(whole, hidden=whole.hidden[:, :0])
         run = partial(self._model.rough, corner=corner)
         kind = f"rough {corner} {self.recipe.int8_views} "
         return run(pixels) if pixels.requires_grad else self._recall(pixels, kind, (), run)

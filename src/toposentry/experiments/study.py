@@ -232,7 +232,7 @@ class Study:
     def sources(self, originals: Arrays, at_input_size: bool) -> Iterator[Tensor]:
         """The images to change. At their own size they are read again, as they may be too large to keep."""
         if at_input_size:
-            return iter(channels_first(originals["pixels"]).unbind())
+            return map(self.model.preprocess.with_margin, channels_first(originals["pixels"]).unbind())
         rows = [self._read[number][0] for number in originals["numbers"]]
         prepare = partial(attackable, self.model, at_input_size=False)
         return (pixels for _, pixels in self._dataset.read(rows, prepare))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
-from toposentry.images.decode import open_image
+from toposentry.images.files import open_image
 from toposentry.images.tensors import as_batch
 
 MAX_ROWS = 10_000_000

@@ -1,91 +1,95 @@
-"""Image files and PIL images, to pixels."""
+"""From files and from images in memory to pictures, which still hold all that readings can differ in."""
 
-import codecs
-import mimetypes
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 from torch import Tensor
 
+from toposentry.arrays import Array
 from toposentry.errors import ToposentryError
+from toposentry.images.files import open_frames, open_image
 from toposentry.images.frames import check_size
 from toposentry.images.tensors import to_pixels
 
-Image.init()
-
-Shrink = Callable[[Image.Image], Image.Image]
-MAX_FRAMES = 256
-# Pillow hands the first two to an interpreter, and takes ordinary text for the others.
-_SHUNNED_FORMATS = {"EPS", "WMF", "IM", "IMT"}
-_BINARY = re.compile(rb"^\xff|[\x00-\x08\x0e-\x1a]")
-# Arrays, archives, and the containers of HEIC, JPEG XL and video: what another program might show a model.
-_HOLDS_PICTURES = re.compile(rb"\x93NUMPY|PK\x03|\xff[\x0a\xd8]|.{4}(ftyp|JXL )", re.DOTALL)
-_SIDECAR_NAMES = {".ds_store", "thumbs.db", "desktop.ini"}
+# Pillow's names for layouts of 16-bit colour, of which it keeps the high bytes alone.
+_DEEP_COLOUR = re.compile(r"(RGB[AXa]?;16)([BLN])")
 
 
-def decode_image(image: Image.Image, shrink: Shrink | None = None) -> Tensor:
-    """The image's current frame: upright, alpha dropped, and 16 bits cut to their high 8.
+@dataclass(frozen=True)
+class Picture:
+    """A loaded Pillow image in its own mode, or the checked (C, H, W) pixels of an array.
 
-    A plain 8-bit image goes through `shrink` before it leaves Pillow, which saves copying a large one.
+    `orientation` is the EXIF tag, not yet applied. `deep_values` holds the (H, W) or (H, W, 3) values of an
+    image with more than 8 bits. `is_tensor` says that the pixels came as a tensor or as floats, which is how
+    a service hands them to its model.
     """
-    check_size(image.height, image.width)
-    is_deep = image.mode.startswith("I;16") or image.format == "PPM"
-    image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() > 0xFFFF:
-            raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
-        values = (values >> 8 if is_deep or values.max() > 0xFF else values).astype(np.uint8)
-    elif image.mode in ("L", "RGB", "F"):
-        values = np.asarray(shrink(image) if shrink and image.mode != "F" else image)
+
+    image: Image.Image | Tensor
+    orientation: int = 1
+    deep_values: Array | None = None
+    is_tensor: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    """A private copy of an image in memory, since the caller may reuse its buffer."""
+
+    path: str
+    picture: Picture
+    class_index: int | None
+    class_name: str | None
+
+
+def hold(
+    path: str, image: Image.Image | Array | Tensor, class_index: int | None, class_name: str | None = None
+) -> Held:
+    """Copy a Pillow image's current frame, or a C x H x W array."""
+    if isinstance(image, Image.Image):
+        picture = _decode(image, copy=True)
     else:
-        # Pillow warns when a palette with transparency goes straight to RGB.
-        image = image.convert("RGBA") if image.mode == "P" else image
-        values = np.asarray(image.convert("L" if image.mode in ("1", "LA") else "RGB"))
-    return to_pixels(np.atleast_3d(values).transpose(2, 0, 1))
+        picture = Picture(to_pixels(image), is_tensor=isinstance(image, Tensor) or image.dtype.kind == "f")
+    return Held(path, picture, class_index, class_name)
 
 
-def open_image(path: Path) -> Image.Image:
-    return Image.open(path, formats=[name for name in Image.ID if name not in _SHUNNED_FORMATS])
+def decode_file(path: Path) -> Iterator[Picture]:
+    """Each frame of a file, which is valid until the next is asked for."""
+    for image in open_frames(path):
+        is_deep = any(_DEEP_COLOUR.search(str(tile.args)) for tile in getattr(image, "tile", ()))
+        picture = _decode(image, copy=False)
+        # Values of 12 bits or fewer lie mostly in the low bytes.
+        if is_deep and (high := np.asarray(image)[:, :, :3]).max() < 16:
+            values = high.astype(np.uint16) << 8 | _low_bytes(path, image.tell())
+            picture = Picture(image, picture.orientation, values)
+        yield picture
 
 
-def decode_file(path: Path, shrink: Shrink | None = None) -> Iterator[Tensor]:
-    """Every frame of a file, whatever its name. A file that is plainly no image, such as text, has none."""
-    if not path.is_file():
-        raise ToposentryError("it is not a regular file, or is a broken link")
-    try:
-        image = open_image(path)
-    except UnidentifiedImageError:
-        if _is_sidecar(path):
-            return
-        raise ToposentryError("it is damaged, or not in a supported image format") from None
-    with image:
-        # A camera's JPEG may carry a preview, depth map or gain map, which no model is shown.
-        count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-        if count > MAX_FRAMES:
-            raise ToposentryError(f"{count} frames is over the limit of {MAX_FRAMES}; split the file")
-        for frame in range(count):
-            if frame:
-                image.seek(frame)
-            yield decode_image(image, shrink)
+def _decode(image: Image.Image, *, copy: bool) -> Picture:
+    check_size(image.height, image.width)
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    values = np.array(image) if image.mode.startswith("I") else None
+    if values is not None and (values.min() < 0 or values.max() > 0xFFFF):
+        raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
+    return Picture(image.copy() if copy else image, orientation, values)
 
 
-def _is_sidecar(path: Path) -> bool:
-    """Whether a file that Pillow cannot identify is text, a sentry or a file manager's record."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-    if path.name.lower() in _SIDECAR_NAMES or path.name.startswith("._"):
-        return not _HOLDS_PICTURES.match(head)
-    suffix = path.suffix.lower()
-    if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
-        return False
-    if not head:
-        # An empty file may be an upload that has only begun, unless it is a marker such as .gitkeep.
-        return path.name.startswith(".")
-    is_text = not _BINARY.search(head) or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return is_text or suffix == ".sentry"
+def _low_bytes(path: Path, frame: int) -> Array:
+    """Told that the byte order is the opposite one, Pillow keeps the low bytes."""
+
+    def swapped(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(swapped, value))
+        if not (isinstance(value, str) and (match := _DEEP_COLOUR.fullmatch(value))):
+            return value
+        is_little = match[2] == "L" or (match[2] == "N" and sys.byteorder == "little")
+        return match[1] + ("B" if is_little else "L")
+
+    with open_image(path) as image:
+        image.seek(frame)
+        image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]  # type: ignore[attr-defined]
+        return np.asarray(image)[:, :, :3]

@@ -1,6 +1,7 @@
 """One decoded image, and the limits on its size."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -15,6 +16,8 @@ class Frame:
     """An image, or one frame of an animated or multi-page file.
 
     `pixels` is (C, H, W) with C of 1 or 3. It is uint8, or float32 in [0, 1] if finer than 8 bits.
+    Where common pipelines read the file differently, `pixels` is the usual reading, and `other_readings`
+    holds the rest by name.
     """
 
     path: str
@@ -22,6 +25,11 @@ class Frame:
     frame: int = 0
     class_index: int | None = None
     class_name: str | None = None
+    other_readings: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def readings(self) -> list[Tensor]:
+        return [self.pixels, *self.other_readings.values()]
 
 
 def check_size(height: int, width: int) -> None:

@@ -14,10 +14,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.array_files import Batch, is_array_file, read_array_file
-from toposentry.images.decode import decode_image
+from toposentry.images.decode import Held, hold
 from toposentry.images.folders import walk
-from toposentry.images.frames import Frame
-from toposentry.images.tensors import as_batch, to_pixels
+from toposentry.images.tensors import as_batch
 from toposentry.results import Unreadable
 
 _ARRAY = np.ndarray | Tensor
@@ -41,7 +40,7 @@ class _ArrayFile:
 
 
 Source = Single | Batch | _ArrayFile | Unreadable | Iterable[Any]
-Entry = Single | Frame | Unreadable
+Entry = Single | Held | Unreadable
 
 
 def survey(images: Any, labels: Any = None) -> Iterator[Source]:
@@ -104,7 +103,7 @@ def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry
         if isinstance(source, Single) and isinstance(source.image, Image.Image):
             name = f"images[{next(numbers)}]"
             try:
-                yield Frame(name, decode_image(source.image), class_index=source.class_index)
+                yield hold(name, source.image, source.class_index)
             except Exception as error:  # PIL images are lazy, so a damaged file first fails here.
                 yield Unreadable(name, first_line(error))
         elif isinstance(source, Single | Unreadable):
@@ -185,7 +184,7 @@ def _class_indices(labels: Any, size: int) -> list[int | None]:
     return [None] * size
 
 
-def _file_rows(file: _ArrayFile) -> Iterator[Frame | Unreadable]:
+def _file_rows(file: _ArrayFile) -> Iterator[Held | Unreadable]:
     try:
         if len((batch := read_array_file(file.path)).images) < file.rows.stop:
             raise ToposentryError("it changed during the scan")
@@ -197,12 +196,12 @@ def _file_rows(file: _ArrayFile) -> Iterator[Frame | Unreadable]:
 
 def _rows(
     batch: Batch, rows: range, name: str, numbers: Iterator[int], in_folder: bool
-) -> Iterator[Frame | Unreadable]:
+) -> Iterator[Held | Unreadable]:
     for row in rows:
         path, index = f"{name}[{next(numbers)}]", batch.labels[row]
         class_name = batch.classes[index] if batch.classes and index is not None else None
         try:
-            yield Frame(path, to_pixels(batch.images[row]), class_index=index, class_name=class_name)
+            yield hold(path, batch.images[row], index, class_name)
         except ToposentryError as error:
             # A stray file in a folder must not keep the others from being scanned.
             if not in_folder:

@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +15,14 @@ from torch.utils.data import Dataset
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
-from toposentry.images.decode import Shrink, decode_file
+from toposentry.images.decode import Held, Picture, decode_file
 from toposentry.images.frames import Frame
+from toposentry.images.readings import Resizer, distinct_readings, usual_reading
 from toposentry.images.sources import Entry, Source, entries, size_of, survey
 from toposentry.results import Unreadable
 
 Images = PathLike | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
+_Read = Callable[[Picture], list[tuple[str, Tensor]]]
 _THREADS = min(8, os.cpu_count() or 1)
 
 
@@ -53,18 +54,20 @@ class ImageStream:
         stream._start(sources, is_whole=False)
         return stream
 
-    def frames(
-        self, prepare: Callable[[Tensor], Tensor], *, shrink: Shrink | None = None, ahead: int = 32
-    ) -> Iterator[Frame]:
-        """Yield the frames, their pixels put through `prepare` on the decoding threads.
+    def frames(self, prepare: Callable[[Tensor], Tensor], *, ahead: int = 32) -> Iterator[Frame]:
+        """Yield the frames in their usual reading, put through `prepare` on the decoding threads."""
+        return self._read(lambda picture: [("", prepare(usual_reading(picture)))], ahead)
 
-        `shrink` may do a part of that work first, while an image is still Pillow's.
-        """
+    def resized_frames(self, resizer: Resizer, *, ahead: int = 32) -> Iterator[Frame]:
+        """Yield the frames at a model's input size, each with every reading that a service might give it."""
+        return self._read(lambda picture: distinct_readings(picture, resizer), ahead)
+
+    def _read(self, read: _Read, ahead: int) -> Iterator[Frame]:
         pending: deque[Future[list[Frame] | Path | Unreadable]] = deque()
         with ThreadPoolExecutor(_THREADS) as pool:
             try:
                 for entry in entries(self.sources, count()):
-                    pending.append(pool.submit(_load, entry, prepare, shrink))
+                    pending.append(pool.submit(_load, entry, read))
                     if len(pending) > ahead:
                         yield from self._collect(pending.popleft().result())
                 while pending:
@@ -90,24 +93,23 @@ class ImageStream:
         return []
 
 
-def _load(
-    entry: Entry, prepare: Callable[[Tensor], Tensor], shrink: Shrink | None
-) -> list[Frame] | Path | Unreadable:
+def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
     """The entry's frames, or its path if it is skipped."""
     if isinstance(entry, Unreadable):
         return entry
-    if isinstance(entry, Frame):
-        return [replace(entry, pixels=prepare(entry.pixels))]
-    path = entry.image
-    assert isinstance(path, Path)
+    if isinstance(entry, Held):
+        name, pictures, class_name = entry.path, iter([entry.picture]), entry.class_name
+    else:
+        assert isinstance(entry.image, Path)
+        name, pictures, class_name = str(entry.image), decode_file(entry.image), entry.image.parent.name
     try:
         frames = [
-            Frame(str(path), prepare(pixels), frame, entry.class_index, path.parent.name)
-            for frame, pixels in enumerate(decode_file(path, shrink))
+            Frame(name, pixels, number, entry.class_index, class_name, dict(others))
+            for number, ((_, pixels), *others) in enumerate(map(read, pictures))
         ]
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
-        return Unreadable(str(path), first_line(error))
-    return frames or path
+        return Unreadable(name, first_line(error))
+    return frames or Path(name)
 
 
 def as_stream(images: Images | ImageStream) -> ImageStream:

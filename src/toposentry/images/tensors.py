@@ -37,13 +37,14 @@ def as_batch(images: Array | Tensor) -> Array | Tensor:
 
 
 def to_pixels(image: Array | Tensor) -> Tensor:
-    """A checked copy of one C x H x W image, without its alpha channel."""
+    """A checked copy of one C x H x W image, whose fourth channel, if it has one, is alpha."""
     # Channels stay last in memory, as Pillow wants them.
     if isinstance(image, Tensor):
-        pixels = image[:3].detach().cpu().permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
+        pixels = image.detach().cpu().permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
     elif image.dtype.kind in "biuf":
-        native = image.dtype.newbyteorder("=")
-        pixels = torch.from_numpy(np.array(image[:3].transpose(1, 2, 0), dtype=native, order="C"))
+        # Torch has no type for NumPy's longdouble.
+        native = np.dtype(float) if image.dtype.char == "g" else image.dtype.newbyteorder("=")
+        pixels = torch.from_numpy(np.array(image.transpose(1, 2, 0), dtype=native, order="C"))
     else:
         raise ToposentryError(f"the pixels are {image.dtype}; give uint8, or floats in [0, 1]")
     if pixels.dtype != torch.uint8:

@@ -35,7 +35,7 @@ def measure(
 ) -> Iterator[Measured]:
     """Measure the stream batch by batch. An image that the model cannot score joins `stream.unreadable`."""
     size = model.scan_size
-    remaining = stream.frames(model.preprocess.resize, shrink=model.preprocess.shrink, ahead=2 * size)
+    remaining = stream.resized_frames(model.preprocess, ahead=2 * size)
     with progress_bar(title, stream.total, shown=progress) as show:
         while frames := list(islice(remaining, size)):
             images = [frame.pixels for frame in frames]
