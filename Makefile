@@ -22,12 +22,14 @@ lint: .venv/.installed-dev
 wheel: .venv/.installed-dev
 	.ci/check-wheel
 
-benchmark: .venv/.installed-dev .venv/peers
-	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/speed.py $(ARGS)
+benchmark: .venv/.installed-dev .venv-peers/.installed
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-# The peers stay off the product's path: giotto-ph is under the AGPL, and alibi-detect is not open source.
-.venv/peers: benchmarks/peers.txt $(VENV)
-	$(BIN)/pip install --no-deps --upgrade --target $@ --requirement $<
+# Two peers get an environment of their own. giotto-ph has no build past Python 3.12 and is under the AGPL, and
+# alibi-detect needs an older torch and is not open source.
+.venv-peers/.installed: benchmarks/peers.txt
+	@python="$$(.ci/find-python 3.12 $(PEERS_PYTHON))" && "$$python" -m venv --clear .venv-peers
+	.venv-peers/bin/pip install --requirement $<
 	touch $@
 
 new-venv:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+import peers
 import speed_models
 import speed_topology
 import speed_use
@@ -35,6 +36,8 @@ def main(folder: Path) -> bool:
 
     groups = {"models": speed_models.pairs(folder, arguments.device), "topology": speed_topology.pairs()}
     chosen = [pairs for name, pairs in groups.items() if name in arguments.only]
+    if chosen:
+        print(f"torch-topological and alibi-detect run on torch {peers.call('torch_version')}")
     holds = compare(chain(*chosen)) if chosen else True
     if "avx2" in arguments.only and torch.backends.cpu.get_cpu_capability() == "AVX512":
         subprocess.run([sys.executable, __file__, "--only", "models"], env=os.environ | AVX2, check=True)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import normalize
 
-from speed_topology import peer_loss
+import peers
 from timing import Pair
 from toposentry import Model, Sentry, attack, load_model
 from toposentry.detectors import BatchDetector
@@ -66,9 +66,8 @@ class PeerStack(torch.nn.Module):
         self.reference_features = self.features(self.reference)
 
     def features(self, embeddings: torch.Tensor) -> torch.Tensor:
-        rows = embeddings.clone().requires_grad_()
-        loss = peer_loss(torch.cat([rows, self.holdout]), normalize(self.vectors.cpu()), 0)
-        return torch.autograd.grad(loss, rows)[0]
+        points = torch.cat([embeddings, self.holdout])
+        return peers.call("loss_and_gradient", points, normalize(self.vectors.cpu()), 0)[1][: len(embeddings)]
 
     def scan(self, paths: list[Path]) -> float:
         embeddings = self.embed(paths)

@@ -8,10 +8,9 @@ from functools import partial
 import gudhi
 import numpy as np
 import torch
-from alibi_detect.cd.pytorch.mmd import MMDDriftTorch
 from gudhi.representations import SlicedWassersteinDistance
-from torch_topological.nn import SummaryStatisticLoss, VietorisRipsComplex
 
+import peers
 from timing import Pair, median_seconds
 from toposentry import induced_graph, wrap
 from toposentry.experiments.digits import digit_images
@@ -43,10 +42,9 @@ def embeddings(count: int, clusters: int = 100) -> torch.Tensor:
 TEXTS = embeddings(10)
 
 
-def peer_loss(x: torch.Tensor, y: torch.Tensor, max_dim: int) -> torch.Tensor:
-    # With n_threads above its default of 1, the peer's bars in degree 1 differ from Ripser's.
-    rips, gap = VietorisRipsComplex(dim=max_dim), SummaryStatisticLoss(p=1)
-    return sum(gap([first], [second]) for first, second in zip(rips(x), rips(y), strict=True))
+def peer_loss(x: torch.Tensor, max_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch-topological's loss, and its gradient."""
+    return peers.call("loss_and_gradient", x, TEXTS, max_dim)
 
 
 def with_gradient(loss: Callable, x: torch.Tensor, max_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,9 +58,8 @@ def losses() -> Iterator[Pair]:
     for max_dim, clusters, target in ((0, 100, 20), (1, 100, 1), (1, 1, 1)):
         for count in (1_050, 3_100):
             points = embeddings(count, clusters)
-            peer, own = (
-                partial(with_gradient, loss, points, max_dim) for loss in (peer_loss, total_persistence_loss)
-            )
+            peer = partial(peer_loss, points, max_dim)
+            own = partial(with_gradient, total_persistence_loss, points, max_dim)
             (expected, expected_gradient), (value, gradient) = peer(), own()
             torch.testing.assert_close(value, expected, rtol=1e-4, atol=0)
             # Edges that tie in float32 may be chosen differently.
@@ -110,9 +107,9 @@ def features() -> Iterator[Pair]:
     points = embeddings(3_100)
     queries, holdout = points.split([100, 3_000])
     cloud = ReferenceCloud(holdout)
-    expected = [with_gradient(peer_loss, torch.cat([query[None], holdout]), 0)[1][0] for query in queries[:3]]
+    expected = [peer_loss(torch.cat([query[None], holdout]), 0)[1][0] for query in queries[:3]]
     torch.testing.assert_close(cloud.insert(queries).gradient[:3], torch.stack(expected), atol=1e-4, rtol=0)
-    peer = partial(with_gradient, peer_loss, points, 0)
+    peer = partial(peer_loss, points, 0)
     yield Pair("Exact features, 100 against 3,000", peer, partial(cloud.insert, queries), 100)
     yield Pair(
         "The same, building the cloud too", peer, lambda: ReferenceCloud(holdout).insert(queries), None
@@ -120,16 +117,13 @@ def features() -> Iterator[Pair]:
 
 
 def tests() -> Iterator[Pair]:
-    x, y = (part.numpy() for part in embeddings(1_100).split([1_000, 100]))
-
-    def peer(**options: object) -> tuple[float, float, float]:
-        return MMDDriftTorch(x, device="cpu", **options).score(y)
-
+    x, y = embeddings(1_100).split([1_000, 100])
+    peer = partial(peers.call, "mmd_statistic", x, y)
     # The libraries' median rules differ, so the check fixes the bandwidth.
-    expected = peer(sigma=np.array([1.0]), n_permutations=20)[1]
+    expected = peer(20, 1.0)
     np.testing.assert_allclose(mmd_test(x, y, bandwidth=1.0).statistic, expected, atol=2e-6)
     title = "`mmd_test`, 1,000 against 100, 1,000 permutations"
-    yield Pair(title, partial(peer, n_permutations=1_000), partial(mmd_test, x, y, permutations=1_000), 100)
+    yield Pair(title, partial(peer, 1_000, None), partial(mmd_test, x, y, permutations=1_000), 100)
 
 
 def gudhi_diagram(edges: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -26,12 +26,23 @@ class Pair:
     rounds: int = 1
 
 
+@dataclass
+class WorkerCosts:
+    """The seconds spent on starting the peers' process and on talking to it, and its own peak memory."""
+
+    overhead: float = 0.0
+    megabytes: float = 0.0
+
+
+WORKER = WorkerCosts()
+
+
 def seconds(work: Work) -> float:
-    start = time.perf_counter()
+    start, WORKER.overhead = time.perf_counter(), 0.0
     work()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return time.perf_counter() - start - WORKER.overhead
 
 
 def _megabytes(field: str) -> float:
@@ -42,8 +53,8 @@ def with_memory(work: Work) -> tuple[float, float]:
     """The seconds, and the most megabytes held beyond those at the start. Linux only."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _megabytes("VmRSS")
-    return seconds(work), _megabytes("VmHWM") - before
+    before, WORKER.megabytes = _megabytes("VmRSS"), 0.0
+    return seconds(work), max(_megabytes("VmHWM") - before, WORKER.megabytes)
 
 
 def median_seconds(work: Work, budget: float = 1.0) -> float:
