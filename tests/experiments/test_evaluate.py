@@ -65,6 +65,16 @@ def test_batches_show_the_attack_and_keep_the_level(found):
     assert max(rows["Clean", 0, name] for name in ("default", "mmd", "Coin")) <= 0.15
 
 
+def test_mmd_finds_attacked_digits_in_large_batches(digits):
+    # An attacked digit's embedding joins the cluster of its new class, and the median bandwidth is as wide
+    # as the gap between clusters. The test therefore has little power on the 20 images that `found` gives it.
+    sizes = {"holdout": 100, "pool": 240, "count": 240, "batch_sizes": [80], "trials": 60}
+    found = evaluate(digits.model, digits.images, detectors="mmd", attacks="pgd:64/255", **sizes)
+    rows = {(row.images, row.changed): row.flagged.value for row in found.batches}
+    assert rows["PGD 64/255", 80] > 0.8
+    assert rows["Clean", 0] <= 0.15
+
+
 def test_more_submissions_pass_at_least_as_often(found):
     single, several, keyed = (row for row in found.evasions if row.steps == 16)
     passing = [row.fooled.value * row.clean.value for row in (single, several, keyed)]
