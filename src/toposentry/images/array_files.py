@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 from torch import Tensor
@@ -10,10 +11,12 @@ from torch import Tensor
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
 from toposentry.images.files import open_image
+from toposentry.images.records import are_labels
 from toposentry.images.tensors import as_batch
 
 MAX_ROWS = 10_000_000
 MAX_NPZ_BYTES = 4 << 30
+_MORE_DATA = "more data follows its first array; save each array in a file of its own"
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,13 @@ def read_array_file(path: Path) -> Batch:
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(content, np.ndarray):
+        if isinstance(content, np.memmap):
+            if path.stat().st_size > content.offset + content.nbytes:
+                raise ToposentryError(_MORE_DATA)
             images = _images(content)
             return Batch(images, [None] * len(images))
         with content:
-            return _unpack(content)
+            return _unpack(content.zip)
     except ToposentryError:
         raise
     except Exception as error:  # NumPy and zipfile raise many types on damaged files.
@@ -67,24 +72,49 @@ def _images(array: Array) -> Array | Tensor:
     return images
 
 
-def _unpack(archive: np.lib.npyio.NpzFile) -> Batch:
-    if "images" not in archive:
-        raise ToposentryError(f"it has no key 'images', only {archive.files}; use np.savez(path, images=...)")
-    assert archive.zip is not None
-    if sum(member.file_size for member in archive.zip.infolist()) > MAX_NPZ_BYTES:
+def _unpack(archive: ZipFile) -> Batch:
+    members = [(member.filename.removesuffix(".npy"), member) for member in archive.infolist()]
+    if "images" not in (keys := [key for key, _ in members]):
+        raise ToposentryError(f"it has no key 'images', only {keys}; use np.savez(path, images=...)")
+    if len(set(keys)) < len(keys):
+        raise ToposentryError("it holds one key twice; save it again with NumPy")
+    if sum(member.file_size for _, member in members) > MAX_NPZ_BYTES:
         raise ToposentryError(f"it unpacks to over {MAX_NPZ_BYTES >> 30} GiB; save the images as .npy")
-    images = _images(archive["images"])
-    labels, classes = _optional(archive, "labels", "iu"), _optional(archive, "classes", "U")
+    images = _images(_member(archive, dict(members)["images"]))
+    notes = {key: _note(archive, member, key, len(images)) for key, member in members if key != "images"}
+    labels, classes = _of_kind(notes.get("labels"), "iu"), _of_kind(notes.get("classes"), "U")
     if labels is None or labels.size != len(images):
         return Batch(images, [None] * len(images))
     named = classes is not None and ((labels >= 0) & (labels < classes.size)).all()
     return Batch(images, labels.tolist(), classes.tolist() if classes is not None and named else None)
 
 
-def _optional(archive: np.lib.npyio.NpzFile, key: str, kinds: str) -> Array | None:
-    """Labels serve only to print an accuracy, so any in another form are passed over."""
+def _member(archive: ZipFile, member: ZipInfo) -> Array:
+    with archive.open(member) as file:
+        values: Array = np.lib.format.read_array(file, allow_pickle=False)
+        if file.read(1):
+            raise ToposentryError(_MORE_DATA)
+    return values
+
+
+def _note(archive: ZipFile, member: ZipInfo, key: str, count: int) -> Array | None:
+    """An array beside the images, which must not hold more of them."""
     try:
-        values = archive[key]
-    except KeyError, ValueError:
-        return None
-    return values.ravel() if values.dtype.kind in kinds else None
+        values = _member(archive, member)
+    except ToposentryError:
+        raise
+    except ValueError as error:
+        # Labels serve only to print an accuracy, so pickled ones are passed over.
+        if key in ("labels", "classes") and "pickle" in str(error):
+            return None
+    else:
+        is_text = values.dtype.kind == "U" or (values.dtype.kind == "S" and values.itemsize < 64)
+        if is_text or (values.dtype.kind in "biuf" and are_labels(values, count)):
+            return values
+    raise ToposentryError(
+        f"its key '{key}' may hold more images; save every image under the key 'images', and leave it out"
+    )
+
+
+def _of_kind(values: Array | None, kinds: str) -> Array | None:
+    return values.ravel() if values is not None and values.dtype.kind in kinds else None

@@ -1,7 +1,7 @@
 """Any mix of paths, images, arrays and loaders, flattened into one entry a file or image."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.array_files import Batch, is_array_file, read_array_file
+from toposentry.images.contents import POSTSCRIPT
 from toposentry.images.decode import Held, hold
 from toposentry.images.folders import walk
+from toposentry.images.records import is_labelled, records, require_clear_count
 from toposentry.images.tensors import as_batch
 from toposentry.results import Unreadable
 
@@ -54,13 +56,14 @@ def survey(images: Any, labels: Any = None) -> Iterator[Source]:
     elif isinstance(images, _ARRAY):
         batch = as_batch(images)
         yield Batch(batch, _class_indices(labels, len(batch)))
-    elif isinstance(images, list | tuple) and len(images) == 2 and _are_labels(*images):
-        yield from survey(*images)
+    elif isinstance(images, list | tuple) and is_labelled(images):
+        require_clear_count(*images[:2])
+        yield from survey(*images[:2])
     elif isinstance(images, list | tuple):
         for item, label in zip(images, _class_indices(labels, len(images)), strict=True):
             yield from survey(item, label)
     elif isinstance(images, Dataset | DataLoader):
-        yield _records(images)
+        yield (source for record in records(images) for source in survey(*record))
     elif isinstance(images, Iterable) and not isinstance(images, bytes | bytearray | Mapping):
         yield (source for item in images for source in survey(item))
     else:
@@ -103,6 +106,8 @@ def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry
         if isinstance(source, Single) and isinstance(source.image, Image.Image):
             name = f"images[{next(numbers)}]"
             try:
+                if source.image.format == "EPS" and getattr(source.image, "tile", None):
+                    raise ToposentryError(POSTSCRIPT)
                 yield hold(name, source.image, source.class_index)
             except Exception as error:  # PIL images are lazy, so a damaged file first fails here.
                 yield Unreadable(name, first_line(error))
@@ -139,40 +144,6 @@ def survey_file(path: Path, class_index: int | None = None, *, in_folder: bool =
         return _ArrayFile(path, range(len(read_array_file(path).images)), in_folder)
     except ToposentryError as error:
         return Unreadable(str(path), str(error))
-
-
-def _records(loader: Dataset[Any] | DataLoader[Any]) -> Iterator[Source]:
-    """A record's images come first. What follows (labels, names, masks) is never more images."""
-    items: Any = loader
-    if not isinstance(loader, Iterable) and isinstance(loader, Sized):
-        items = (loader[index] for index in range(len(loader)))
-    is_batched = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-    is_stacked = is_batched and getattr(loader, "collate_fn", None) is default_collate
-    for item in items:
-        is_record = isinstance(item, list | tuple) and len(item) > 0
-        if is_record and is_batched and not is_stacked and _are_alike_images(item):
-            is_record = False
-        images, labels = (*item, None)[:2] if is_record else (item, None)
-        if is_stacked and isinstance(images, Tensor) and images.ndim == 3:
-            # Three or four grey images would otherwise pass for one colour image.
-            images = images[:, None]
-        yield from survey(images, labels)
-
-
-def _are_alike_images(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Whether a custom `collate_fn` returned a plain list of images."""
-    if all(isinstance(item, _ARRAY) for item in items):
-        return len({item.ndim for item in items}) == 1 and items[0].ndim in (2, 3)
-    return all(isinstance(item, Image.Image | str | os.PathLike) for item in items)
-
-
-def _are_labels(first: Any, second: Any) -> bool:
-    """Whether a pair is images and their labels, rather than two lots of images."""
-    if isinstance(second, _ARRAY):
-        is_numeric = isinstance(second, Tensor) or second.dtype.kind not in "OU"
-        return is_numeric and second.ndim <= (2 if getattr(first, "ndim", None) == 4 else 1)
-    numbers = second if isinstance(second, list | tuple) else [second]
-    return len(numbers) > 0 and all(isinstance(number, int | np.integer) for number in numbers)
 
 
 def _class_indices(labels: Any, size: int) -> list[int | None]:

@@ -1,0 +1,97 @@
+"""What a file holds when Pillow cannot read it: text, a file manager's record, or something to be refused."""
+
+import codecs
+import mimetypes
+import re
+from contextlib import suppress
+from pathlib import Path
+from xml.etree.ElementTree import ParseError, iterparse
+
+from PIL import Image
+
+from toposentry.errors import ToposentryError
+
+_CHUNK = 1 << 20
+_CONVERT = "convert it to PNG as your service would, and scan that"
+_UNPACK = "unpack it, and scan the folder"
+_FRAMES = "save its frames as images, and scan those"
+_EXPORT = "save its images as files or as .npy, and scan those"
+_DAMAGED = "it is damaged, or not in a supported image format"
+POSTSCRIPT = f"it is PostScript, which only a separate program can draw; {_CONVERT}"
+_SVG = f"it is an SVG drawing, which is not supported; {_CONVERT}"
+# How each kind of file begins, and why it is not scanned. The first match counts.
+_SIGNATURES = {
+    rb".{257}ustar": f"it is a tar archive; {_UNPACK}",
+    rb".{128}DICM": f"it is a DICOM image, which is not supported; {_CONVERT}",
+    rb".{4}ftypavi[fs]|P[1-6]\s+(#|\d+\s+\d)|/\* XPM \*/|\xff\xd8": _DAMAGED,
+    rb".{4}ftyp(he[ivm][cxms]|m[is]f1)": f"it is a HEIC image, which is not supported; {_CONVERT}",
+    rb"\xff\x0a|.{4}JXL ": f"it is a JPEG XL image, which is not supported; {_CONVERT}",
+    rb"P7\s+(#|WIDTH|HEIGHT|DEPTH|MAXVAL|TUPLTYPE)": f"it is a PAM image, which is not supported; {_CONVERT}",
+    rb"v/1\x01|#\?R(ADIANCE|GBE)|PF\s+\d": f"it is an HDR image, which is not supported; {_CONVERT}",
+    rb".{4}ftypcrx|FUJIFILM|IIRO|IIU\0": f"it is a camera's raw file; {_CONVERT}",
+    rb"id=ImageMagick|# ImageMagick pixel": f"it is in one of ImageMagick's own formats; {_CONVERT}",
+    rb"\s*data:image/": "it is an image written as a data URL; decode it to a file, and scan that",
+    rb"%!(PS|\s)|\xc5\xd0\xd3\xc6": POSTSCRIPT,
+    rb"\xd7\xcd\xc6\x9a|\x01\0\0\0.{36} EMF": f"it is a Windows metafile, which is not supported; {_CONVERT}",
+    rb"%PDF-": "it is a PDF document; save its pages or images as PNG, and scan those",
+    rb".{4}(ftyp|moov\0)|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\x01[\xb3\xba]|FLV\x01": f"it is a video; {_FRAMES}",
+    rb"PK(\x03\x04|\x05\x06)": f"it is a zip archive; {_UNPACK}",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": f"it is compressed; {_UNPACK}",
+    rb"PAR1[\x00-\x1f]": f"it is a Parquet table; {_EXPORT}",
+    rb"ARROW1\0|\xff{4}": f"it is an Arrow table; {_EXPORT}",
+    rb"\x89HDF": f"it is an HDF5 file; {_EXPORT}",
+    rb"\x93NUMPY": "it is a NumPy array; end its name with .npy",
+}
+# A name alone proves nothing, so each of these must also begin as such a file does.
+_RECORDS = {
+    ".ds_store": rb"\0\0\0\x01Bud1",
+    "._*": rb"\0\x05\x16\x07",
+    "thumbs.db": rb"\xd0\xcf\x11\xe0",
+    "*.sentry": rb".{4}\0{4}\{",
+}
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_POSTSCRIPT_LINE = re.compile(r"^%(!PS|%BoundingBox:)", re.MULTILINE)
+
+
+def require_no_image(path: Path) -> None:
+    """Raise, saying what the file is and what to do, unless it plainly holds no image."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    for signature, reason in _SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            raise ToposentryError(reason)
+    for name, signature in _RECORDS.items():
+        if path.match(name, case_sensitive=False) and re.match(signature, head, re.DOTALL):
+            return
+    # An empty file may be an upload that has only begun, unless it is a marker such as .gitkeep.
+    if not head and not path.name.startswith("."):
+        raise ToposentryError("it is empty; remove it, or wait until it has been written")
+    _require_text(path, is_utf16=head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
+    suffix = path.suffix.lower()
+    if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
+        raise ToposentryError("it is named as an image but holds none; replace or remove it")
+
+
+def _require_text(path: Path, *, is_utf16: bool) -> None:
+    """The whole file is read, because an image may follow any amount of comments."""
+    with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace") as file:
+        text = file.read(_CHUNK) + file.readline(_CHUNK)
+        if text.lstrip().startswith("<") and _is_svg(path, text):
+            raise ToposentryError(_SVG)
+        is_commented = text.lstrip().startswith("%")
+        while text:
+            if is_commented and _POSTSCRIPT_LINE.search(text):
+                raise ToposentryError(POSTSCRIPT)
+            if _CONTROL_CHARACTER.search(text):
+                raise ToposentryError(_DAMAGED)
+            text = file.read(_CHUNK) + file.readline(_CHUNK)
+
+
+def _is_svg(path: Path, start: str) -> bool:
+    """By the root element, so that a web page with a drawing in it stays text."""
+    with path.open("rb") as file, suppress(ParseError, ValueError, LookupError):
+        for _, root in iterparse(file, ["start"]):
+            return str(root.tag).rpartition("}")[2] == "svg"
+    # Some programs draw markup that is not valid XML.
+    first = re.search(r"<(!doctype html|html|([\w.-]+:)?svg)\b", start, re.IGNORECASE)
+    return first is not None and first[1].lower().endswith("svg")
