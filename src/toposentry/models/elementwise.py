@@ -1,11 +1,11 @@
 """Softmax and GELU on bfloat16 in one sweep each, in place, where torch takes three or four."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers
+from toposentry.topology.compiling import compiled
 
 _FLOAT, _WHOLE = np.float32, np.int32
 _VECTOR = 64
@@ -34,7 +34,7 @@ def gate_(values: Tensor, slope: float) -> Tensor:
     return values
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def exp(value: np.float32) -> np.float32:
     """Within 0.02%. The library's own would keep the loop from vectorising."""
     power = min(max(value * _FLOAT(1.442695), _FLOAT(-100)), _FLOAT(100))
@@ -44,30 +44,30 @@ def exp(value: np.float32) -> np.float32:
     return _FLOAT(fraction * _WHOLE((_WHOLE(whole) + 127) << 23).view(_FLOAT))
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def gated(value: np.float32, slope: np.float32, curve: np.float32) -> np.float32:
     return _FLOAT(value / (_FLOAT(1) + exp(-value * (slope + curve * value * value))))
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _widen(bits: np.int16) -> np.float32:
     return _FLOAT(_WHOLE(_WHOLE(bits) << 16).view(_FLOAT))
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def narrow(value: np.float32) -> np.int16:
     """The bits of the nearest bfloat16."""
     bits = _FLOAT(value).view(_WHOLE)
     return np.int16(_WHOLE(bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=MATH, error_model="numpy")
+@compiled(fastmath=MATH, error_model="numpy")
 def _gate(bits: Integers, slope: np.float32) -> None:
     for place in range(len(bits)):
         bits[place] = narrow(gated(_widen(bits[place]), slope, _FLOAT(0)))
 
 
-@numba.njit(cache=True, nogil=True, fastmath=MATH, error_model="numpy")
+@compiled(fastmath=MATH, error_model="numpy")
 def _softmax(matrices: Integers, scale: np.float32) -> None:
     """Rows are too short to vectorise well, so only their maxima and sums are taken one by one."""
     _, rows, width = matrices.shape
@@ -92,7 +92,7 @@ def _softmax(matrices: Integers, scale: np.float32) -> None:
             bits[place] = narrow(values[place] * spread[place])
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _fill(target: Floats, value: np.float32, count: int) -> None:
     """At least `count` places, in whole vectors. The next row overwrites the excess."""
     for place in range((count + _VECTOR - 1) // _VECTOR * _VECTOR):

@@ -7,7 +7,6 @@ therefore first turned by one Hadamard matrix, which spreads those channels and 
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from toposentry.arrays import Floats, Integers
 from toposentry.models.elementwise import MATH, gated, narrow
 from toposentry.models.hardware import has_native_bfloat16
+from toposentry.topology.compiling import compiled
 
 SLICES = 16
 _FLOAT, _WHOLE = np.float32, np.int32
@@ -86,7 +86,7 @@ def activate(sums: Sums, slope: float, curve: float) -> Coded:
     return coded
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _mix(source: Floats, target: Floats) -> None:
     """A Hadamard matrix of order four, applied to the quarters of `source`."""
     size = len(source) // 4
@@ -98,7 +98,7 @@ def _mix(source: Floats, target: Floats) -> None:
         g[place], h[place] = sums[0] - sums[1], gaps[0] - gaps[1]
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _encode_row(values: Floats, scratch: Floats, codes: Integers) -> np.float32:
     """Gives the scale. `values` may be the second of the two rows of `scratch`."""
     width, half_turned, turned = len(values), scratch[0], scratch[1]
@@ -115,14 +115,14 @@ def _encode_row(values: Floats, scratch: Floats, codes: Integers) -> np.float32:
     return _FLOAT(1) / gain
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _encode(rows: Floats, coded: Coded) -> None:
     scratch = np.empty((2, rows.shape[1]), _FLOAT)
     for row in range(len(rows)):
         coded.scales[row] = _encode_row(rows[row], scratch, coded.codes[row])
 
 
-@numba.njit(cache=True, nogil=True, fastmath=MATH, error_model="numpy")
+@compiled(fastmath=MATH, error_model="numpy")
 def _encode_normed(rows: Floats, gains: Floats, shifts: Floats, floor: float, coded: Coded) -> None:
     width, scratch = rows.shape[1], np.empty((2, rows.shape[1]), _FLOAT)
     for row in range(len(rows)):
@@ -138,7 +138,7 @@ def _encode_normed(rows: Floats, gains: Floats, shifts: Floats, floor: float, co
         coded.scales[row] = _encode_row(normed, scratch, coded.codes[row])
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _output(sums: Sums, row: int, column: int) -> np.float32:
     return _FLOAT(
         _FLOAT(sums.whole[row, column]) * sums.row_scales[row] * sums.column_scales[column]
@@ -146,14 +146,14 @@ def _output(sums: Sums, row: int, column: int) -> np.float32:
     )
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _decode(sums: Sums) -> None:
     for row in range(len(sums.whole)):
         for column in range(len(sums.shifts)):
             sums.whole[row, column] = _output(sums, row, column).view(_WHOLE)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _decode_heads(sums: Sums, bits: Integers) -> None:
     _, _, heads, tokens, size = bits.shape
     line = np.empty(len(sums.shifts), np.int16)
@@ -169,14 +169,14 @@ def _decode_heads(sums: Sums, bits: Integers) -> None:
                 target[place] = source[place]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _add(rows: Floats, sums: Sums) -> None:
     for row in range(len(rows)):
         for column in range(len(sums.shifts)):
             rows[row, column] += _output(sums, row, column)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=MATH, error_model="numpy")
+@compiled(fastmath=MATH, error_model="numpy")
 def _activate(sums: Sums, slope: np.float32, curve: np.float32, coded: Coded) -> None:
     scratch = np.empty((2, len(sums.shifts)), _FLOAT)
     for row in range(len(sums.whole)):

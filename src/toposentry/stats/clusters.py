@@ -57,7 +57,7 @@ def fit_dirichlet(probabilities: Points) -> Floats:
 
     They solve digamma(a_k) = digamma(sum a) + mean log p_k, which is one equation in the sum.
     """
-    rows = to_numpy(as_cloud(probabilities, "probabilities").double())
+    rows = to_numpy(as_cloud(probabilities, "probabilities").cpu().double())
     if not (rows > 0).all() or not np.allclose(rows.sum(axis=1), 1, atol=1e-3):
         raise ToposentryError("give rows of positive numbers that add up to 1, such as a softmax in float64")
     mean_logs = np.log(rows / rows.sum(axis=1, keepdims=True)).mean(axis=0) if len(rows) > 1 else np.zeros(1)

@@ -34,14 +34,16 @@ def mmd_test(
         )
     if bandwidth is not None:
         check_positive("bandwidth", bandwidth)
-    squared = squared_distances(torch.cat([first, second.to(first.device)]))
+    second = second.to(first) if first.is_mps else second.to(first.device)
+    squared = squared_distances(torch.cat([first, second]))
     kernel = gaussian(squared, bandwidth or median_distance(squared))
     return kernel_test(kernel, len(first), permutations=permutations, seed=seed)
 
 
 def kernel_test(kernel: Tensor, first: int, *, permutations: int, seed: int) -> TwoSampleTest:
     """The test on a pooled `kernel` matrix, which is overwritten. Its `first` points are one sample."""
-    size = len(kernel)
+    # The sums need float64, which Apple's GPUs lack.
+    kernel, size = kernel.cpu() if kernel.is_mps else kernel, len(kernel)
     few, many = sorted((first, size - first))
     smaller = slice(0, first) if first == few else slice(first, size)
     # The statistic ignores a constant, and without one the sums keep their digits in float32.

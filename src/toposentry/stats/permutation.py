@@ -44,7 +44,7 @@ def permutation_test(
         orders = _shuffled(random, min(step, 1 + permutations - start), size)
         if start == 0:
             orders[0] = np.arange(size)
-        parts.append(statistics(torch.from_numpy(orders)).double().cpu().numpy())
+        parts.append(statistics(torch.from_numpy(orders)).cpu().double().numpy())
     values = np.concatenate(parts)
     if not np.isfinite(values).all():
         raise ToposentryError("the test's statistic is not finite; scale the points down")

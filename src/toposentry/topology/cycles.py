@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_right
 
-import numba
 import numpy as np
 
 from toposentry.arrays import Floats, Integers
 from toposentry.errors import ToposentryError
+from toposentry.topology.compiling import compiled
 from toposentry.topology.spanning_tree import MAX_POINTS, prim
 
 # Ripser lists every simplex of the top degree. This many take a few gigabytes, and their ranks fit float32.
@@ -71,13 +71,13 @@ def critical_edges(squared: Floats, max_dim: int) -> list[Integers]:
     return [np.stack([rows[edges], columns[edges]], axis=-1) for edges in chosen]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _fill_ranks(ranks: Floats, rows: Integers, columns: Integers, by_length: Integers) -> None:
     for rank, edge in enumerate(by_length):
         ranks[rows[edge], columns[edge]] = ranks[columns[edge], rows[edge]] = rank + 1
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _last_birth(ranks: Floats, parent_of: Integers) -> float:
     """The last edge that can open a loop: one outside the spanning tree that completes no triangle."""
     last = 0.0

@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -11,6 +10,7 @@ from torch.nn.functional import linear
 
 from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
+from toposentry.topology.compiling import compiled
 
 Points = ArrayLike | Tensor
 _COLUMNS_AT_ONCE = 144
@@ -26,10 +26,15 @@ def as_cloud(points: Points, name: str = "points") -> Tensor:
     if cloud.ndim != 2 or cloud.shape[1] == 0:
         raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give {_POINTS}")
     if cloud.dtype != torch.float64:
-        cloud = cloud.float() if cloud.is_floating_point() else cloud.double()
+        cloud = cloud.float() if cloud.is_floating_point() else as_float64(cloud)
     if not (np.isfinite(to_numpy(cloud)).all() if cloud.is_cpu else cloud.isfinite().all()):
         raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
     return cloud
+
+
+def as_float64(values: Tensor) -> Tensor:
+    """Apple's GPUs lack float64, so their tensors move to the processor for it."""
+    return (values.cpu() if values.is_mps else values).double()
 
 
 def as_reals(values: Points, name: str, form: str) -> Floats:
@@ -140,7 +145,7 @@ def _squared_norms(centred: Tensor) -> Floats:
     return norms
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def squared_distance(first: Floats, second: Floats) -> float:
     total = 0.0
     for axis in range(len(first)):
@@ -148,7 +153,7 @@ def squared_distance(first: Floats, second: Floats) -> float:
     return total
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _finish(
     matrix: Floats, query_norms: Floats, norms: Floats, queries: Floats, points: Floats, closeness: float
 ) -> None:
@@ -169,7 +174,7 @@ def _finish(
             point += 1
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _mirror(block: Floats, matrix: Floats) -> None:
     """Write the last columns of an upper triangle into `matrix`, and into the rows that mirror them."""
     stop, width = block.shape

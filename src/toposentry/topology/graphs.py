@@ -1,12 +1,12 @@
 """Degree-0 persistence of a weighted graph whose strongest edges enter first (Goibert et al.)."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Array, Floats, Integers
 from toposentry.errors import ToposentryError
+from toposentry.topology.compiling import compiled
 from toposentry.topology.distances import Points, as_reals
 from toposentry.topology.threads import in_parts
 
@@ -64,7 +64,7 @@ def _as_edges(edges: Points) -> tuple[Integers, int]:
     return ends, highest + 1
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _forests(
     ends: Integers, weights: Floats, vertices: int
 ) -> list[tuple[Integers, Integers, Floats, Floats]]:
@@ -77,7 +77,7 @@ def _forests(
     return forests
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _root(parents: Integers, vertex: np.uint32) -> np.uint32:
     while parents[vertex] != vertex:
         parents[vertex] = parents[parents[vertex]]
@@ -85,7 +85,7 @@ def _root(parents: Integers, vertex: np.uint32) -> np.uint32:
     return vertex
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _elder_rule(
     first: Integers, second: Integers, strength: Floats, births: Floats, merges: Integers
 ) -> Floats:
@@ -104,7 +104,7 @@ def _elder_rule(
     return bars[:found].copy()
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _contract(
     first: Integers, second: Integers, strength: Floats, vertices: int
 ) -> tuple[Integers, Integers, Integers]:
@@ -141,7 +141,7 @@ def _contract(
     return group, peaks[:groups], slopes[:others]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _crossing(group: Integers, first: Integers, second: Integers, strength: Floats, names: Integers) -> int:
     """Move the edges between groups to the front, with the groups as their ends, and count them."""
     count = np.uint32(0)
@@ -152,7 +152,7 @@ def _crossing(group: Integers, first: Integers, second: Integers, strength: Floa
     return int(count)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _basins(ends: Integers, weights: Floats, vertices: int) -> tuple[Integers, Integers, Floats, Floats]:
     """The edges between basins, and each basin's birth.
 
@@ -170,7 +170,7 @@ def _basins(ends: Integers, weights: Floats, vertices: int) -> tuple[Integers, I
     return first[:count], second[:count], strength[:count], births
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _spanning_forest(first: Integers, second: Integers, strength: Floats, vertices: int) -> Integers:
     """The edges of the strongest spanning forest. The graph has no loops."""
     first, second, strength = first.copy(), second.copy(), strength.copy()

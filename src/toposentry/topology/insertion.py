@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers, Mask
 from toposentry.errors import check_positive
+from toposentry.topology.compiling import compiled
 from toposentry.topology.cycles import check_size
 from toposentry.topology.distances import Distances, Points, as_cloud, as_queries, squared_distance, to_numpy
 from toposentry.topology.spanning_tree import spanning_tree
@@ -93,7 +93,7 @@ def _tree_totals(lengths: Tensor) -> Tensor:
     return total
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _squared_lengths(points: Floats, parents: Integers) -> Floats:
     squared = np.empty(len(points))
     for child in range(len(points)):
@@ -101,7 +101,7 @@ def _squared_lengths(points: Floats, parents: Integers) -> Floats:
     return squared
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _exchange_edges(squared: Floats, parents: Integers, squared_lengths: Floats) -> tuple[Mask, Mask]:
     """Per query, the points it joins and the points that lose the edge to their parent: two (m, n) masks."""
     count = len(parents)
@@ -132,7 +132,7 @@ def _exchange_edges(squared: Floats, parents: Integers, squared_lengths: Floats)
     return in_tree[:, :count], ~in_tree[:, count:]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _add_up(
     queries: Floats,
     points: Floats,

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from toposentry.arrays import Floats
 from toposentry.errors import check_positive
+from toposentry.topology.compiling import compiled
 from toposentry.topology.threads import in_parts
 
 _PAIRS_AT_ONCE = 1 << 24
@@ -64,7 +64,7 @@ def _sums_on_processor(own: Tensor, others: Tensor) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _sums(points: Floats, births: Floats, deaths: Floats) -> Floats:
     sums = np.empty((len(points), 3))
     for row, (birth, death) in enumerate(points):
@@ -77,7 +77,7 @@ def _sums(points: Floats, births: Floats, deaths: Floats) -> Floats:
     return sums
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+@compiled(fastmath=True, inline="always")
 def _decay(value: float) -> float:
     """exp(-value) to 14 digits, as a power of two times a short series. The library's does not vectorise."""
     capped = min(value, 700.0)

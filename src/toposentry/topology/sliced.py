@@ -8,13 +8,13 @@ over the steps of all the diagrams then gives every pair's area, and updates a w
 from collections.abc import Sequence
 from functools import cache
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers
 from toposentry.errors import ToposentryError, check_positive
+from toposentry.topology.compiling import compiled
 from toposentry.topology.distances import Points, as_reals
 from toposentry.topology.threads import in_parts
 
@@ -101,7 +101,7 @@ def _as_diagram(diagram: Points, name: str) -> Floats:
     return bars.reshape(-1, 2)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _sweep(places: Floats, codes: Integers, before: Integers, other_codes: Integers, areas: Floats) -> None:
     """Add to `areas` the share of each step, which `before[step]` of the other diagrams' steps precede.
 

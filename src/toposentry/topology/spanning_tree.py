@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-import numba
 import numpy as np
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers
+from toposentry.topology.compiling import compiled
 from toposentry.topology.distances import Distances
 
 MAX_POINTS = 100_000
@@ -59,7 +59,7 @@ def prim(squared: Floats) -> SpanningTree:
     return SpanningTree(*_prim(bits, bits.dtype.type(np.iinfo(bits.dtype).max)))
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _prim(weights: Integers, far: Any) -> tuple[Integers, Integers]:
     count, whole = len(weights), weights.dtype.type
     joined, via = np.zeros(count, np.int64), np.zeros(count, weights.dtype)

@@ -1,11 +1,14 @@
 """Spreading work that releases the GIL over torch's number of threads."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
 from threadpoolctl import ThreadpoolController
+
+_SOFT_PAUSE = 1
 
 
 def in_parts[Result](work: Callable[[range], Result], count: int) -> list[Result]:
@@ -30,3 +33,13 @@ def in_parts[Result](work: Callable[[range], Result], count: int) -> list[Result
 @cache
 def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
+
+
+def _dismiss_workers() -> None:
+    """GNU OpenMP would wait for ever for its workers in a forked child. It starts new ones when needed."""
+    for library in _openmp().select(prefix="libgomp").lib_controllers:
+        library.dynlib.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_dismiss_workers)
