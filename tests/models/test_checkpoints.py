@@ -1,19 +1,20 @@
 import json
+from unittest.mock import Mock
 
-import numpy as np
 import open_clip
 import pytest
 import timm
 import torch
 from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError
 from PIL import Image
 from safetensors.torch import save_file
 from skimage import data as photographs
+from timm.models._hub import save_for_hf
 
 from helpers import CIFAR_CLASSES, RESNET, noise_images
-from toposentry import Sentry, ToposentryError, load_model
+from toposentry import Model, Sentry, ToposentryError, load_model
 from toposentry.experiments.photographs import MODEL
-from toposentry.models.labels import read_labels
 
 PHOTOGRAPHS = [photographs.chelsea(), photographs.rocket(), photographs.astronaut()[::16, ::16].copy()]
 
@@ -56,7 +57,7 @@ def folder(tmp_path):
     """A tiny open_clip checkpoint."""
     config = {
         "embed_dim": 16,
-        "vision_cfg": {"image_size": 16, "layers": 3, "width": 64, "patch_size": 8},
+        "vision_cfg": {"image_size": 56, "layers": 3, "width": 64, "patch_size": 8},
         "text_cfg": {"width": 16, "heads": 2, "layers": 1},
     }
     (tmp_path / "model").mkdir()
@@ -112,11 +113,46 @@ def test_an_unknown_model_is_refused(monkeypatch):
         load_model("nobody/no-such-model")
 
 
-def test_label_files_as_editors_save_them(tmp_path):
-    (tmp_path / "labels").write_bytes("\ufeff cat \r\n\r\ncafe\u0301\tau  lait\r\ncat\r\n".encode())
-    assert read_labels(tmp_path / "labels") == ("cat", "caf\u00e9 au lait", "cat")
-    assert read_labels(np.array(["a", "b"])) == ("a", "b")
-    for encoding in ("utf-16", "utf-16-le"):
-        (tmp_path / "labels").write_text("cat\ndog", encoding=encoding)
-        with pytest.raises(ToposentryError, match="UTF-8"):
-            read_labels(tmp_path / "labels")
+@pytest.mark.parametrize("step", ["snapshot_download", "hf_hub_download"])
+def test_a_gated_model_is_called_gated(folder, monkeypatch, step):
+    def refuse(*_, **__):
+        raise GatedRepoError("403", response=Mock(headers={}))
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
+    monkeypatch.setattr(f"huggingface_hub.{step}", refuse)
+    with pytest.raises(ToposentryError, match=r"is gated; accept its terms.*HF_TOKEN"):
+        load_model("someone/private-eye", labels=["cat", "dog"])
+
+
+def test_open_clips_own_tower_gives_the_fitted_scores_and_is_left_alone(folder, tmp_path):
+    sentry = Sentry(load_model(folder, labels=["cat", "dog"], precision="float32")).fit(
+        noise_images(110, 56, 56)
+    )
+    sentry.save(tmp_path / "a.sentry")
+    visual, incoming = open_clip.create_model(f"local-dir:{folder}").visual, noise_images(3, 56, 56, seed=1)
+
+    def state():
+        modules = [(type(module), module.training) for module in visual.modules()]
+        return modules, [(weight.requires_grad, weight.stride()) for weight in visual.parameters()]
+
+    before = state()
+    assert Sentry.load(tmp_path / "a.sentry", visual).scan(incoming) == sentry.scan(incoming)
+    assert state() == before
+    with pytest.raises(ToposentryError, match="corner"):
+        Model(visual, sentry.model.recipe, sentry.model.class_vectors).rough(torch.rand(1, 3, 56, 56), 6 / 7)
+
+
+def save_timm(folder, classes, **config):
+    network = timm.create_model("test_resnet", num_classes=classes)
+    save_for_hf(network, folder, model_config=config, safe_serialization=True)
+
+
+def test_a_timm_checkpoint_without_classes_is_refused(tmp_path):
+    save_timm(tmp_path, 0)
+    with pytest.raises(ToposentryError, match="returns an embedding"):
+        load_model(tmp_path)
+
+
+def test_timms_label_names_may_be_a_mapping_with_gaps(tmp_path):
+    save_timm(tmp_path, 4, label_names={3: "owl", 0: "wren", 1: "rook"})
+    assert load_model(tmp_path).labels == ("wren", "rook", "2", "owl")

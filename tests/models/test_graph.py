@@ -17,7 +17,9 @@ from toposentry.topology import graph_diagram
 
 
 def wrapped(network, size, channels=3):
-    return wrap(network, size=size, mean=[0] * channels, std=[1] * channels, precision="float32")
+    return wrap(
+        network, size=size, mean=[0] * channels, std=[1] * channels, outputs="logits", precision="float32"
+    )
 
 
 def with_ties(layer, seed):

@@ -1,7 +1,9 @@
 import json
 import os
 import string
+from unittest.mock import Mock
 
+import open_clip
 import pytest
 import torch
 import transformers as hf
@@ -153,6 +155,9 @@ def test_a_missing_tokenizer_is_an_error(tmp_path):
     [
         ("preprocessor_config.json", {"rescale_factor": 1 / 127.5}, "cannot repeat"),
         ("preprocessor_config.json", {"resample": 0}, "cannot repeat"),
+        ("config.json", {"problem_type": "multi_label_classification"}, "multi-label"),
+        ("config.json", {"problem_type": "regression"}, "regression"),
+        ("config.json", {"quantization_config": {"quant_method": "eetq"}}, "quantised"),
         ("config.json", {"auto_map": {"AutoModelForImageClassification": "mine.MyViT"}}, "its own code"),
         ("config.json", {"_attn_implementation_internal": "someone/kernels"}, "its own code"),
     ],
@@ -162,3 +167,56 @@ def test_a_checkpoint_that_cannot_be_followed_is_refused(tmp_path, file, change,
     (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
     with pytest.raises(ToposentryError, match=message):
         load_model(tmp_path)
+
+
+def change_config(folder, name="config.json", **changes):
+    (folder / name).write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+@pytest.fixture
+def kernel_requests(monkeypatch):
+    """Stands in for each way in which transformers gets a kernel from the Hub."""
+    requests = Mock(side_effect=OSError("asked the Hub for a kernel"))
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel_hub", requests)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", requests)
+    return requests
+
+
+@pytest.mark.parametrize("save", [save_classifier, save_clip])
+@pytest.mark.parametrize("file", ["config.json", "config.4.0.0.json"])
+def test_flash_attention_never_comes_from_the_hub(tmp_path, kernel_requests, save, file):
+    save(tmp_path)
+    expected = own_logits(tmp_path, labels=LABELS)[1]
+    change_config(tmp_path, file, attn_implementation="flash_attention_2")
+    change_config(tmp_path, configuration_files=[file])
+    torch.testing.assert_close(own_logits(tmp_path, labels=LABELS)[1], expected)
+    kernel_requests.assert_not_called()
+
+
+def test_a_second_configuration_file_cannot_name_a_kernel(tmp_path, kernel_requests):
+    save_classifier(tmp_path)
+    change_config(tmp_path, "config.4.0.0.json", attn_implementation="someone/kernels")
+    change_config(tmp_path, configuration_files=["config.4.0.0.json"])
+    with pytest.raises(ToposentryError, match="its own code"):
+        load_model(tmp_path)
+    kernel_requests.assert_not_called()
+
+
+def test_open_clips_text_tower_asks_for_no_kernel_either(tmp_path, kernel_requests):
+    text, words = tmp_path / "text", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "dog"]
+    hf.BertConfig(**TOWER, vocab_size=len(words)).save_pretrained(text)
+    hf.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
+    config = {
+        "embed_dim": 16,
+        "vision_cfg": {"image_size": 16, "layers": 3, "width": 64, "patch_size": 8},
+        "text_cfg": {
+            "hf_model_name": str(text),
+            "hf_tokenizer_name": str(text),
+            "hf_model_pretrained": False,
+        },
+    }
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(open_clip.CustomTextCLIP(**config).state_dict(), tmp_path / "open_clip_model.safetensors")
+    change_config(text, attn_implementation="flash_attention_2")
+    assert own_logits(tmp_path, labels=["cat", "dog"])[1].shape == (2, 2)
+    kernel_requests.assert_not_called()

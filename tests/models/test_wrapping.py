@@ -10,7 +10,6 @@ from toposentry import Sentry, ToposentryError, attack, wrap
 from toposentry.experiments.goibert.networks import lenet
 from toposentry.models import hardware
 from toposentry.models.hardware import choose_precision
-from toposentry.models.layers import pool
 
 PIXELS = torch.from_numpy(noise_images(5)).permute(0, 3, 1, 2) / 255
 OPTIONS = {"size": 16, "mean": 0.5, "std": 0.25, "precision": "float32"}
@@ -36,12 +35,6 @@ def test_a_large_map_is_averaged():
     network, pixels = tiny_network().eval(), torch.rand(2, 3, 32, 32)
     features = wrap(network, **OPTIONS | {"size": 32})(pixels)
     torch.testing.assert_close(features.hidden, network[:4]((pixels - 0.5) / 0.25).mean((2, 3)))
-
-
-def test_tokens_are_pooled_by_their_class_token_if_they_have_one():
-    tokens = torch.rand(2, 17, 8)
-    torch.testing.assert_close(pool(tokens), tokens[:, 0])
-    torch.testing.assert_close(pool(tokens[:, 1:]), tokens[:, 1:].mean(1))
 
 
 def test_a_softmax_at_the_end_is_undone():
@@ -80,7 +73,9 @@ def test_bfloat16_is_close_to_float32_but_really_used():
     assert 0 < (exact.logits - half.logits).abs().max() < 0.02
 
 
-@pytest.mark.parametrize(("flag", "expected"), [("avx2", "float32"), ("avx512_bf16", "bfloat16")])
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("avx2", "float32"), ("avx512_bf16", "bfloat16"), ("amx_bf16", "bfloat16")]
+)
 def test_bfloat16_is_chosen_only_where_native(monkeypatch, flag, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {flag: True})
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")

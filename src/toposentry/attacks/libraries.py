@@ -1,6 +1,7 @@
 """APGD, AutoAttack and Square from pyautoattack; Carlini-Wagner, DeepFool and Boundary from foolbox."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,12 +96,23 @@ class LibraryAttack:
             seed = int(torch.randint(2**31, (), generator=task.generator))
             job = Job(judge, levels / 255, classes[rows], task.levels / 255, low, high, task.steps, seed)
             # The libraries seed torch's global generators, or draw from them.
-            with torch.random.fork_rng():
-                torch.manual_seed(seed)
+            with _seeded(seed, task.model.device):
                 made = to_levels(self.run(job).detach().clamp(low, high)).cpu()
             for row, image in zip(rows, made, strict=True):
                 attacked[row] = image
         return attacked
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators of the processor and of `device`, and restore them. No other GPU is started."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        for each in devices:
+            state = torch.Generator(each).manual_seed(seed).get_state()
+            torch.get_device_module(each).set_rng_state(state, each)
+        yield
 
 
 def _suite(job: Job) -> Any:

@@ -1,7 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
 
-import io
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +9,7 @@ from toposentry.cli import options, reproduce, studies
 from toposentry.cli.evaluate import evaluate
 from toposentry.cli.outputs import check_outputs
 from toposentry.cli.scanning import scan, watch
-from toposentry.cli.status import ERROR, exits
+from toposentry.cli.status import ERROR, exits, run_program
 from toposentry.errors import ToposentryError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode="markdown")
@@ -19,10 +17,7 @@ _SETTINGS = ("order", "sigma", "max_dim", "layers", "share", "select", "initial"
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal's encoding lacks must not cost the verdict.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="toposentry")
+    run_program(lambda: app(prog_name="toposentry"))
 
 
 def _show_version(asked: bool) -> None:
@@ -68,7 +63,9 @@ def demo(
 def fit(
     images: options.Images,
     model: options.ModelName,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The .sentry file to write.")],
+    to: Annotated[
+        str | None, typer.Option("-o", metavar="FILE", help="The .sentry file to write. Required.")
+    ] = None,
     labels: options.Labels = None,
     detector: Annotated[
         str,
@@ -87,6 +84,10 @@ def fit(
     independent: Annotated[
         bool, typer.Option("--independent", help="Count near copies as separate images, here and in scans.")
     ] = False,
+    screen: Annotated[
+        bool,
+        typer.Option(help="Set aside clean images that score as attacks do, and refuse if there are many."),
+    ] = True,
     order: options.Order = None,
     sigma: options.Sigma = None,
     max_dim: options.MaxDim = None,
@@ -116,6 +117,8 @@ def fit(
     revision: options.Revision = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    outputs: options.Outputs = None,
+    output: options.OutputBesideFile = None,
     embedding: options.Embedding = None,
     hidden: options.Hidden = None,
     size: options.Size = None,
@@ -132,11 +135,11 @@ def fit(
     Example: `toposentry fit photos/ --model timm/resnet18.a1_in1k -o photos.sentry`
     """
     arguments = dict(locals())
-    if output == "-":
+    if (file := options.destination(arguments)) == "-":
         raise ToposentryError(
             "a sentry holds a secret key and is not written to standard output; give a file"
         )
-    check_outputs([output], [*images, *(attacked or ()), labels, initial])
+    check_outputs([file], [*images, *(attacked or ()), labels, initial])
     from toposentry.detectors import make_detector
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
@@ -147,9 +150,9 @@ def fit(
     settings = options.given(arguments, _SETTINGS)
     make_detector(detector, settings)  # A mistake here should not wait for the model's download.
     sentry = Sentry(options.model_from(arguments), detector, seed=seed, **settings)
-    sentry.fit(stream, attacked=examples, independent=independent, progress=True).save(output)
+    sentry.fit(stream, attacked=examples, independent=independent, screen=screen, progress=True).save(file)
     assert sentry.summary is not None
-    Terminal().fit(sentry.summary, sentry.model.recipe, Path(output))
+    Terminal().fit(sentry.summary, sentry.model.recipe, Path(file))
     return 0
 
 
@@ -162,7 +165,9 @@ app.command()(exits(watch))
 def attack(
     images: options.Images,
     model: options.ModelName,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    to: Annotated[
+        str | None, typer.Option("-o", metavar="DIR", help="A new or empty folder. Required.")
+    ] = None,
     labels: options.Labels = None,
     attack: Annotated[str, typer.Option(metavar="NAME", help=f"One of {options.ATTACK_NAMES}.")] = "pgd",
     eps: Annotated[str, typer.Option(metavar="X", help="The most that any pixel may change.")] = "4/255",
@@ -190,6 +195,8 @@ def attack(
     revision: options.Revision = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    outputs: options.Outputs = None,
+    output: options.OutputBesideFile = None,
     embedding: options.Embedding = None,
     hidden: options.Hidden = None,
     size: options.Size = None,
@@ -206,6 +213,7 @@ def attack(
     Example: `toposentry attack spare/ --model timm/resnet18.a1_in1k --attack pgd --eps 4/255 -o attacked/`
     """
     arguments = dict(locals())
+    folder = Path(options.destination(arguments)).expanduser()
     if without_key and evade is None:
         raise ToposentryError("--without-key needs a sentry to aim at; give --evade FILE")
     from toposentry.attacks.evasion import Evasion, evasion_steps
@@ -219,7 +227,7 @@ def attack(
     settings = AttackSettings.parse(
         attack, eps, steps, at_input_size=at_input_size, seed=seed, spare_black=spare_black
     )
-    folder, stream = output.expanduser(), ImageStream(images)
+    stream = ImageStream(images)
     check_unused(folder)
     if evade is None:
         loaded, evasion = options.model_from(arguments), None

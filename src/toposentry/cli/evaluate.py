@@ -73,6 +73,8 @@ def evaluate(
     revision: options.Revision = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    outputs: options.Outputs = None,
+    output: options.Output = None,
     embedding: options.Embedding = None,
     hidden: options.Hidden = None,
     size: options.Size = None,

@@ -50,12 +50,23 @@ ModelName = Annotated[
         rich_help_panel="Model",
     ),
 ]
-Labels = Annotated[str | None, _model_option("Class names, one a line. Zero-shot models need them.", "FILE")]
+Labels = Annotated[
+    str | None, _model_option("Class names: one a line, or JSON or CSV. Zero-shot models need them.", "FILE")
+]
 Template = Annotated[str | None, _model_option("The zero-shot prompt. Default: 'a photo of a {}'.", "TEXT")]
 Revision = Annotated[str | None, _model_option("A Hugging Face branch, tag or commit.", "NAME")]
 Device = Annotated[str, _model_option("cpu, cuda, cuda:1, ... Default: CUDA if there is one.", "NAME")]
 Precision = Annotated[
     str, _model_option("float32 or bfloat16. Default: bfloat16 where it is native.", "NAME")
+]
+Outputs = Annotated[
+    str | None,
+    _model_option("What a classifier returns: logits, probabilities, multi-label or embedding.", "KIND"),
+]
+_OUTPUT = "Which of several returned tensors holds the classes' scores."
+Output = Annotated[str | None, _model_option(_OUTPUT, "KEY_OR_INDEX")]
+OutputBesideFile = Annotated[
+    str | None, _model_option(f"{_OUTPUT} Without -o, this is the long form of -o.", "KEY_OR_INDEX")
 ]
 Embedding = Annotated[str | None, _model_option("A classifier's embedding layer. Default: found.", "LAYER")]
 Hidden = Annotated[str | None, _model_option("The layer for hidden features. Default: found.", "LAYER")]
@@ -95,6 +106,7 @@ ATTACK_NAMES = (
 )
 RULE_NAMES = "change, growth, magnitude, random"
 _CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
+_RETURNED = ("outputs", "output")
 _MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
 
 
@@ -102,16 +114,24 @@ def given(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
+def destination(arguments: dict[str, Any], default: str | None = None) -> str:
+    """Where a command writes. That is `-o` or else `--output`, which then no longer describes the model."""
+    found: str | None = arguments["to"] or arguments.pop("output") or default
+    if found is None:
+        raise ToposentryError("nowhere to write the result; give -o and a path")
+    return found
+
+
 def describe_model(arguments: dict[str, Any]) -> bool:
     """Whether they say more of the model than its name and where it runs."""
-    return bool(given(arguments, _CHECKPOINT + _MODULE).keys() - {"device", "precision"})
+    return bool(given(arguments, _CHECKPOINT + _RETURNED + _MODULE).keys() - {"device", "precision"})
 
 
 def model_from(arguments: dict[str, Any], default_labels: list[str] | None = None) -> Model:
     """The model that a command's parsed `arguments` describe."""
     from toposentry.models import load_model
 
-    options = given(arguments, _CHECKPOINT + _MODULE)
+    options = given(arguments, _CHECKPOINT + _RETURNED + _MODULE)
     for name, kind in (("size", int), ("mean", float), ("std", float)):
         if name in options:
             try:

@@ -22,14 +22,15 @@ app = typer.Typer(
     "so a stopped run resumes and the experiments share their attacked images.",
 )
 _RESULTS = Path("toposentry-results")
-Output = Annotated[
-    Path, typer.Option("--output", "-o", metavar="DIR", help="Gets NAME.md, NAME.json and NAME.png.")
-]
+_WRITTEN = "Gets NAME.md, NAME.json and NAME.png."
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help=_WRITTEN)]
 
 
 def vu(
     context: typer.Context,
-    output: Output = _RESULTS,
+    to: Annotated[
+        str | None, typer.Option("-o", metavar="DIR", help=f"{_WRITTEN} Default: {_RESULTS}.")
+    ] = None,
     cache: studies.CacheFolder = studies.CACHE,
     seed: studies.Seed = 0,
     data: Annotated[str | None, option(studies.DATA_FORMS, "DATA", "Images", "--data")] = None,
@@ -56,6 +57,8 @@ def vu(
     revision: options.Revision = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
+    outputs: options.Outputs = None,
+    output: options.OutputBesideFile = None,
     embedding: options.Embedding = None,
     size: options.Size = None,
     mean: options.Mean = None,
@@ -65,6 +68,7 @@ def vu(
     crop_fraction: options.CropFraction = None,
 ) -> int:
     arguments = dict(locals())
+    folder = Path(options.destination(arguments, str(_RESULTS)))
     from toposentry.experiments.cache import Cache
     from toposentry.experiments.datasets import open_dataset
     from toposentry.experiments.reproduce import VU
@@ -74,6 +78,7 @@ def vu(
     name, cache, splits = str(context.info_name), cache.expanduser(), Splits(holdout, pool, seed)
     plan = _plan(
         arguments,
+        folder,
         detectors=tuple(map(str.lower, items(detector))),
         batch_sizes=numbers("batch-size", batch_size, int),
         **options.given(arguments, ("trials", "clean_trials", "order", "sigma", "max_dim")),
@@ -82,11 +87,11 @@ def vu(
         dataset = open_dataset(data, cache / "datasets")
         loaded = options.model_from(arguments, default_labels=dataset.classes)
         return _write(
-            VU[name](Study(loaded, dataset, Cache(cache), splits, progress=True), plan), output, name
+            VU[name](Study(loaded, dataset, Cache(cache), splits, progress=True), plan), folder, name
         )
     if name != "clusters":
         raise ToposentryError(f"{name} needs images; give --data with a path, or a name such as cifar10")
-    return _write(clusters.run(None, plan), output, name)
+    return _write(clusters.run(None, plan), folder, name)
 
 
 def goibert(
@@ -132,7 +137,7 @@ def goibert(
 
     name, cache, splits = str(context.info_name), cache.expanduser(), Splits(holdout, pool, seed)
     shares = numbers("pruned", pruned, float)
-    plan = _plan(arguments, rules=items(select), pruned=shares, epochs=epochs, rewind=rewind)
+    plan = _plan(arguments, output, rules=items(select), pruned=shares, epochs=epochs, rewind=rewind)
     if (source := Path(data).expanduser()).exists() and source.samefile(Path(train or data).expanduser()):
         raise ToposentryError("the network is trained here; give --train with other images than --data")
     tested = open_dataset(data, cache / "datasets")
@@ -142,12 +147,12 @@ def goibert(
     return _write(GOIBERT[name](Subject.train(trainer, tested, splits, share), plan), output, name)
 
 
-def _plan(arguments: dict[str, Any], **settings: Any) -> Plan:
+def _plan(arguments: dict[str, Any], folder: Path, **settings: Any) -> Plan:
     """Also refuses outputs that cannot be written."""
     from toposentry.experiments.plan import Plan, attack_grid
     from toposentry.experiments.tables import SUFFIXES
 
-    files = [f"{arguments['output'] / arguments['context'].info_name}{suffix}" for suffix in SUFFIXES]
+    files = [f"{folder / arguments['context'].info_name}{suffix}" for suffix in SUFFIXES]
     check_outputs([*files, str(arguments["cache"] / "entry")], [arguments.get("labels")])
     names, budgets = items(arguments["attack"]), items(arguments["eps"])
     attacks = attack_grid(names, budgets, arguments["steps"], at_input_size=True, seed=arguments["seed"])

@@ -71,6 +71,7 @@ def find_checkpoint(source: Source) -> Checkpoint:
         with disable_progress_bars():
             folder = Path(snapshot_download(source.name, revision=source.revision, allow_patterns=patterns))
     except Exception as error:  # The Hub client raises its HTTP library's errors as well as its own.
+        _refuse_gated(source, error)
         raise ToposentryError(
             f"cannot find the model '{source.name}' in a folder or on the Hugging Face Hub; "
             "check the connection and the name, which has the form timm/resnet18.a1_in1k"
@@ -83,11 +84,24 @@ def find_checkpoint(source: Source) -> Checkpoint:
                 hf_hub_download(source.name, file, revision=folder.name)
             return _with_weights(checkpoint)
         except Exception as error:
+            _refuse_gated(source, error)
             failures.append(error)
     raise ToposentryError(
         f"cannot download {checkpoint.weights[0][0]} of '{source.name}' ({type(failures[0]).__name__}); "
         "check the connection, and that the model has safetensors weights"
     ) from failures[0]
+
+
+def _refuse_gated(source: Source, error: BaseException | None) -> None:
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError):
+        raise ToposentryError(
+            f"the model '{source.name}' is gated; accept its terms at https://huggingface.co/{source.name}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        ) from error
+    if error is not None:
+        _refuse_gated(source, error.__cause__)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -104,6 +118,15 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _inspect(source: Source, folder: Path) -> Checkpoint:
     for library, (name, key, _) in _FILES.items():
         config = _read_json(folder / name)
+        if "configuration_files" in config:
+            from transformers.configuration_utils import get_configuration_file
+
+            # transformers then reads the file for its own version in place of this one.
+            config = _read_json(folder / get_configuration_file(config["configuration_files"]))
+        if config.get("quantization_config"):
+            raise ToposentryError(
+                f"'{source.name}' is quantised, and may fetch kernels to run; load it yourself and wrap it"
+            )
         if _OWN_CODE.search(json.dumps(config)):
             raise ToposentryError(f"'{source.name}' asks to run its own code; load it yourself and wrap it")
         if key in config:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     # Torch reports a lower capability where ATEN_CPU_CAPABILITY holds it back.
     is_wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_wide and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return is_wide and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 @contextmanager
@@ -46,16 +47,18 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    backends: Any = torch.backends
     with _SETTINGS_LOCK:
-        before = [setting.fp32_precision for setting in settings]
+        # The public getters raise or lose what is inherited, so this saves them as `cudnn.flags` does.
+        before = backends._get_fp32_precision_state()
         try:
-            for setting in settings:
-                setting.fp32_precision = "ieee"
+            # Torch has an older and a newer form of each setting, and raises in any thread where they differ.
+            backends.cudnn.allow_tf32 = False
+            backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
+            torch.set_float32_matmul_precision("highest")
             yield
         finally:
-            for setting, value in zip(settings, before, strict=True):
-                setting.fp32_precision = value
+            backends._set_fp32_precision_state(before)
 
 
 def device_kind(device: torch.device) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch.nn.functional import adaptive_avg_pool2d
 from toposentry.errors import ToposentryError
 from toposentry.models.recipe import Layers
 
+# Where a layer's channels are. A sequence of tokens has them last, and may begin with a class token.
+Layout = Literal["channels_first", "channels_last", "class_token"]
 INPUT = ":input"
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 _MOST_STAGES = 6
@@ -66,37 +68,38 @@ def first_tensor(value: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def pool(activations: Tensor) -> Tensor:
-    """One float32 vector an image: a feature map's channel means, or a sequence's class token."""
-    if activations.ndim == 3:
-        # Tokens that fill a square grid have no class token before them, and are averaged instead.
-        is_grid = math.isqrt(activations.shape[1]) ** 2 == activations.shape[1]
-        activations = activations.mean(1, dtype=torch.float32) if is_grid else activations[:, 0]
+def pool(activations: Tensor, layout: Layout) -> Tensor:
+    """One float32 vector an image: each channel's mean over the positions, or a sequence's class token."""
+    if layout == "class_token":
+        activations = activations[:, 0]
+    elif activations.ndim == 3:
+        return activations.mean(1 if layout == "channels_last" else 2, dtype=torch.float32)
     elif activations.ndim > 3:
-        return _channels_first(activations).mean((2, 3), dtype=torch.float32).flatten(1)
+        return _channels_first(activations, layout).mean((2, 3), dtype=torch.float32).flatten(1)
     # A copy, because an in-place activation may come next.
     return activations.to(torch.float32, copy=True)
 
 
-def pool_hidden(activations: Tensor) -> Tensor:
+def pool_hidden(activations: Tensor, layout: Layout) -> Tensor:
     """As `pool`, but a small map is kept whole if its channels are so few that their means say little."""
-    is_thin = activations.ndim == 4 and _channels_first(activations).shape[1] < _FEWEST_CHANNELS
-    return pool(
-        activations.flatten(1) if is_thin and activations[0].numel() <= _MOST_STAGE_VALUES else activations
-    )
+    is_thin = activations.ndim == 4 and _channels_first(activations, layout).shape[1] < _FEWEST_CHANNELS
+    is_kept = is_thin and activations[0].numel() <= _MOST_STAGE_VALUES
+    return pool(activations.flatten(1) if is_kept else activations, layout)
 
 
-def summarise(activations: Tensor) -> Tensor:
+def summarise(activations: Tensor, layout: Layout = "channels_first") -> Tensor:
     """As `pool`, but a feature map keeps as fine a grid of means as about 2,000 values allow."""
     if activations.ndim != 4:
-        return pool(activations)
-    maps = _channels_first(activations)
+        return pool(activations, layout)
+    maps = _channels_first(activations, layout).float()
     side = max(1, math.isqrt(_MOST_STAGE_VALUES // maps.shape[1]))
-    return adaptive_avg_pool2d(maps.float(), (min(side, maps.shape[2]), min(side, maps.shape[3]))).flatten(1)
+    grid = min(side, maps.shape[2]), min(side, maps.shape[3])
+    # Apple's GPUs pool only to a grid that divides the map.
+    return adaptive_avg_pool2d(maps.cpu() if maps.is_mps else maps, grid).flatten(1).to(maps.device)
 
 
-def _channels_first(maps: Tensor) -> Tensor:
-    return maps.movedim(3, 1) if maps.shape[1] == maps.shape[2] != maps.shape[3] else maps
+def _channels_first(maps: Tensor, layout: Layout) -> Tensor:
+    return maps.movedim(3, 1) if layout == "channels_last" else maps
 
 
 def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden: str | None) -> Layers:

@@ -18,8 +18,10 @@ from toposentry.models.checkpoints import Checkpoint, find_checkpoint
 from toposentry.models.hardware import choose_device, choose_precision
 from toposentry.models.labels import Labels, read_labels
 from toposentry.models.layers import find_layers
-from toposentry.models.model import Model, probe_images
+from toposentry.models.model import Model, first_weight, probe_images
+from toposentry.models.outputs import Outputs, check_outputs_kind
 from toposentry.models.recipe import ModelRecipe, Source
+from toposentry.models.sharing import twin
 from toposentry.models.wrapping import classifier, wrap
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ def load_model(
     revision: str | None = None,
     device: str | torch.device = "auto",
     precision: str = "auto",
+    outputs: Outputs | None = None,
+    output: str | int | None = None,
     embedding: str | None = None,
     hidden: str | None = None,
     **preprocessing: Any,
@@ -49,13 +53,16 @@ def load_model(
     A zero-shot model needs `labels`, a list or a file with one a line; each replaces the `{}` in `template`.
     `default_labels` serve a zero-shot model that was given no `labels`, and other models ignore them.
     The function returns a wrapped model, or a plain module that then needs `wrap`'s size, mean and std.
+    `outputs` and `output` say what a classifier returns, as they do for `wrap`.
     """
+    check_outputs_kind(outputs)
     source, target = _parse(name, revision), choose_device(device)
     choose_precision(precision, target)
     names = None if labels is None else read_labels(labels)
     if source.kind == "code":
         made = _call(source.name)
         options = {"labels": names, "embedding": embedding, "hidden": hidden, **preprocessing}
+        options |= {"outputs": outputs, "output": output}
         _refuse("a model made by a function", template=template, revision=revision)
         if isinstance(made, Model):
             _refuse("a model that is already wrapped", **options)
@@ -74,15 +81,16 @@ def load_model(
     _refuse("a checkpoint, which brings its own preprocessing", **preprocessing)
     checkpoint = find_checkpoint(source)
     if checkpoint.is_zero_shot:
-        _refuse("a zero-shot model", embedding=embedding)
+        _refuse("a zero-shot model", embedding=embedding, outputs=outputs, output=output)
         names = read_labels(default_labels) if names is None and default_labels else names
         model = _zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
     else:
         _refuse("a classifier", template=template)
         network = _network(checkpoint, target)
         preprocess, own_names = _classifiers(checkpoint).describe(checkpoint, network)
+        names = names or own_names
         model = classifier(
-            network, checkpoint.source, preprocess, names or own_names, embedding, hidden, precision
+            network, checkpoint.source, preprocess, names, embedding, hidden, precision, outputs, output
         )
     return _with_int8_views(model) if precision == "auto" else model
 
@@ -118,8 +126,10 @@ def restore_model(
         target = choose_device(device)
         if source.kind == "code":
             given = _call(source.name)
-            if isinstance(given, nn.Module) or device != "auto":
-                (given.network if isinstance(given, Model) else given).to(target)
+            if not isinstance(given, Model):
+                given = _moved(given, target)
+            elif device != "auto":
+                given = Model(_moved(given.network, target), given.recipe, given.class_vectors)
         elif source.kind == "folder" and not Path(source.name).is_dir():
             raise ToposentryError(
                 f"the model's folder {source.name} is gone; give its new place with --model"
@@ -127,12 +137,23 @@ def restore_model(
         else:
             # The fitted model, named again, keeps its pinned revision.
             is_fitted = (source.kind, source.name) == (recipe.source.kind, recipe.source.name)
-            given = _network(find_checkpoint(recipe.source if is_fitted else source), target)
+            network = _network(find_checkpoint(recipe.source if is_fitted else source), target)
+            return Model(network, recipe, class_vectors)
     if isinstance(given, Model):
         return given
     if not isinstance(given, nn.Module):
         raise ToposentryError(f"cannot use a {type(given).__name__} as the model; give a module or a name")
+    if recipe.source.kind != "code" and type(given).__module__.startswith("open_clip."):
+        from toposentry.models.open_clip_models import as_loaded
+
+        given = as_loaded(given)
     return Model(given, recipe, class_vectors)
+
+
+def _moved(network: nn.Module, device: torch.device) -> nn.Module:
+    """A function may return the network that its service runs, so only a copy ever leaves a GPU."""
+    here = first_weight(network).device
+    return network if here == device else (network if here.type == "cpu" else twin(network)).to(device)
 
 
 def _parse(name: PathLike, revision: str | None) -> Source:
@@ -216,7 +237,14 @@ def _zero_shot(
     layers = find_layers(network, probe_images(preprocess).to(device), "", hidden)
     chosen = choose_precision(precision, device)
     recipe = ModelRecipe(
-        checkpoint.source, preprocess, layers, labels, template, chosen, logit_bias=clip.logit_bias
+        checkpoint.source,
+        preprocess,
+        layers,
+        labels,
+        template,
+        chosen,
+        logit_bias=clip.logit_bias,
+        is_settled=True,
     )
     vectors = clip.class_vectors([template.replace("{}", label) for label in labels], device)
     return Model(network, recipe, vectors)

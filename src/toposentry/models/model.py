@@ -2,13 +2,11 @@
 
 import hashlib
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,17 +15,20 @@ from torch.nn.functional import normalize
 from toposentry.errors import ToposentryError
 from toposentry.models.hardware import without_tf32
 from toposentry.models.layers import (
+    Layout,
     evaluating,
     find_stages,
-    first_tensor,
     pool,
     pool_hidden,
     summarise,
     watching,
 )
-from toposentry.models.operators import Arithmetic, FastOperators, Weights
+from toposentry.models.operators import Arithmetic, FastOperators
+from toposentry.models.outputs import as_logits
 from toposentry.models.preprocess import Preprocess
+from toposentry.models.probing import find_layouts
 from toposentry.models.recipe import ModelRecipe
+from toposentry.models.sharing import shared_by, twin
 from toposentry.topology.distances import has_onednn
 from toposentry.topology.threads import in_parts
 
@@ -66,17 +67,6 @@ class _Pass:
     reads_hidden: bool = True
 
 
-@dataclass(frozen=True)
-class _Shared:
-    """A pass changes a network's mode and hooks for a moment, so passes on one network take turns."""
-
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    weights: Weights = field(default_factory=dict)
-
-
-_SHARED: WeakKeyDictionary[nn.Module, _Shared] = WeakKeyDictionary()
-
-
 class Model:
     """A network with its preprocessing. Get one from `load_model` or `wrap`.
 
@@ -88,8 +78,17 @@ class Model:
         self.network = network
         self.recipe = recipe
         self.class_vectors = class_vectors
-        self._shared = _SHARED.setdefault(network, _Shared())
+        self._shared = shared_by(network)
         self._is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in network.modules()) > 4
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickling and copying. The twin is free of the hooks of any pass that another thread runs."""
+        state = vars(self) | {"network": twin(self.network)}
+        del state["_shared"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _shared=shared_by(state["network"]))
 
     def __repr__(self) -> str:
         return f"Model({self.recipe.source.name!r}, {len(self.labels)} classes, {self.recipe.precision})"
@@ -110,7 +109,8 @@ class Model:
     def batch_size(self) -> int:
         """Images a pass: enough to fill the matrix units, and on a processor few enough to stay in cache."""
         at_224 = 256 if self.device.type != "cpu" else 8 if self._is_convolutional else 32
-        return min(512, max(4, at_224 * 224 * 224 // math.prod(self.preprocess.size)))
+        fitting = min(at_224 * 224 * 224 // math.prod(self.preprocess.size), self._shared.most_images)
+        return min(512, max(4, fitting))
 
     @property
     def scan_size(self) -> int:
@@ -130,9 +130,6 @@ class Model:
 
         `taps` names further layers, of whose activations `read` makes a vector an image.
         """
-        if len(pixels) == 1 and self.recipe.source.kind == "code":
-            # Users' modules often call a bare `squeeze`, which takes away a batch axis of one.
-            return Features.combined(lambda pair: pair[:1], self(pixels.expand(2, -1, -1, -1), taps, read))
         return self._spread(pixels, _Pass(self.recipe.precision, taps, read))
 
     def rough(self, pixels: Tensor, corner: float = 1.0) -> Features:
@@ -140,9 +137,14 @@ class Model:
 
         A network that `takes_corners` is shown only the patches in that top left share of each side.
         """
+        if corner < 1 and not self.takes_corners:
+            raise ToposentryError(
+                "this module cannot run on a corner of an image, as the fitted one did; "
+                "give open_clip's model.visual itself, or the checkpoint's name"
+            )
         if not self.recipe.int8_views and not self.takes_corners:
             return self(pixels)
-        fine = _Pass(self.recipe.precision, corner=corner if self.takes_corners else 1, reads_hidden=False)
+        fine = _Pass(self.recipe.precision, corner=corner, reads_hidden=False)
         if not self.recipe.int8_views:
             return self._spread(pixels, fine)
         with torch.no_grad():
@@ -160,37 +162,73 @@ class Model:
         """Threads that each take whole images never wait for one another, and stay in their own cache."""
         if torch.is_grad_enabled():
             with self.borrowed():
+                self._learn_layouts(how)
                 return self._run(pixels, how)
         is_split = self.has_fast_operators and len(pixels) >= _FEWEST_A_THREAD * torch.get_num_threads()
         size = self.batch_size // 2 if is_split else self.batch_size
 
         @torch.no_grad()
         def run(rows: range) -> list[Features]:
-            parts = pixels[rows.start : rows.stop].tensor_split(math.ceil(len(rows) / size))
-            return [self._run(part, how) for part in parts]
+            while True:
+                most = min(size, len(rows), self._shared.most_images)
+                try:
+                    parts = pixels[rows.start : rows.stop].tensor_split(math.ceil(len(rows) / most))
+                    return [self._run(part, how) for part in parts]
+                except RuntimeError as error:
+                    self._halve_passes(most, error)
 
         with self.borrowed():
+            self._learn_layouts(how)
             # Once glibc has freed a block this large, it keeps smaller ones rather than fault them in anew.
             torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
             found = chain(*in_parts(run, len(pixels))) if is_split else run(range(len(pixels)))
             return Features.combined(lambda *parts: torch.cat(parts), *found)
 
+    def _halve_passes(self, images: int, error: RuntimeError) -> None:
+        """After a pass over `images` images ran out of memory. Any other error is raised again."""
+        # Apple's GPUs raise a plain RuntimeError.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise error
+        if images == 1:
+            raise ToposentryError(
+                f"{self.device} has too little free memory for one image; free some, or choose another device"
+            ) from error
+        self._shared.most_images = images // 2
+
+    @property
+    def _layouts(self) -> dict[str, Layout]:
+        return self._shared.layouts.setdefault(self.preprocess.size, {})
+
+    def _learn_layouts(self, how: _Pass) -> None:
+        """Each layer's layout is found once, on the probe images, so that it never depends on a batch."""
+        taps = how.taps if how.read is summarise else ()
+        names = self.recipe.layers.embedding, self.recipe.layers.hidden, *taps
+        if unknown := [name for name in names if name not in self._layouts]:
+            probe = self.inputs(probe_images(self.preprocess))
+            with torch.autocast(self.device.type, enabled=False):
+                self._layouts.update(find_layouts(self.network, probe, unknown))
+
     def _run(self, pixels: Tensor, how: _Pass) -> Features:
+        if len(pixels) == 1 and self.recipe.source.kind == "code":
+            # Users' modules often call a bare `squeeze`, which takes away a batch axis of one.
+            return Features.combined(lambda pair: pair[:1], self._run(pixels.expand(2, -1, -1, -1), how))
         weight, layers, inputs = first_weight(self.network), self.recipe.layers, self.inputs(pixels)
         if how.corner < 1:
             inputs = cast(Any, self.network).corner(inputs, how.corner)
-        taps, read, arithmetic = how.taps, how.read, how.arithmetic
+        taps, layouts, arithmetic = how.taps, self._layouts, how.arithmetic
         pooled, found = dict[str, Tensor](), dict[str, Tensor]()
         names = [layers.embedding, *[layers.hidden] * how.reads_hidden]
 
         def keep(name: str, activations: Tensor) -> None:
-            pooled[name] = (pool if name == layers.embedding else pool_hidden)(activations)
+            pooled[name] = (pool if name == layers.embedding else pool_hidden)(activations, layouts[name])
+
+        def tap(name: str, activations: Tensor) -> None:
+            is_summary = how.read is summarise
+            found[name] = summarise(activations, layouts[name]) if is_summary else how.read(activations)
 
         with (
             watching(self.network, names, len(inputs), keep),
-            watching(
-                self.network, list(taps), len(inputs), lambda name, got: found.update({name: read(got)})
-            ),
+            watching(self.network, list(taps), len(inputs), tap),
             torch.autocast(weight.device.type, torch.bfloat16, enabled=arithmetic == "bfloat16"),
             FastOperators(self._shared.weights, arithmetic) if self.has_fast_operators else nullcontext(),
         ):
@@ -200,7 +238,7 @@ class Model:
         with torch.autocast(weight.device.type, enabled=False):
             embedding = normalize(pooled[layers.embedding], dim=1)
             if self.class_vectors is None:
-                logits = as_logits(output, probabilities=self.recipe.probabilities)
+                logits = as_logits(output, self.recipe.output, probabilities=self.recipe.probabilities)
             else:
                 logits = embedding @ self.class_vectors.to(weight.device).T + self.recipe.logit_bias
         hidden = pooled[layers.hidden] if how.reads_hidden else embedding[:, :0]
@@ -210,7 +248,7 @@ class Model:
         """What the network receives for `pixels`."""
         weight = first_weight(self.network)
         # Plain layout, because users' modules call `view` on their activations.
-        pixels = self.preprocess.resize(pixels).to(weight.device).contiguous()
+        pixels = self.preprocess.conform(pixels).to(weight.device).contiguous()
         return self.preprocess.normalise(pixels).to(weight.dtype)
 
     @contextmanager
@@ -250,19 +288,6 @@ def first_weight(network: nn.Module) -> Tensor:
     """A tensor with the network's device and dtype."""
     tensors = chain(network.parameters(), network.buffers())
     return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
-
-
-def as_logits(output: Any, *, probabilities: bool = False) -> Tensor:
-    """A classifier's output as (n, classes) logits. A single output becomes the second of two classes."""
-    scores = first_tensor(output)
-    if scores is None or scores.ndim == 0 or scores.shape[2:].numel() != 1:
-        found = type(output).__name__ if scores is None else f"shape {tuple(scores.shape)}"
-        raise ToposentryError(f"the model returned {found}; give a classifier that returns (n, classes)")
-    scores = scores.float().reshape(len(scores), -1)
-    if probabilities:
-        scores = torch.cat([1 - scores, scores], dim=1) if scores.shape[1] == 1 else scores
-        return (scores + 1e-30).log()
-    return torch.cat([torch.zeros_like(scores), scores], dim=1) if scores.shape[1] == 1 else scores
 
 
 def probe_images(preprocess: Preprocess) -> Tensor:

@@ -13,6 +13,7 @@ from toposentry.models.checkpoints import Checkpoint, building, for_inference
 from toposentry.models.elementwise import can_overwrite, gate_
 from toposentry.models.operators import Block, fused_block
 from toposentry.models.preprocess import Preprocess
+from toposentry.models.sharing import twin
 
 
 class OpenClip:
@@ -21,7 +22,8 @@ class OpenClip:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._name = checkpoint, f"local-dir:{checkpoint.folder}"
         with building(checkpoint):
-            self._clip = open_clip.create_model(self._name, require_pretrained=True)
+            changes = _without_hub_kernels(checkpoint.config["model_cfg"].get("text_cfg", {}))
+            self._clip = open_clip.create_model(self._name, require_pretrained=True, **changes)
         for_inference(self._clip)
         self.network: nn.Module = self._clip.visual
         self.logit_bias = 0.0 if self._clip.logit_bias is None else float(self._clip.logit_bias)
@@ -53,6 +55,21 @@ class OpenClip:
         vectors = torch.cat([clip.encode_text(part, normalize=True) for part in tokens.split(64)])
         scaled: Tensor = vectors * clip.logit_scale.exp()
         return scaled
+
+
+def as_loaded(visual: nn.Module) -> nn.Module:
+    """A user's own image tower in the form that `OpenClip` gives it. The user's module stays as it is."""
+    network = for_inference(twin(visual))
+    _speed_up(network)
+    return network
+
+
+def _without_hub_kernels(text: dict[str, Any]) -> dict[str, Any]:
+    """A text tower from transformers could name an attention kernel, which would come from the Hub."""
+    if not text.get("hf_model_name"):
+        return {}
+    settings = (text.get("hf_model_config") or {}) | {"_attn_implementation": None}
+    return {"text_cfg": text | {"hf_model_config": settings, "hf_model_pretrained": False}}
 
 
 class _QuickGELU(nn.Module):

@@ -29,8 +29,12 @@ class Layers:
 class ModelRecipe:
     """All that decides a model's features, but its weights.
 
-    Only zero-shot models have a `template` and a `logit_bias`. `probabilities` says that the network ends in
-    softmax or sigmoid. With `int8_views`, `Model.rough` multiplies in 8-bit integers.
+    Only zero-shot models have a `template` and a `logit_bias`. With `int8_views`, `Model.rough` multiplies in
+    8-bit integers.
+
+    Where a classifier returns several tensors, `output` names the one with the classes' scores.
+    `probabilities` says that those come from a softmax or a sigmoid. `is_settled` is false only for a file of
+    format 1, which guessed both and read its labels file as plain lines.
     """
 
     source: Source
@@ -42,3 +46,5 @@ class ModelRecipe:
     probabilities: bool = False
     logit_bias: float = 0.0
     int8_views: bool = False
+    output: str | None = None
+    is_settled: bool = False

@@ -29,6 +29,9 @@ def describe(checkpoint: Checkpoint, network: Any) -> tuple[Preprocess, tuple[st
         config["crop_pct"],
     )
     if names := config.get("label_names"):
+        if isinstance(names, dict):
+            # timm's form for a classifier in which some outputs have no name.
+            names = [names.get(str(index), index) for index in range(network.num_classes)]
         return preprocess, tuple(map(str, names))
     if subset := infer_imagenet_subset(network):
         descriptions = ImageNetInfo(subset).label_descriptions()

@@ -90,7 +90,7 @@ def load_network(checkpoint: Checkpoint) -> nn.Module:
 def describe(checkpoint: Checkpoint, network: Any) -> tuple[Preprocess, tuple[str, ...] | None]:
     """A classifier's own preprocessing and class names. Of ImageNet's synonyms, the first is kept."""
     names = [str(name) for _, name in sorted(network.config.id2label.items())]
-    if names[0] == "tench, Tinca tinca":
+    if names[:1] == ["tench, Tinca tinca"]:
         names = [name.split(",")[0] for name in names]
     return _preprocess(checkpoint), tuple(names) if len(names) > 1 else None
 
@@ -117,6 +117,10 @@ def _load(kind: Any, checkpoint: Checkpoint) -> Any:
             dtype=torch.float32,
             weights_only=True,
             trust_remote_code=False,
+            # The library would otherwise fetch kernels from the Hub, by default or as the checkpoint asks.
+            use_kernels=False,
+            attn_implementation=None,
+            experts_implementation=None,
             output_loading_info=True,
         )
     if missing := sorted(outcome["missing_keys"]):
@@ -167,5 +171,5 @@ def _read_settings(processor: Any, channels: int) -> Preprocess:
         _INTERPOLATIONS[int(processor.resample)],
         "crop" if shortest else "squash",
         fraction,
-        floors_offset=True,
+        library="transformers",
     )

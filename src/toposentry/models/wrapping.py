@@ -1,7 +1,6 @@
 """A user's own classifier."""
 
 import operator
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,9 @@ from torch import nn
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models.hardware import choose_precision
 from toposentry.models.labels import Labels, read_labels
-from toposentry.models.layers import evaluating, find_layers, first_tensor
-from toposentry.models.model import Model, as_logits, first_weight, probe_images
+from toposentry.models.layers import find_layers
+from toposentry.models.model import Model, first_weight, probe_images
+from toposentry.models.outputs import Outputs, Trial, check_outputs_kind
 from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
 from toposentry.models.recipe import ModelRecipe, Source
 
@@ -23,6 +23,8 @@ def wrap(
     size: int | tuple[int, int],
     mean: ArrayLike,
     std: ArrayLike,
+    outputs: Outputs | None = None,
+    output: str | int | None = None,
     embedding: str | None = None,
     hidden: str | None = None,
     labels: Labels | None = None,
@@ -36,7 +38,12 @@ def wrap(
     `size` is one side or (height, width). `mean` and `std` apply to pixels in [0, 1], with one value a
     channel; a module that takes such pixels as they are has mean 0 and std 1. `embedding` and `hidden` are
     names from `module.named_modules()`, found automatically if left out.
+
+    `outputs` says whether the module returns "logits" or "probabilities". If it returns several tensors,
+    `output` is the key or index of the one with the classes' scores. Leave both out for an ordinary
+    classifier: the module is refused wherever one of them is needed.
     """
+    check_outputs_kind(outputs)
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise ToposentryError(f"cannot read the layers of a {type(module).__name__}; give a torch.nn.Module")
     try:
@@ -59,7 +66,7 @@ def wrap(
     )
     source = Source("code", type(module).__name__)
     names = None if labels is None else read_labels(labels)
-    return classifier(module, source, preprocess, names, embedding, hidden, precision)
+    return classifier(module, source, preprocess, names, embedding, hidden, precision, outputs, output)
 
 
 def classifier(
@@ -70,19 +77,21 @@ def classifier(
     embedding: str | None,
     hidden: str | None,
     precision: str,
+    outputs: Outputs | None,
+    output: str | int | None,
 ) -> Model:
     """Run `network` on a probe to learn its classes and layers. Classes without labels go by number."""
     weight, probe = first_weight(network), probe_images(preprocess)
     inputs = preprocess.normalise(probe).to(weight)
     try:
-        with torch.enable_grad(), evaluating(network):
-            output = network(inputs.clone().requires_grad_().clone())
+        trial = Trial(network, inputs)
     except Exception as error:
         raise ToposentryError(
             f"the model failed on images of shape {tuple(inputs.shape[1:])} ({first_line(error)}); "
             "check size, and give mean and std one value a channel"
         ) from error
-    classes = as_logits(output).shape[1]
+    reading = trial.reading(outputs, output, labels=len(labels or ()), is_checkpoint=source.kind != "code")
+    classes = reading.classes
     if labels is not None and len(labels) != classes:
         raise ToposentryError(
             f"got {len(labels)} labels for a model with {classes} classes; give one a class, in its order"
@@ -94,24 +103,11 @@ def classifier(
         labels or tuple(map(str, range(classes))),
         None,
         choose_precision(precision, weight.device),
-        _are_probabilities(first_tensor(output)),
+        reading.probabilities,
+        output=reading.output,
+        is_settled=True,
     )
     model = Model(network, recipe)
     with torch.no_grad():
         model(probe)  # A layer that was named wrongly fails here, rather than at the first real image.
     return model
-
-
-def _ends_in_sigmoid(step: Any) -> bool:
-    while step is not None and step.name().startswith(("View", "Squeeze", "Unsqueeze", "Select", "Reshape")):
-        step = step.next_functions[0][0]
-    return step is not None and step.name().startswith("Sigmoid")
-
-
-def _are_probabilities(output: torch.Tensor | None) -> bool:
-    if output is None:
-        return False
-    if output[0].numel() == 1:
-        # One number could be either, so the operation that made it decides.
-        return _ends_in_sigmoid(output.grad_fn)
-    return bool((output >= 0).all() and ((output.flatten(1).sum(dim=1) - 1).abs() < 0.01).all())

@@ -10,7 +10,9 @@ from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models import Model, ModelRecipe
 from toposentry.models.hardware import device_kind
+from toposentry.models.labels import check_guessed_labels
 from toposentry.models.model import probe_images
+from toposentry.models.outputs import check_guessed_reading
 
 # Far above what devices differ by in float32, and far below what another activation function changes.
 _TOLERANCE = 0.01
@@ -59,15 +61,25 @@ class Fingerprint:
                 f"this is another model than the fitted one ({self.recipe.source.name}): {difference}; "
                 "give the same model, or fit again"
             )
+        if model.recipe.is_settled:
+            return
+        if model.class_vectors is not None:
+            check_guessed_labels(model.labels)
+            return
+        with model.borrowed():
+            check_guessed_reading(model.network, model.inputs(probe_images(model.preprocess)), model.recipe)
 
     def _difference(self, model: Model) -> str | None:
         if model.weights_digest() != self.weights:
             return "its weights differ"
         # A classifier's labels only name its outputs, so one given without any takes the saved names.
-        unnamed = model.labels == tuple(map(str, range(len(self.recipe.labels))))
+        unnamed = tuple(map(str, range(len(self.recipe.labels)))) in (model.labels, self.recipe.labels)
+        unnamed &= self.recipe.template is None
         for field in ("preprocess", "layers", "template", *(() if unnamed else ("labels",))):
             if getattr(model.recipe, field) != getattr(self.recipe, field):
                 return f"it differs in its {field.replace('preprocess', 'preprocessing')}"
+        if model.recipe.probabilities != self.recipe.probabilities:
+            return "one has its outputs read as probabilities, and the other as logits"
         try:
             probe = _probe(model)
         except Exception as error:
