@@ -24,6 +24,8 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -
         taken.add(place)
         if name not in STANDARD_OUTPUT:
             check_writable(name)
+        elif sys.stdout is None:
+            raise ToposentryError("standard output is closed; give a file to write to")
 
 
 def write_reports(reports: Sequence[tuple[str | None, Callable[[], str | bytes]]]) -> bool:
