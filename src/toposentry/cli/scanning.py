@@ -6,10 +6,11 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack, redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -110,7 +111,7 @@ def watch(
     ] = 1.0,
     patience: Annotated[
         float,
-        typer.Option(metavar="SECONDS", help="How much longer an unreadable one may take to be finished."),
+        typer.Option(metavar="SECONDS", help="How much longer one may stay unreadable, or keep changing."),
     ] = 30.0,
     once: Annotated[bool, typer.Option("--once", help="Stop when no file is waiting.")] = False,
     device: options.Device = "auto",
@@ -128,33 +129,44 @@ def watch(
         raise ToposentryError("--settle and --patience take seconds, from 0 up")
     state = state or f"{file}.{hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:8]}.watch"
     check_outputs([output, state], [file])
-    from toposentry.report.terminal import Terminal
-    from toposentry.results import outcome
-    from toposentry.sentry import Monitor, Sentry
-    from toposentry.sentry.journal import open_journal
-    from toposentry.sentry.watching import Watch
+    target = sys.stdout.buffer if output in STANDARD_OUTPUT else Path(output).expanduser()
+    with ExitStack() as stack, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
+        stack.enter_context(_handling(signal.SIGTERM, signal.default_int_handler))
+        # logrotate sends SIGHUP. The log needs no signal to notice that it was rotated.
+        if hasattr(signal, "SIGHUP"):
+            stack.enter_context(_handling(signal.SIGHUP, signal.SIG_IGN))
+        from toposentry.report.terminal import Terminal
+        from toposentry.results import outcome
+        from toposentry.sentry import Monitor, Sentry
+        from toposentry.sentry.journal import open_journal
+        from toposentry.sentry.log import Log
+        from toposentry.sentry.watching import Watch
 
-    terminal, stream, seen = Terminal(stderr=True), sys.stdout.buffer, set[str | None]()
-    target = Path("/dev/stdout" if output in STANDARD_OUTPUT else output).expanduser()
-    with ExitStack() as stack, redirect_stdout(sys.stderr):
+        terminal, seen = Terminal(stderr=True), set[str | None]()
         monitor = Monitor(Sentry.load(file, model, device=device), alpha=alpha, run_length=run_length)
         journal = stack.enter_context(open_journal(Path(state).expanduser()))
-        if output not in STANDARD_OUTPUT:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            stream = stack.enter_context(target.open("ab"))
-        own = {Path(name).expanduser().resolve() for name in (target, state, f"{state}-journal")}
-        log = target if target.is_file() else None
-        watching = Watch(monitor, root, journal, stream, log, own, settle, patience, terminal.skipped)
+        log = stack.enter_context(closing(Log(target)))
+        names = log.path or output, state, f"{state}-journal", "/dev/stderr"
+        own = {Path(name).expanduser().resolve() for name in names}
         terminal.say(
             f"Watching {folder}, with {len(journal.done):,} files done. Progress is kept in {state}."
         )
-        stack.callback(
-            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
-        )
-        with suppress(KeyboardInterrupt):
-            for arrival in watching.run(once=once):
-                seen |= {arrival.alarm, "incomplete" if arrival.verdict == "unreadable" else None}
+        watching = Watch(monitor, root, journal, log, own, settle, patience)
+        for arrival in stack.enter_context(closing(watching.run(once=once))):
+            seen |= {arrival.alarm, "incomplete" if arrival.verdict == "unreadable" else None}
+            if arrival.verdict == "skipped":
+                terminal.skipped(arrival.result.path)
+            else:
                 terminal.arrival(arrival)
-            return VERDICT_STATUS[outcome(seen)]
+        return VERDICT_STATUS[outcome(seen)]
     # Stopped with files perhaps unread, which must not pass for clean.
     return INTERRUPTED
+
+
+@contextmanager
+def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)

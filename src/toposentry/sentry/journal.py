@@ -28,7 +28,11 @@ class Done(NamedTuple):
 
 
 class Journal:
-    """The files that are `done`, the monitor's state, and the latest lines until they have been written."""
+    """The files that are `done`, and named facts.
+
+    The facts are the monitor's `state`, the latest `lines` until they have been written, and the files that
+    the watch is `reading`.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

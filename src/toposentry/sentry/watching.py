@@ -1,161 +1,142 @@
-"""Watching a folder: each file is scored once it is whole, and reported once, also across restarts."""
+"""Watching a folder: each content of each file is reported once, also across restarts."""
 
-import hashlib
+import json
 import os
+import tempfile
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
-from toposentry.errors import ToposentryError
-from toposentry.images import ImageStream
-from toposentry.images.folders import walk
-from toposentry.images.sources import survey_file
-from toposentry.results import Arrival, Unreadable
+from toposentry.results import Arrival, Skipped, Unreadable
+from toposentry.sentry.inbox import Inbox, Upload
 from toposentry.sentry.journal import Done, Journal
+from toposentry.sentry.log import Log
 from toposentry.sentry.monitor import Monitor
+from toposentry.sentry.uploads import Scored, digest, score
 
 # Polling sees network drives and linked folders, which send no events.
-_LEAST_PAUSE = 0.2
+_LEAST_PAUSE, _MOST_PAUSE = 0.1, 1.0
 # A drive that is away for a moment looks as if its files were deleted.
 _FORGOTTEN_AFTER = 3_600
-
-
-@dataclass(frozen=True)
-class _Waiting:
-    version: str
-    due: float
-    has_failed: bool = False
+_MOST_CRASHES = 3
 
 
 @dataclass
 class Watch:
-    """A file is read once it has not changed for `settle` seconds.
+    """Scores the files that arrive in `folder`, and writes their lines to `log`.
 
-    One that cannot be read may be half written, so it is reported only after `patience` seconds without a
-    change. Lines go to `output`, which is the file `log` if that is known. `ignored` are our own files.
+    `ignored` are our own files. `Inbox` explains `settle` and `patience`.
     """
 
     monitor: Monitor
     folder: Path
     journal: Journal
-    output: BinaryIO
-    log: Path | None
+    log: Log
     ignored: Collection[Path]
     settle: float
     patience: float
-    on_skip: Callable[[str], None]
-    _waiting: dict[Path, _Waiting] = field(default_factory=dict)
+    _crashes: dict[str, int] = field(default_factory=dict)
     _missed: dict[bytes, float] = field(default_factory=dict)
 
-    def run(self, *, once: bool) -> Iterator[Arrival]:
+    def run(self, *, once: bool) -> Generator[Arrival]:
         """For ever, or with `once` until no file is waiting."""
         if state := self.journal.state():
             self.monitor.restore(state)
-        self._write(_unwritten(left := self.journal.fact("lines"), self.log))
+        self._crashes = json.loads(self.journal.fact("reading") or b"{}")
+        self.log.resume(left := self.journal.fact("lines"))
+        self.journal.set_fact("lines", b"")
         yield from map(Arrival.from_json, left.splitlines())
-        while True:
-            start = time.monotonic()
-            ready, size = self._look(), self.monitor.model.scan_size
-            pause = max(_LEAST_PAUSE, 4 * (time.monotonic() - start))
-            for first in range(0, len(ready), size):
-                yield from self._score(ready[first : first + size])
-            if once and not self._waiting:
-                return
-            if not ready:
-                time.sleep(pause)
+        with tempfile.TemporaryDirectory(prefix="toposentry-") as temporary:
+            scratch, names = Path(temporary), {path.name for path in self.ignored}
 
-    def _look(self) -> list[Path]:
-        """The files whose time has come, oldest first."""
-        if not self.folder.is_dir():
-            raise ToposentryError(f"the folder {self.folder} is gone; restore it, and start again to resume")
-        found = (Path(entry.path) if isinstance(entry, Unreadable) else entry for entry in walk(self.folder))
-        names, now, present, waiting = {path.name for path in self.ignored}, time.monotonic(), set(), {}
-        for path in found:
-            if path.name in names and path.resolve() in self.ignored:
-                continue
-            present.add(name := self._name(path))
-            done, version = self.journal.done.get(name), _version(path)
-            if version is not None and (done is None or done.version != version):
-                known = self._waiting.get(path)
-                waiting[path] = (
-                    known if known and known.version == version else _Waiting(version, now + self.settle)
-                )
-        self._waiting = waiting
-        self._missed = {name: self._missed.get(name, now) for name in self.journal.done.keys() - present}
-        self.journal.forget([name for name, since in self._missed.items() if now - since > _FORGOTTEN_AFTER])
-        ready = (path for path in waiting if waiting[path].due <= now)
-        return sorted(ready, key=lambda path: int(waiting[path].version.split()[0]))
+            def is_own(path: Path) -> bool:
+                return scratch.name in path.parts or (path.name in names and path.resolve() in self.ignored)
 
-    def _score(self, paths: list[Path]) -> list[Arrival]:
-        files = {path: Done(self._waiting[path].version, _digest(path)) for path in paths}
-        known = {path: self.journal.done.get(self._name(path)) for path in paths}
-        new = [path for path in paths if not (done := known[path]) or done.digest != files[path].digest]
-        stream = ImageStream.part([survey_file(path) for path in new])
-        parts = self.monitor.judge(stream)
-        if len(steady := [path for path in paths if _version(path) == files[path].version]) < len(paths):
-            return self._score(steady)
-        failed = {Path(file.path) for file in stream.unreadable}
-        failed -= {Path(image.path) for part in parts for image in part.images}
-        for path in paths:
-            if path in failed and not self._waiting[path].has_failed:
-                self._waiting[path] = _Waiting(
-                    files.pop(path).version, time.monotonic() + self.patience, True
-                )
-            else:
-                del self._waiting[path]
-        unreadable = [file for file in stream.unreadable if Path(file.path) not in self._waiting]
-        arrivals = self.monitor.record(parts, unreadable)
+            inbox = Inbox(
+                self.folder, self.journal.done, is_own, settle=self.settle, patience=self.patience, once=once
+            )
+            with _polling(inbox) as polling:
+                tidied = -float("inf")
+                while not (once and inbox.is_empty):
+                    uploads = inbox.take(self.monitor.model.scan_size)
+                    # The files that were being read at a crash go one by one, to find the one that caused it.
+                    is_suspect = any(os.fsdecode(upload.name) in self._crashes for upload in uploads)
+                    if uploads:
+                        yield from self._report(inbox, uploads[:1] if is_suspect else uploads, scratch)
+                    if wait([polling], timeout=0 if uploads else _LEAST_PAUSE).done:
+                        polling.result()
+                    if time.monotonic() - tidied > _FORGOTTEN_AFTER / 60:
+                        self._forget(inbox, tidied := time.monotonic())
+
+    def _report(self, inbox: Inbox, uploads: list[Upload], scratch: Path) -> list[Arrival]:
+        files = {upload: Done(str(upload.version), digest(upload)) for upload in uploads}
+        scored = self._score([upload for upload in uploads if self._is_new(upload, files[upload])], scratch)
+        in_place = (upload for upload in uploads if upload.snapshot is None and upload.fate is None)
+        if any(str(inbox.listing.version(upload.name)) != files[upload].version for upload in in_place):
+            return []  # One changed as it was read. The inbox will notice, and hand out the others again.
+        failed = {file.path for file in scored.left_out if not isinstance(file, Skipped)}
+        failed -= {image.path for part in scored.parts for image in part.images}
+        postponed = {str(one.path) for one in uploads if str(one.path) in failed and inbox.postpone(one)}
+        files = {upload: done for upload, done in files.items() if str(upload.path) not in postponed}
+        left_out = [file for file in scored.left_out if file.path not in postponed]
+        arrivals = self.monitor.record(scored.parts, left_out)
         lines = "".join(arrival.to_json() for arrival in arrivals).encode()
-        self.journal.commit(
-            {self._name(path): done for path, done in files.items()}, self.monitor.state(), lines
-        )
-        self._write(lines)
-        for name in stream.skipped:
-            self.on_skip(name)
+        # A file that could not be caught is recorded as blank, so that it is read if it comes back.
+        blank = {one.name: Done("", b"") for one in files if one.fate and one.snapshot is None}
+        finished = {one.name: done for one, done in files.items()} | blank
+        # The journal holds the lines until the log has all of them, so a failed write loses none.
+        self.journal.commit(finished, self.monitor.state(), lines)
+        self.log.append(lines)
+        self.journal.set_fact("lines", b"")
+        inbox.finish(files)
+        for upload in files:
+            self._crashes.pop(os.fsdecode(upload.name), None)
         return arrivals
 
-    def _write(self, lines: bytes) -> None:
-        self.output.write(lines)
-        self.output.flush()
-        if self.log is not None:
-            os.fsync(self.output.fileno())
-        self.journal.set_fact("lines", b"")
+    def _is_new(self, upload: Upload, found: Done) -> bool:
+        done = self.journal.done.get(upload.name)
+        return done is None or done.digest != found.digest or bool(upload.fate and not found.digest)
 
-    def _name(self, path: Path) -> bytes:
-        return os.fsencode(path.relative_to(self.folder))
-
-
-def _version(path: Path) -> str | None:
-    """Changes when the file does. None if it is gone."""
-    for status in (os.stat, os.lstat):
+    def _score(self, uploads: list[Upload], scratch: Path) -> Scored:
+        """The journal names the files meanwhile, as one may crash a decoder or use up all the memory."""
+        crashes = {name: self._crashes.get(name, 0) for name in (os.fsdecode(one.name) for one in uploads)}
+        if any(count >= _MOST_CRASHES for count in crashes.values()):
+            reason = f"the watch crashed or was killed {_MOST_CRASHES} times while reading it"
+            return Scored([], [Unreadable(str(upload.path), reason) for upload in uploads])
+        if not uploads:
+            return Scored()
+        blamed = {name: count + (len(uploads) == 1) for name, count in crashes.items()}
+        self.journal.set_fact("reading", json.dumps(blamed).encode())
         try:
-            found = status(path)
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            return f"0 {error.errno}"
-        return f"{found.st_mtime_ns} {found.st_ctime_ns} {found.st_size} {found.st_ino}"
-    return None
+            return score(self.monitor, uploads, scratch)
+        finally:
+            self.journal.set_fact("reading", b"")
+
+    def _forget(self, inbox: Inbox, now: float) -> None:
+        missing = self.journal.done.keys() - inbox.listing.inodes.keys()
+        self._missed = {name: self._missed.get(name, now) for name in missing}
+        self.journal.forget([name for name, since in self._missed.items() if now - since > _FORGOTTEN_AFTER])
 
 
-def _digest(path: Path) -> bytes:
-    """Tells new content from a new owner or time. Empty if it cannot be read."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").digest()
-    return b""
+@contextmanager
+def _polling(inbox: Inbox) -> Iterator[Future[None]]:
+    """Look at the folder on a thread, so that files which come and go while the model runs are seen too."""
 
+    def poll() -> None:
+        pause = _LEAST_PAUSE
+        while not stop.wait(pause):
+            start = time.monotonic()
+            inbox.look()
+            pause = min(max(_LEAST_PAUSE, 4 * (time.monotonic() - start)), _MOST_PAUSE)
 
-def _unwritten(lines: bytes, log: Path | None) -> bytes:
-    """What is left of `lines`, of which the `log` may end in a first part."""
-    if log is None or not lines:
-        return lines
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - len(lines)))
-        end = file.read()
-    starts = [0, *(place + 1 for place, byte in enumerate(end) if byte == ord("\n"))]
-    return next((lines[len(end) - start :] for start in starts if lines.startswith(end[start:])), lines)
+    inbox.look()
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(poll)
+        finally:
+            stop.set()
