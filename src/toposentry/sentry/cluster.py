@@ -5,8 +5,9 @@ import os
 import pickle
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ from toposentry.images.stream import as_stream
 from toposentry.progress import progress_bar
 from toposentry.results import Report
 from toposentry.sentry.calibration import DEFAULT_ALPHA
-from toposentry.sentry.file import read_sentry
+from toposentry.sentry.file import MAX_BYTES, Fitted, read_sentry
 from toposentry.sentry.scanning import Judged, gather, judge
 from toposentry.sentry.sentry import Sentry
 
 _FILES_A_TASK = 64, 512
+_MOST_CORES = 8
+_MOST_RESTARTS = 3
 
 
 def scan_on_ray(
@@ -41,36 +44,70 @@ def scan_on_ray(
 
     Every worker must see the images under the same paths. A process that is connected to Ray stays so.
     """
-    fitted, stream = read_sentry(file), as_stream(images)
+    (fitted, content), stream = _read_once(file), as_stream(images)
     fitted.per_image(alpha)
-    content = Path(file).expanduser().read_bytes()
     with _connected(address) as ray:
-        resources = ray.cluster_resources()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         wanted = fitted.fingerprint.default_device() if device == "auto" else device
-        on_gpus = wanted.startswith("cuda") or (wanted == "auto" and resources.get("GPU", 0) >= 1)
-        if not (workers := int(resources.get("GPU" if on_gpus else "CPU", 0))):
-            raise ToposentryError(f"the Ray cluster has no {'GPU' if on_gpus else 'CPU'}; add a worker node")
+        has_gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
+        on_gpus = wanted.startswith("cuda") or (wanted == "auto" and has_gpus)
+        workers, cores = _plan_workers(nodes, "GPU" if on_gpus else "CPU")
+        # Ray shows each worker its own GPU alone, whatever number that has on its node.
+        device = "cuda" if device.startswith("cuda") else device
         # Whole batches of the model, and enough tasks for the workers to end together.
         fewest, most = _FILES_A_TASK
         size = min(most, max(1, (stream.total or 0) // (8 * workers * fewest)) * fewest)
         tasks = [{"task": pickle.dumps(group)} for group in in_groups(stream.sources, size)]
-        cores = max(1, int(resources.get("CPU", 0)) // workers)
         dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             _Worker,
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(tasks))),
-            fn_constructor_args=[content, model, alpha, device, Path.cwd()],
-            num_cpus=min(cores, 8),
+            fn_constructor_args=[content, model, alpha, device, Path.cwd(), version("toposentry")],
+            num_cpus=cores,
             num_gpus=int(on_gpus),
+            max_restarts=_MOST_RESTARTS,
+            max_task_retries=_MOST_RESTARTS,
         )
         dataset.context.execution_options.preserve_order = True
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
         try:
             return gather(fitted, _collect(dataset, stream, progress), stream, alpha)
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            raise ToposentryError(
+                f"a Ray worker died more than {_MOST_RESTARTS} times, perhaps for lack of memory; "
+                "allow 2 GB a worker, and see the cluster's logs"
+            ) from error
         except ray.exceptions.RayError as error:
             raise ToposentryError(
                 f"the Ray job failed ({first_line(error)}); see the cluster's logs"
             ) from error
+
+
+def _read_once(file: PathLike) -> tuple[Fitted, bytes]:
+    """The sentry and the very bytes that it came from, even if a new fit replaces the file meanwhile."""
+    path = Path(file).expanduser()
+    with suppress(OSError, ToposentryError):
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
+            with _as_file(content := path.read_bytes()) as copy:
+                return read_sentry(copy), content
+    read_sentry(file)  # This says what is wrong, under the file's own name.
+    raise ToposentryError(f"cannot make a copy of {file}; check that TMPDIR has room, and try again")
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as private:
+        (path := Path(private, "copy.sentry")).write_bytes(content)
+        yield path
+
+
+def _plan_workers(nodes: Sequence[Mapping[str, float]], unit: str) -> tuple[int, int]:
+    """The number of workers, which is one for each `unit`, and the cores that every node can give each."""
+    usable = [node for node in nodes if node.get(unit, 0) >= 1]
+    if not usable:
+        raise ToposentryError(f"the Ray cluster has no {unit}; add a worker node")
+    cores = min(int(node.get("CPU", 0)) // int(node[unit]) for node in usable)
+    return sum(int(node[unit]) for node in usable), min(cores, _MOST_CORES)
 
 
 def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[Judged]:
@@ -98,15 +135,18 @@ def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[Judg
 class _Worker:
     """Loads the model once. Tasks and outcomes are pickled between our own processes, as all of Ray's are."""
 
-    def __init__(self, content: bytes, model: str | None, alpha: float, device: str, folder: Path) -> None:
+    def __init__(
+        self, content: bytes, model: str | None, alpha: float, device: str, folder: Path, release: str
+    ) -> None:
         self._alpha = alpha
         self._sentry: Sentry | ToposentryError
         # Relative paths, and a model's module beside them, then mean what they do to the caller.
         with suppress(OSError):
             os.chdir(folder)
-        with tempfile.TemporaryDirectory() as private:
-            (path := Path(private, "copy.sentry")).write_bytes(content)
+        with _as_file(content) as path:
             try:
+                if (own := version("toposentry")) != release:
+                    raise ToposentryError(f"a Ray node has toposentry {own}; install {release} on every node")
                 self._sentry = Sentry.load(path, model, device=device)
             except ToposentryError as error:  # The caller raises it, without Ray's tracebacks.
                 self._sentry = error
@@ -145,6 +185,8 @@ def local_settings() -> Iterator[dict[str, str]]:
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address.startswith("ray://"):
+        raise ToposentryError(f"Ray Data cannot run through a client address; {_join_advice('HOST:6379')}")
     with ExitStack() as stack:
         if address == "local":
             options |= {"include_dashboard": False, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
@@ -158,10 +200,19 @@ def _connected(address: str) -> Iterator[Any]:
             try:
                 ray.init(address, **options)
             except (ConnectionError, ValueError, RuntimeError) as error:
+                # Ray reached the cluster, and then looked in vain for one of its nodes on this machine.
+                if "node to connect to" in str(error.__cause__):
+                    raise ToposentryError(
+                        f"this machine is not a node of the Ray cluster; {_join_advice(address)}"
+                    ) from error
                 raise ToposentryError(
                     f"cannot reach Ray at '{address}' ({first_line(error)}); give host:port, auto or local"
                 ) from error
         yield ray
+
+
+def _join_advice(address: str) -> str:
+    return f"scan from a node, or first join with: ray start --address={address} --num-cpus=0 --num-gpus=0"
 
 
 @contextmanager
