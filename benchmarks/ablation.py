@@ -1,4 +1,4 @@
-"""What each part of the default detector adds, and its false alarms over refits, as docs/ablation-tables.md.
+"""What each part of the default detector adds, as docs/ablation-tables.md.
 
     python benchmarks/ablation.py DATA
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, normalize
 
-from subjects import HARMLESS, Subject, write_tables
+from subjects import HARMLESS, Subject, spread, write_tables
 from toposentry.arrays import Arrays, join, take
 from toposentry.attacks.task import as_saved
 from toposentry.detectors.default import WEIGHTS, DefaultDetector
@@ -23,20 +23,23 @@ from toposentry.experiments.plan import Plan
 from toposentry.experiments.scoring import measure
 from toposentry.experiments.study import Study
 from toposentry.experiments.tables import Table
-from toposentry.sentry.calibration import DEFAULT_ALPHA, calibrate
-from toposentry.stats.intervals import Estimate
+from toposentry.sentry.calibration import DEFAULT_ALPHA
+from toposentry.sentry.clean_set import calibrate
 
 INTRODUCTION = """# Tables for the parts of the default detector
 
 `python benchmarks/ablation.py DATA` writes this page, and [Results](results.md) explains it. Alpha is 0.05.
 Each percentage is a mean over refits, with their 5th and 95th percentiles in brackets.
 """
-ABLATION_FITS, LEVEL_FITS, TRIALS = 8, 100, 400
+ABLATION_FITS = 8
 AIMED, STEPS = 16, 24
 
 
 class Variant(DefaultDetector):
     """The default with other `weights`, with evidence `swapped` for another measure, or without a view."""
+
+    # No variant's tail has been measured, so their fits are not screened.
+    has_light_tail = False
 
     def __init__(self, model, weights=WEIGHTS, swapped=None, without=()):
         super().__init__()
@@ -81,10 +84,6 @@ def variants(subject: Subject) -> dict[str, Callable[[], Variant]]:
         },
         **{f"Without {name}": partial(make, without=dropped) for name, dropped in views.items()},
     }
-
-
-def spread(values: np.ndarray) -> Estimate:
-    return Estimate(float(np.mean(values)), *np.quantile(values, [0.05, 0.95]).tolist())
 
 
 def ablation(subject: Subject, holdout: Arrays, attacks: list[Arrays], harmless: list[Arrays]) -> Table:
@@ -158,37 +157,15 @@ def oddities(study: Study) -> Table:
     )
 
 
-def levels(subject: Subject, clean: Arrays) -> Table:
-    """Each fit takes a random part of all the clean images, and the rest are scanned."""
-    sizes, found = (10, 100, subject.pool), []
-    for seed in range(LEVEL_FITS):
-        random, detector = np.random.default_rng(seed), Variant(subject.model)
-        fitted, scanned = np.split(random.permutation(len(clean["predictions"])), [subject.holdout])
-        calibration = calibrate(detector, take(clean, fitted), seed)
-        scores = detector.score(take(clean, scanned)).both()
-        orders = np.argsort(random.random((TRIALS, len(scanned))), axis=1)
-        judged = [calibration.judge_images(scores)]
-        judged += [calibration.judge_batches(scores[:, orders[:, :size]]) for size in sizes]
-        found.append([np.mean([one.verdict(DEFAULT_ALPHA) != "clean" for one in each]) for each in judged])
-    rows = [
-        [title, spread(rates), f"{np.sum(rates <= DEFAULT_ALPHA)} of {LEVEL_FITS}"]
-        for title, rates in zip(
-            ["Image", *(f"Batch of {size}" for size in sizes)], np.array(found).T, strict=True
-        )
-    ]
-    return Table("False alarms", ["Clean", "Not clean", "Fits at or under 5%"], rows, digits=1, scale=100)
-
-
 def tables(subject: Subject) -> Iterator[Table]:
     study = subject.study()
     measured = partial(measure, study, Variant(subject.model))
     attacks = [measured(study.cell(settings, subject.count).changed) for settings in subject.attacks]
     cells = harmless_cells(study, Plan(subject.attacks, subject.count), at_input_size=False)
     harmless = [measured(cell.changed) for cell in cells if cell.title.startswith(HARMLESS)]
-    yield ablation(subject, holdout := measured(study.holdout), attacks, harmless)
+    yield ablation(subject, measured(study.holdout), attacks, harmless)
     if not subject.is_lenet:
         yield oddities(study)
-    yield levels(subject, join([holdout, measured(study.pool)]))
 
 
 if __name__ == "__main__":

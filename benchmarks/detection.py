@@ -20,11 +20,12 @@ INTRODUCTION = """# Tables for the default detector and its rivals
 
 `python benchmarks/detection.py DATA` writes this page, and [Results](results.md) gives the protocol.
 Figures are percentages at alpha 0.05, and brackets hold 95% intervals. A detector counts its `attacked`
-verdicts unless stated, or its `altered` ones if it gives no other.
+verdicts unless stated, or its `altered` ones if it gives no other. The default's batches are in
+[their own tables](rate-tables.md).
 """
 RIVALS = ("padding", "squeezing", "nearest-neighbour", "low-confidence", "lid", "mahalanobis")
 WIDE = "padding, wide"
-BATCH_SIZES = (1, 2, 3, 5, 10, 20, 50, 100)
+BATCH_SIZES = (5, 10, 20, 50, 100)
 
 
 def called(row) -> Estimate:
@@ -53,7 +54,6 @@ def tables(subject: Subject) -> Iterator[Table]:
     names = {name: name for name in ("default", *RIVALS, *["raw-graph"] * subject.is_lenet)}
     # On the CIFAR-10 tuning images, only this much padding spares JPEG.
     names |= {} if subject.is_lenet else {WIDE: PaddingDrift(views=[View(zoom=(0.6, 0.7))])}
-    tests = ["tpsammd"] * (subject.checkpoint == CLIP)
     others = own_size("targeted embedding", subject.levels) + own_size("pgd", 102) * subject.is_lenet
     found = subject.evaluate(detectors=names, attacks=subject.attacks + others, batch_sizes=[50], shares=[1])
     yield summary(found, list(names), [settings.title for settings in subject.attacks])
@@ -71,24 +71,26 @@ def tables(subject: Subject) -> Iterator[Table]:
 
     harmless = {"One class", *(source.images for source in found.sources if source.is_harmless)}
     batches = {}
-    for row in (row for row in found.batches if row.images in harmless):
-        batches.setdefault(row.images, [row.flagged]).append(called(row))
+    for row in (row for row in found.batches if row.images in harmless and row.detector != "default"):
+        batches.setdefault(row.images, []).append(called(row))
     rows = [[title, *values] for title, values in batches.items()]
-    yield Table("Harmless batches of 50", ["Images", "default, not clean", *names], rows, digits=0, scale=100)
+    yield Table("Harmless batches of 50", ["Images", *list(names)[1:]], rows, digits=0, scale=100)
+    if subject.checkpoint != CLIP:
+        return
 
     pgd = [settings for settings in subject.attacks if settings.attack == "pgd"]
-    found = subject.evaluate(detectors=["default", *tests], attacks=pgd, batch_sizes=BATCH_SIZES)
+    found = subject.evaluate(detectors=["tpsammd"], attacks=pgd, batch_sizes=BATCH_SIZES)
     power = {(row.images, row.changed, row.size, row.detector): called(row) for row in found.batches}
     cases = [(pgd[0].title, size, size) for size in BATCH_SIZES[:-1]] + [(one.title, 5, 100) for one in pgd]
     rows = [
         [
             title,
             f"{changed} of {size}",
-            *(power.get((title, changed, size, name)) for name in ("default", *tests)),
+            power.get((title, changed, size, "tpsammd")),
         ]
         for title, changed, size in cases
     ]
-    yield Table("Attacked batches", ["Attack", "Attacked", "default", *tests], rows, digits=1, scale=100)
+    yield Table("Attacked batches", ["Attack", "Attacked", "tpsammd"], rows, digits=1, scale=100)
 
 
 if __name__ == "__main__":

@@ -45,9 +45,11 @@ def write_page(name: str, introduction: str, sections: Iterable[str]) -> None:
     page.write_text(introduction + text, encoding="utf-8")
 
 
-def parse_arguments(description: str, names: Sequence[str]) -> argparse.Namespace:
+def parse_arguments(description: str, names: Sequence[str], *, can_tune: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to write")
     parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
+    if can_tune:
+        parser.add_argument("--tuning", action="store_true", help="print the tables for the tuning images")
     return parser.parse_args()

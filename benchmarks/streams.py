@@ -10,22 +10,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from subjects import Subject, write_tables
+from subjects import Subject, own_size, write_tables
 from toposentry.arrays import join, take
-from toposentry.detectors.default import DefaultDetector
 from toposentry.experiments.scoring import measure
 from toposentry.experiments.tables import Table
 from toposentry.sentry.alarm import Alarm
-from toposentry.sentry.calibration import calibrate
+from toposentry.sentry.clean_set import calibrate
 
-FITS, CLEAN, ONSETS, BEFORE, AFTER = 20, 50_000, 10, 300, 1_000
+FITS, CLEAN, ONSETS, BEFORE, AFTER, ATTACKED = 20, 50_000, 10, 300, 1_000, 32
 INTRODUCTION = f"""# Tables for streams
 
 `python benchmarks/streams.py DATA` writes this page, and [Streams](streams.md) explains it. The run length is
 set to 10,000. Each of {FITS} fits takes a random 1,400 of 2,000 clean images, and its streams are drawn, with
 replacement, from the scores of the other 600: {CLEAN:,} clean images, and for each attack {ONSETS} streams.
-In those, after {BEFORE} clean images, each is attacked with a chance of one in ten. A delay runs from there
-to the first `attacked` alarm.
+Those draw on {ATTACKED} attacked images. In them, after {BEFORE} clean images, each is attacked with a chance
+of one in ten. A delay runs from there to the first `attacked` alarm.
 
 The tail of 600 scores differs by chance from their source's, and a long stream of them shows that. Each
 second row removes this effect, by drawing the calibration from the same 600.
@@ -45,21 +44,15 @@ def delay(alarm: Alarm, clean: np.ndarray, attacked: np.ndarray, random: np.rand
 
 def tables(subject: Subject) -> Iterator[Table]:
     study, random = subject.study(), np.random.default_rng(0)
-
-    def prepared() -> DefaultDetector:
-        (detector := DefaultDetector()).prepare(study.model, 0)
-        return detector
-
-    clean = join([measure(study, prepared(), group) for group in (study.holdout, study.pool)])
+    clean = join([measure(study, subject.detector(), group) for group in (study.holdout, study.pool)])
     attacks = {
-        settings.title: measure(study, prepared(), study.cell(settings, subject.count).changed)
-        for settings in subject.attacks
-        if settings.attack == "pgd"
+        settings.title: measure(study, subject.detector(), study.cell(settings, ATTACKED).changed)
+        for settings in own_size("pgd", *[3] * subject.is_lenet, subject.levels)
     }
     false_alarms, delays = {"The fit's": [], "Drawn from the 600": []}, {title: [] for title in attacks}
     for seed in range(FITS):
         fitted, left = np.split(random.permutation(len(clean["predictions"])), [subject.holdout])
-        calibration = calibrate(detector := prepared(), take(clean, fitted), seed)
+        calibration = calibrate(detector := subject.detector(), take(clean, fitted), seed)
         scores = detector.score(take(clean, left)).both().T
         drawn = replace(calibration, scores=random.choice(scores, calibration.size).T)
         for counts, alarm in zip(false_alarms.values(), map(Alarm, (calibration, drawn)), strict=True):

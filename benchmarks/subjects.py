@@ -1,20 +1,24 @@
 """The five pairs of a model and a data set that the default detector is measured on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 import goibert
 import splits
 from pages import attacks, parse_arguments, write_page
 from toposentry import Model, evaluate, load_model
 from toposentry.attacks.run import AttackSettings
+from toposentry.detectors.default import DefaultDetector
 from toposentry.experiments.cache import Cache
 from toposentry.experiments.datasets import Dataset
 from toposentry.experiments.evaluation import Evaluation
 from toposentry.experiments.study import Splits, Study
 from toposentry.experiments.tables import Table
+from toposentry.stats.intervals import Estimate
 
 CLIP, RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet18.a1_in1k"
 SUBJECTS = {
@@ -71,6 +75,11 @@ class Subject:
             + own_size("minimal", bound)
         )
 
+    def detector(self) -> DefaultDetector:
+        """A new default detector, ready to measure."""
+        (detector := DefaultDetector()).prepare(self.model, 0)
+        return detector
+
     def study(self) -> Study:
         """The same splits and cache as `evaluate`."""
         return Study(self.model, self.dataset, Cache(self.cache), Splits(self.holdout, self.pool))
@@ -80,12 +89,23 @@ class Subject:
         return evaluate(self.model, self.dataset, **usual | options)
 
 
+def spread(values: np.ndarray) -> Estimate:
+    return Estimate(float(np.mean(values)), *np.quantile(values, [0.05, 0.95]).tolist())
+
+
 def write_tables(
-    description: str, page: str, introduction: str, tables: Callable[[Subject], Iterable[Table]]
+    description: str,
+    page: str,
+    introduction: str,
+    tables: Callable[[Subject], Iterable[Table]],
+    names: Sequence[str] = tuple(SUBJECTS),
 ) -> None:
-    """A benchmark's command: a section of the `page` for each subject."""
-    arguments = parse_arguments(description, list(SUBJECTS))
+    """A benchmark's command: a section of the `page` for each subject. Tuning runs are printed instead."""
+    arguments = parse_arguments(description, names, can_tune=True)
     for name in arguments.only:
-        subject = Subject(name, arguments.data, arguments.cache)
-        text = "\n".join(table.markdown() for table in tables(subject))
-        write_page(page, introduction, [f"\n## {subject.title}\n\n{text}"])
+        subject = Subject(name, arguments.data, arguments.cache, arguments.tuning)
+        text = f"\n## {subject.title}\n\n" + "\n".join(table.markdown() for table in tables(subject))
+        if subject.tuning:
+            print(text, flush=True)
+        else:
+            write_page(page, introduction, [text])

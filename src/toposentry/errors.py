@@ -4,6 +4,7 @@ import importlib
 import math
 import re
 from collections.abc import Collection
+from numbers import Real
 from types import ModuleType
 
 
@@ -33,8 +34,12 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
 def check_positive(name: str, value: float | None) -> None:
-    if value is None or not 0 < value < math.inf:
+    if value is None or not is_number(value) or not 0 < value < math.inf:
         raise ToposentryError(f"{name} is {value}; give a positive number")
 
 

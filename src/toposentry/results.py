@@ -13,7 +13,7 @@ from toposentry.errors import import_extra
 
 Verdict = Literal["clean", "attacked", "altered"]
 BatchVerdict = Verdict | Literal["incomplete"]
-_TEXT_COLUMNS = ("path", "prediction", "verdict", "reason")
+_TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason")
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,21 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
+class Skipped(Unreadable):
+    """A file in a watched folder that is plainly no image, such as text."""
+
+
+@dataclass(frozen=True)
 class ImageResult:
     """One image, or one frame of a file.
 
     `verdict` is other than `clean` exactly when `p_value` is at most alpha. `score` is the evidence for
     `attacked`, or for `altered` from a detector that gives only that, and `evidence` holds the detector's
     separate measurements. A batch detector judges no single image, and leaves them None and empty.
+
+    `reading` is None unless the image was flagged for another reading than its usual one, such as the one
+    that ignores its EXIF orientation. `prediction` and `evidence` are then that reading's. A `trusted` image
+    made up much of the clean ones, as a placeholder does, and is clean whatever its score.
     """
 
     path: str
@@ -40,14 +49,17 @@ class ImageResult:
     attacked_p_value: float | None = None
     altered_p_value: float | None = None
     evidence: Mapping[str, float] = field(default_factory=dict)
+    reading: str | None = None
+    trusted: bool = False
 
 
 @dataclass(frozen=True)
 class Arrival:
     """An image in a stream, or a file that could not be read, numbered from 1.
 
-    It is `counted` towards an alarm unless it is a near copy of a recent one, or a further frame. The `alarm`
-    rings when the evidence's `level` reaches 1, and the evidence then starts again.
+    It is `counted` as independent evidence unless it is a near copy of a recent one, or a further frame.
+    Those add evidence only if they score above every clean image. The `alarm` rings when the evidence's
+    `level` reaches 1, and the evidence then starts again.
     """
 
     number: int
@@ -58,13 +70,17 @@ class Arrival:
 
     @property
     def verdict(self) -> str:
+        if isinstance(self.result, Skipped):
+            return "skipped"
         return "unreadable" if isinstance(self.result, Unreadable) else str(self.result.verdict)
 
     @classmethod
     def from_json(cls, line: bytes) -> Arrival:
         content = json.loads(line)
-        kind = Unreadable if content["verdict"] == "unreadable" else ImageResult
-        result = kind(**{column.name: content[column.name] for column in fields(kind)})
+        kind = {"unreadable": Unreadable, "skipped": Skipped}.get(content["verdict"], ImageResult)
+        result = kind(
+            **{column.name: content[column.name] for column in fields(kind) if column.name in content}
+        )
         return cls(content["number"], result, content["counted"], content["level"], content["alarm"])
 
     def to_json(self) -> str:
@@ -93,9 +109,9 @@ class Report:
     """A scanned batch. It is `incomplete` where it would be `clean` but some files could not be read.
 
     Without `tells_attacks` the detector also flags harmless changes, and so says `altered` and never
-    `attacked`. An image is flagged when its score is above `threshold`. `distinct` is the number of images in
-    the batch test, and `too_small` says that so few could not have been called attacked whatever their
-    scores. `exhibits` covers the most suspicious images only.
+    `attacked`. An image is flagged when its score is above `threshold`. `distinct` is the number of
+    independent scenes, and `flagged_scenes` of those with a flagged image. `too_small` says that so few could
+    not have been called attacked whatever their scores. `exhibits` covers the most suspicious images only.
 
     A batch detector has a `statistic` and no `threshold`, and its `clean_scores` are the permuted statistics.
     """
@@ -109,6 +125,7 @@ class Report:
     statistic: float | None
     model: str
     distinct: int
+    flagged_scenes: int
     too_small: bool
     unreadable: tuple[Unreadable, ...]
     skipped: tuple[str, ...]
@@ -143,6 +160,7 @@ class Report:
             "statistic": self.statistic,
             "model": self.model,
             "distinct": self.distinct,
+            "flagged_scenes": self.flagged_scenes,
             "too_small": self.too_small,
             "unreadable": [asdict(file) for file in self.unreadable],
             "skipped": self.skipped,
@@ -166,7 +184,9 @@ class Report:
                 texts = [value and value.encode(errors="backslashreplace") for value in values]
                 arrays[name] = pyarrow.array(texts, "string")
             else:
-                arrays[name] = pyarrow.array(values, "int32" if name == "frame" else "float64")
+                arrays[name] = pyarrow.array(
+                    values, {"frame": "int32", "trusted": "bool"}.get(name, "float64")
+                )
         parquet.write_table(pyarrow.table(arrays), content := io.BytesIO())
         return content.getvalue()
 
@@ -174,8 +194,9 @@ class Report:
         """A row an image, then a row an unreadable file, so that no file can be missed for being absent."""
         rows = [{**image.evidence, **vars(image)} for image in self.images]
         rows += [{**vars(file), "verdict": "unreadable"} for file in self.unreadable]
-        own = [column.name for column in fields(ImageResult) if column.name != "evidence"]
-        names = [*own, *(self.images[0].evidence if self.images else ()), "reason"]
+        own = [column.name for column in fields(ImageResult)]
+        cut = own.index("evidence")
+        names = [*own[:cut], *(self.images[0].evidence if self.images else ()), "reason", *own[cut + 1 :]]
         return {name: [row.get(name) for row in rows] for name in names}
 
 
@@ -184,6 +205,8 @@ class FitSummary:
     """How the clean images were used. `accuracy` is None unless they carried labels.
 
     `training` images each met one attacked example. With `keeps_pixels`, the file holds the reference images.
+    `set_aside` names the images that were left out because they score as attacks do, and `trusted` those that
+    came so often that scans will not flag them.
     """
 
     reference: int
@@ -192,6 +215,8 @@ class FitSummary:
     training: int
     unused: int
     duplicates: int
+    set_aside: tuple[str, ...]
+    trusted: tuple[str, ...]
     keeps_pixels: bool
     tells_attacks: bool
     smallest_alpha: float

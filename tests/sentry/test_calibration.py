@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from toposentry import ToposentryError
 from toposentry.detectors import ImageDetector, Scores
-from toposentry.sentry.calibration import Calibration, Policy, calibrate, round_up
+from toposentry.sentry.batch_test import judge_batches
+from toposentry.sentry.calibration import Calibration, Policy, round_up
+from toposentry.sentry.clean_set import calibrate
 
 
 class Passthrough(ImageDetector):
@@ -61,5 +63,5 @@ def test_a_mild_excess_in_a_batch_is_altered_and_a_large_one_attacked():
     for extra in (0, 40, 150):
         batch = clean[:, 5::10].copy()
         batch[0, :extra] = 0.97
-        verdicts.append(calibration.judge_batches(batch[:, None])[0].verdict(0.05))
+        verdicts.append(judge_batches(calibration, batch[:, None])[0].verdict(0.05))
     assert verdicts == ["clean", "altered", "attacked"]

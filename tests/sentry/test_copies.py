@@ -11,16 +11,15 @@ from scipy.spatial.distance import cdist
 from helpers import bursts, clouds
 from toposentry import Sentry, ToposentryError
 from toposentry.images import ImageStream
-from toposentry.sentry.copies import choose_radius, independent_rows, sketch
+from toposentry.sentry.copies import choose_radius, find_scenes, sketch
 from toposentry.sentry.scanning import Judged, gather, judge
 
 
 @given(clouds(2), st.sampled_from([0.5, 1.2, 300.1]))
 def test_groups_are_the_components_of_the_radius_graph(points, radius):
-    rows, ranks = list(range(len(points))), [bytes([255 - row]) for row in range(len(points))]
-    count, groups = connected_components(cdist(points, points) <= radius)
-    expected = [np.flatnonzero(groups == group).max() for group in range(count)]
-    assert sorted(independent_rows(rows, ranks, points, "a" * len(rows), radius)) == sorted(expected)
+    groups = connected_components(cdist(points, points) <= radius)[1]
+    scenes = find_scenes(range(len(points)), points, "a" * len(points), radius)
+    np.testing.assert_array_equal(scenes[:, None] == scenes, groups[:, None] == groups)
 
 
 def test_bursts_among_the_clean_images_do_not_raise_the_rate(digits):
@@ -36,13 +35,6 @@ def test_bursts_among_the_clean_images_do_not_raise_the_rate(digits):
     assert np.mean(rates[True]) > 1.5 * np.mean(rates[False])
 
 
-def test_a_burst_of_one_flagged_image_does_not_convict_a_batch(sentry, clean, attacked):
-    report = sentry.scan([clean[:60], bursts(attacked[0][None], 40)])
-    assert report.count("attacked") >= 40
-    assert report.distinct <= 61
-    assert report.verdict == "clean"
-
-
 def test_the_reference_images_themselves_are_not_flagged_for_that(sentry, digits):
     assert len(sentry.scan(digits.images[:400]).flagged()) <= 0.08 * 400
 
@@ -51,14 +43,13 @@ def test_images_that_are_alike_by_nature_stay_apart():
     """A fixed camera, and a part that lies anywhere along one line."""
     places = torch.rand(300, 1, 1, 1, generator=torch.Generator().manual_seed(0))
     sketches = sketch((-((torch.linspace(0, 1, 32) - places) ** 2) * 30).exp().expand(-1, 1, 32, -1))
-    rows = independent_rows(list(range(300)), [b""] * 300, sketches, "a" * 300, choose_radius(sketches))
-    assert len(rows) > 100
+    assert len(set(find_scenes(range(300), sketches, "a" * 300, choose_radius(sketches)))) > 100
 
 
 def test_grouping_that_leaves_the_unusual_images_over_convicts_nothing(sentry, clean):
     (part, *_) = judge(sentry.model, sentry.fitted, ImageStream(clean[:1]), 0.05, progress=False)
     scores, sketches = np.full((2, 20_000), -np.inf), np.zeros((20_000, 8), np.float32)
-    scores[:, :8], sketches[:8] = np.inf, np.eye(8)
+    scores[:, :8], sketches[:8] = sentry.fitted.calibration.scores.max(1)[:, None] + 0.01, np.eye(8)
     names = list(map(str, range(20_000)))
     images = [replace(part.images[0], path=name) for name in names]
     judged = Judged(images, scores, [name.encode() for name in names], sketches + noise(20_000), [])

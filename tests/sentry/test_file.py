@@ -44,7 +44,7 @@ def test_only_the_owner_can_read_the_file(fitted, path):
 def test_the_file_is_safetensors_with_a_versioned_recipe(path):
     with safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["toposentry"])
-    assert header["format_version"] == 1
+    assert header["format_version"] == 2
     assert header["model"]["preprocess"]["std"] == [0.25] * 3
 
 
@@ -104,7 +104,7 @@ def test_foreign_and_newer_files_are_refused(fitted, path, monkeypatch):
     with pytest.raises(ToposentryError, match=r"not a \.sentry file"):
         Sentry.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(sentry_file, "FORMAT_VERSION", 2)
+        patch.setattr(sentry_file, "FORMAT_VERSION", 3)
         fitted.save(path)
     with pytest.raises(ToposentryError, match="upgrade"):
         Sentry.load(path)

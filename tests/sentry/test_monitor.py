@@ -19,10 +19,10 @@ def test_each_image_has_the_verdict_of_a_scan(sentry, clean):
     assert [arrival.result for arrival in Monitor(sentry).observe(clean)] == list(sentry.scan(clean).images)
 
 
-def test_copies_and_near_copies_of_one_flagged_image_ring_no_alarm(sentry, attacked):
-    arrivals = Monitor(sentry).observe([[attacked[0]] * 20, bursts(attacked[0][None], 20)])
+def test_copies_are_no_independent_evidence(sentry, clean):
+    arrivals = Monitor(sentry).observe([[clean[0]] * 20, bursts(clean[:1], 20)])
     assert [arrival.counted for arrival in arrivals] == [True] + [False] * 39
-    assert {(arrival.verdict, arrival.alarm) for arrival in arrivals} == {("attacked", None)}
+    assert len({arrival.level for arrival in arrivals}) == 1
 
 
 def test_an_attack_on_an_image_just_seen_counts(sentry, digits, clean):

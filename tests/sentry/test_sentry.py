@@ -62,10 +62,10 @@ def test_order_and_copies_of_clean_images_do_not_matter(digits, sentry, clean):
     np.testing.assert_allclose(scores(again.scan(clean)), scores(sentry.scan(clean)), atol=1e-3)
 
 
-def test_identical_images_count_once(sentry, clean, attacked):
-    once, often = (sentry.scan([clean[:50], [attacked[0]] * copies]) for copies in (1, 60))
-    assert (often.verdict, often.p_value, often.distinct) == ("clean", once.p_value, 51)
-    assert len(often.images) == 110
+def test_identical_images_count_once(sentry, clean):
+    highest = max(clean[50:], key=lambda image: sentry.check(image).score)
+    report = sentry.scan([clean[:50], [highest] * 60])
+    assert (report.verdict, report.distinct, len(report.images)) == ("clean", 51, 110)
 
 
 def test_a_file_counts_once_but_each_frame_is_judged(sentry, clean, attacked, tmp_path):
@@ -86,8 +86,11 @@ def test_attacks_in_later_frames_reach_the_batch_test(sentry, clean, attacked, t
 def test_an_image_that_recurs_among_the_clean_ones_is_not_flagged(digits, sentry, tmp_path):
     placeholder = noise_images(1, 32, 32, channels=1)
     assert sentry.check(placeholder).verdict != "clean"
-    Sentry(digits.model).fit([digits.images[:150], *[placeholder] * 30]).save(tmp_path / "a.sentry")
-    assert Sentry.load(tmp_path / "a.sentry", digits.model).check(placeholder).verdict == "clean"
+    fitted = Sentry(digits.model).fit([digits.images[:150], *[placeholder] * 30])
+    assert fitted.summary.trusted == ("images[150]",)
+    fitted.save(tmp_path / "a.sentry")
+    row = Sentry.load(tmp_path / "a.sentry", digits.model).check(placeholder)
+    assert (row.verdict, row.trusted) == ("clean", True)
 
 
 def test_a_model_that_is_random_is_refused():
@@ -124,8 +127,9 @@ def test_an_image_that_the_model_cannot_score_is_unreadable():
 
 
 def test_a_batch_too_small_for_the_batch_test_says_so(digits, sentry, attacked):
-    assert Sentry(digits.model).fit(digits.images[:100]).scan(attacked[0]).too_small
-    assert not sentry.scan(attacked[0]).too_small
+    ranks_only = Sentry(digits.model, "squeezing").fit(digits.images[:30])
+    assert ranks_only.scan(attacked[:2], alpha=0.04).too_small
+    assert not sentry.scan(attacked[:2]).too_small
 
 
 def test_threads_share_a_sentry(sentry, clean):

@@ -14,9 +14,29 @@ _FLOOR = -1e4
 
 def leading_classes(logits: Tensor) -> Tensor:
     """`logs` of the classes that any pass finds likeliest, and last of all the others as one."""
+    return narrowed(candidate_classes(logits))
+
+
+def candidate_classes(logits: Tensor) -> Tensor:
+    """`logs` with enough classes that `narrowed` finds the leading ones, whichever views are left out."""
     logs = logits.double().log_softmax(dim=2).clamp(min=_FLOOR)
-    ranks = logs.detach().amax(dim=1).scatter(1, logits[:, 0].argmax(dim=1, keepdim=True), torch.inf)
-    classes = ranks.topk(min(_MOST_CLASSES, ranks.shape[1])).indices[:, None].expand(-1, logs.shape[1], -1)
+    fixed, most = logs.detach(), min(_MOST_CLASSES, logs.shape[2])
+    is_leading = torch.zeros_like(fixed).scatter(2, fixed.topk(most).indices, 1).amax(dim=1)
+    ranks = is_leading.scatter(1, logits[:, 0].argmax(dim=1, keepdim=True), torch.inf)
+    others = torch.full_like(logs[:, :, :1], _FLOOR)
+    return _keep(torch.cat([logs, others], dim=2), ranks, _MOST_CLASSES * logs.shape[1])
+
+
+def narrowed(logs: Tensor) -> Tensor:
+    """The `leading_classes` among the `candidate_classes`."""
+    ranks = logs.detach()[:, :, :-1].amax(dim=1)
+    ranks[:, 0] = torch.inf
+    return _keep(logs, ranks, _MOST_CLASSES)
+
+
+def _keep(logs: Tensor, ranks: Tensor, count: int) -> Tensor:
+    """The classes with the highest (n, classes) `ranks`. The rest join the last column of `logs`."""
+    classes = ranks.topk(min(count, ranks.shape[1])).indices[:, None].expand(-1, logs.shape[1], -1)
     others = logs.scatter(2, classes, _FLOOR).logsumexp(dim=2, keepdim=True)
     return torch.cat([logs.gather(2, classes), others], dim=2)
 

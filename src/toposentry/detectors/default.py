@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from toposentry.arrays import Arrays, prefixed, under
-from toposentry.detectors.changes import divergence, leading_classes, odds_drop
+from toposentry.detectors.changes import candidate_classes, divergence, narrowed, odds_drop
 from toposentry.detectors.novelty import Novelty, Whitening, held_out
 from toposentry.detectors.opinion import PixelOpinion, outline
 from toposentry.detectors.protocol import ImageDetector, Scores
@@ -47,6 +47,8 @@ class DefaultDetector(ImageDetector):
     """
 
     weights = WEIGHTS
+    has_light_tail = True
+    reading_margins = (0.0, 0.0)
     _offsets: Tensor
     _shares: Tensor
     _moments: Tensor
@@ -80,7 +82,7 @@ class DefaultDetector(ImageDetector):
         return {
             "predictions": logits.argmax(dim=2),
             "embeddings": with_views(own.embedding, views.embedding),
-            "logs": leading_classes(logits),
+            "logs": candidate_classes(logits),
             "hidden": own.hidden.cpu(),
             **({"outlines": outline(to_unit_range(pixels)).cpu()} if is_small(pixels.shape[2:]) else {}),
         }
@@ -143,10 +145,11 @@ class DefaultDetector(ImageDetector):
 
     def _raw(self, observed: Tensors, novelty: Tensor, doubts: Tensor | None) -> dict[str, Tensor]:
         """Each on a scale where clean images spread about evenly."""
+        logs = narrowed(observed["logs"])
         return {
             "view_insertion": insert_first(self._cloud(observed)),
-            "prediction_change": (divergence(observed["logs"], self._shares) + 1e-12).sqrt(),
-            "confidence_drop": odds_drop(observed["logs"], self._shares),
+            "prediction_change": (divergence(logs, self._shares) + 1e-12).sqrt(),
+            "confidence_drop": odds_drop(logs, self._shares),
             **({} if doubts is None else {"second_opinion": doubts.double()}),
             "novelty": novelty.arcsinh(),
             "stability": -(_drifts(observed["embeddings"].double()).mean(dim=1) + _LEAST).log(),

@@ -71,11 +71,17 @@ class ImageDetector(_Common, Protocol):
     """Subclass this, and write `measure` and `score`.
 
     One in `reference_every` clean images goes to `fit`, up to `most_reference`, and the rest calibrate.
+
+    Set `has_light_tail` only if you have measured that the clean scores for `attacked` thin out about
+    exponentially. The size of a score then counts as well as its rank, and `fit` sets far outliers aside.
+    `reading_margins` is taken off the two scores of each reading of an image but its usual one.
     """
 
     reference_every: int = 5
     most_reference: int = 2_000
     is_trainable: bool = False
+    has_light_tail: bool = False
+    reading_margins: tuple[float, float] = (0.0, 0.0)
 
     def prepare(self, model: Model, seed: int) -> None:
         """Choose what depends on the model alone, before any `measure`."""

@@ -34,6 +34,8 @@ from toposentry.topology.threads import in_parts
 
 # With fewer images a thread, it is faster to share each operation between the threads.
 _FEWEST_A_THREAD = 3
+# A lead below the first number, or below the second times the largest logit, is a close call in bfloat16.
+_CLOSE_CALL = 0.3, 0.012
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,22 @@ class Model:
     ) -> Features:
         """One differentiable pass over (N, C, H, W) pixels of any size, in [0, 1] or uint8.
 
-        `taps` names further layers, of whose activations `read` makes a vector an image.
+        `taps` names further layers, of whose activations `read` makes a vector an image. Where bfloat16
+        leaves the two best classes too close to call, the logits come from a second pass in the weights' own
+        precision.
         """
-        return self._spread(pixels, _Pass(self.recipe.precision, taps, read))
+        features = self._spread(pixels, _Pass(self.recipe.precision, taps, read))
+        if self.recipe.precision == "float32" or first_weight(self.network).dtype == torch.bfloat16:
+            return features
+        if not (rows := close_calls(features.logits.detach())).any():
+            return features
+        with torch.no_grad():
+            exact = self._spread(pixels[rows.to(pixels.device)], _Pass("float32", reads_hidden=False)).logits
+        # The values are the exact ones, and any gradient still comes from the first pass.
+        settled = features.logits.detach().index_put((rows,), exact)
+        if features.logits.requires_grad:
+            settled = settled + (features.logits - features.logits.detach()).nan_to_num()
+        return replace(features, logits=settled)
 
     def rough(self, pixels: Tensor, corner: float = 1.0) -> Features:
         """A cheaper pass for an image's views, which may lack `hidden`. In int8 it is a little off.
@@ -143,7 +158,7 @@ class Model:
                 "give open_clip's model.visual itself, or the checkpoint's name"
             )
         if not self.recipe.int8_views and not self.takes_corners:
-            return self(pixels)
+            return self._spread(pixels, _Pass(self.recipe.precision))
         fine = _Pass(self.recipe.precision, corner=corner, reads_hidden=False)
         if not self.recipe.int8_views:
             return self._spread(pixels, fine)
@@ -274,6 +289,13 @@ class Model:
             if isinstance(value, Tensor):
                 digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+def close_calls(logits: Tensor) -> Tensor:
+    """Which rows of bfloat16 `logits` could name another class in float32. Rounding grows with their size."""
+    best = logits.topk(min(2, logits.shape[1]), dim=1).values
+    size = logits.nan_to_num(0, 0, 0).abs().amax(dim=1)
+    return best[:, 0] - best[:, -1] < (_CLOSE_CALL[1] * size).clamp(min=_CLOSE_CALL[0])
 
 
 def require_model(model: object) -> None:

@@ -86,6 +86,12 @@ class Terminal:
         )
         if summary.duplicates:
             self.say(f"Left out {plural(summary.duplicates, 'repeated or nearly repeated image')}.")
+        if summary.set_aside:
+            self.say(f"Set aside {plural(len(summary.set_aside), 'image')} for scoring as attacks do:")
+        for name in summary.set_aside:
+            self.say(f"  {name}")
+        for name in summary.trusted:
+            self.say(f"{name} came so often that scans will always call it clean. Check that it is harmless.")
         if summary.accuracy is not None:
             self.say(f"The model's accuracy on these images: {summary.accuracy:.1%}.")
         if not summary.tells_attacks:

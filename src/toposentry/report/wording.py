@@ -5,7 +5,7 @@ from toposentry.results import BatchVerdict, ImageResult, Report, printable
 _HEADLINES: dict[BatchVerdict, str] = {
     "attacked": "This batch holds images that look crafted to fool the model.",
     "altered": "This batch is unlike the clean images that the sentry was fitted on.",
-    "clean": "The batch test finds no more flags than chance could give.",
+    "clean": "No more images are flagged than chance would give.",
     "incomplete": "Some files could not be read, so this batch cannot be called clean.",
 }
 NEXT_STEPS: dict[BatchVerdict, str] = {
@@ -22,6 +22,15 @@ def headline(report: Report) -> str:
         return "These are all images that the sentry was fitted on."
     if report.verdict == "clean" and not report.judges_images:
         return "The test finds no difference between this batch and the clean images."
+    flagged = len(report.images) - report.count("clean") if report.judges_images else 0
+    if report.verdict == "clean" and flagged > report.alpha * len(report.images):
+        scenes = f", in {plural(report.flagged_scenes, 'scene')}" * (report.flagged_scenes < flagged)
+        return (
+            f"{flagged:,} of {plural(len(report.images), 'image')} {'is' if flagged == 1 else 'are'} flagged"
+            f"{scenes}, which is too little evidence against the batch as a whole."
+        )
+    if report.verdict in ("attacked", "altered") and report.judges_images and not flagged:
+        return "No single image is flagged, but together they score higher than clean images do."
     return _HEADLINES[report.verdict]
 
 
@@ -51,7 +60,7 @@ def tally(report: Report) -> str:
             f"batch.{left_out} Batch p-value {report.p_value:.2g}, at alpha {report.alpha:g}."
         )
     counts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in ("attacked", "altered", "clean"))
-    repeats = f" Copies, near copies and further frames aside, the batch test counts {report.distinct:,}."
+    repeats = f" With copies and frames grouped, they show {plural(report.distinct, 'scene')}."
     return (
         f"{plural(total, 'image')}: {counts}. At alpha {report.alpha:g}, chance alone flags about "
         f"{report.alpha * total:,.1f}.{repeats if report.distinct < total else ''} "
@@ -64,4 +73,5 @@ def plural(count: int, noun: str) -> str:
 
 
 def image_name(image: ImageResult) -> str:
-    return printable(image.path) + (f" (frame {image.frame})" if image.frame else "")
+    notes = ", ".join(filter(None, (f"frame {image.frame}" * bool(image.frame), image.reading)))
+    return printable(image.path) + (f" ({notes})" if notes else "")

@@ -3,10 +3,10 @@
 import numpy as np
 
 from toposentry.arrays import Arrays, Floats
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, is_number
 from toposentry.results import Verdict
 from toposentry.sentry.calibration import Calibration
-from toposentry.stats.sequential import add_evidence, no_evidence
+from toposentry.stats.sequential import add_copy, add_evidence, no_evidence
 
 DEFAULT_RUN_LENGTH = 10_000
 
@@ -15,22 +15,24 @@ class Alarm:
     """Each verdict has its own evidence, and the share of false alarms that it has of alpha."""
 
     def __init__(self, calibration: Calibration, run_length: float = DEFAULT_RUN_LENGTH) -> None:
-        if not 1 < run_length <= 1e15:
-            raise ToposentryError(f"the run length is {run_length:g}; give a number of images, such as 10000")
+        if not is_number(run_length) or not 1 < run_length <= 1e15:
+            raise ToposentryError(f"the run length is {run_length!r}; give a number of images, such as 10000")
         shares = {kind: share for kind, share in enumerate(calibration.policy.shares) if share}
         self._limits = {kind: run_length / share for kind, share in shares.items()}
         self._tails = {kind: calibration.tail(kind, lenient=kind == 0) for kind in shares}
         self._evidence = {kind: no_evidence(tail) for kind, tail in self._tails.items()}
-        self._fit = np.concatenate([tail.thresholds for tail in self._tails.values()])
+        # The thresholds among the clean scores tell one fit from another.
+        self._fit = np.concatenate([tail.thresholds[: tail.exact_depths] for tail in self._tails.values()])
 
     @property
     def level(self) -> float:
         return max(self._levels().values())
 
-    def count(self, scores: Floats) -> tuple[float, Verdict | None]:
-        """Add an independent image's two scores. Gives the level reached, and the alarm if it rings."""
+    def count(self, scores: Floats, *, is_copy: bool = False) -> tuple[float, Verdict | None]:
+        """Add an image's two scores. Gives the level reached, and the alarm if it rings."""
+        add = add_copy if is_copy else add_evidence
         for kind, tail in self._tails.items():
-            self._evidence[kind] = add_evidence(self._evidence[kind], scores[kind], tail)
+            self._evidence[kind] = add(self._evidence[kind], scores[kind], tail)
         levels = self._levels()
         rung = [kind for kind, level in levels.items() if level >= 1]
         for kind in rung:
@@ -46,5 +48,10 @@ class Alarm:
     def restore(self, state: Arrays) -> bool:
         """False for the state of another fit, whose evidence means nothing here."""
         if is_same := np.array_equal(state["fit"], self._fit):
-            self._evidence = {kind: state[f"evidence{kind}"] for kind in self._tails}
+            evidence = {kind: no_evidence(tail) for kind, tail in self._tails.items()}
+            for kind, values in evidence.items():
+                # A state of format version 1 has no rows for the fitted depths.
+                saved = state[f"evidence{kind}"]
+                values[: len(saved)] = saved
+            self._evidence = evidence
         return is_same

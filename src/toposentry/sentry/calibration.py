@@ -1,22 +1,20 @@
 """From scores to p-values and verdicts, against clean images that the detector was not fitted on."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from toposentry.arrays import Arrays, Floats, take
+from toposentry.arrays import Floats
 from toposentry.detectors import ImageDetector
-from toposentry.detectors.protocol import checked_scores
-from toposentry.errors import ToposentryError
+from toposentry.errors import ToposentryError, is_number
 from toposentry.results import Verdict
 from toposentry.stats import conformal_p_values
+from toposentry.stats.extremes import FittedTail
 from toposentry.stats.tail import DEPTHS, TOLERANCE, Tail
 
 DEFAULT_ALPHA = 0.05
-FEWEST_IMAGES = 25
-_FEWEST_EXAMPLES = 5
 # So that rounding in a division cannot turn p = alpha into p > alpha.
 _SLACK = 1 + 1e-9
 
@@ -27,6 +25,9 @@ class Policy:
 
     A detector that gives only one verdict has an `attacked_share` of 0 or 1. Harmless changes can double
     the share of mildly high scores, so a batch whose excess is within each depth's `leeway` is `altered`.
+
+    `has_light_tail` and `reading_margins` are the detector's, as they were at the fit. A trusted image that
+    scores above `trusted_up_to` for `attacked` is judged like any other.
     """
 
     attacked_share: float = 0.75
@@ -34,12 +35,17 @@ class Policy:
     leeway: tuple[float, ...] = (0.0, 0.0, 0.015, 0.05)
     risk: float = 0.05
     tolerance: float = TOLERANCE
+    has_light_tail: bool = False
+    reading_margins: tuple[float, float] = (0.0, 0.0)
+    trusted_up_to: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.attacked_share <= 1:
             raise ToposentryError(f"attacked_share is {self.attacked_share}; give a number from 0 to 1")
         if len(self.leeway) != len(self.depths):
             raise ToposentryError("the leeway needs a number for each depth")
+        if not all(0 <= margin < math.inf for margin in self.reading_margins):
+            raise ToposentryError("each reading margin must be a number from 0 up")
 
     @property
     def shares(self) -> tuple[float, float]:
@@ -65,14 +71,26 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The (2, n) `scores` of the calibration images: for `attacked`, and for `altered`."""
+    """The (2, n) `scores` of the calibration images: for `attacked`, and for `altered`.
+
+    Those images are independent: one stands for each group of near copies. Where there were such groups,
+    `rows` holds the (2, m) scores of all their members as well, since a scan judges each of them too.
+    `set_aside` lists the images that the fit left out as outliers, and is not saved.
+    """
 
     scores: Floats
     policy: Policy
+    rows: Floats | None = None
+    set_aside: tuple[int, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
-        if self.scores.ndim != 2 or len(self.scores) != 2 or not self.size or np.isnan(self.scores).any():
-            raise ToposentryError("the calibration needs two scores for each of its images; fit again")
+        for scores in self._samples:
+            if scores.ndim != 2 or len(scores) != 2 or not scores.size or np.isnan(scores).any():
+                raise ToposentryError("the calibration needs two scores for each of its images; fit again")
+
+    @property
+    def _samples(self) -> list[Floats]:
+        return [self.scores] if self.rows is None else [self.scores, self.rows]
 
     @property
     def size(self) -> int:
@@ -104,83 +122,58 @@ class Calibration:
     def threshold(self, alpha: float, verdict: Verdict | None = None) -> float:
         """An image earns the `verdict`, by default the main one, when its score for it is above this."""
         kind = int((verdict or self.main_verdict) == "altered")
-        allowed = math.floor(alpha * _SLACK * self.policy.shares[kind] * (self.size + 1))
-        return float(np.sort(self.scores[kind])[-allowed])
+        rate = alpha * _SLACK * self.policy.shares[kind]
+        ordered = (np.sort(scores[kind]) for scores in self._samples)
+        return max(float(scores[-max(1, math.floor(rate * (len(scores) + 1)))]) for scores in ordered)
+
+    def p_values(self, kind: int, scores: Floats) -> Floats:
+        """Of `scores` of any shape, for `attacked` (0) or `altered` (1), before division by the kind's share.
+
+        They are conformal down to 1 / (n + 1), which decides every verdict on an image, and fitted below
+        that.
+        """
+        flat = scores.ravel()
+        p_values = np.max([conformal_p_values(flat, clean[kind]) for clean in self._samples], axis=0)
+        if (fitted := self._fitted_tail if kind == 0 else None) is not None:
+            p_values = np.where(
+                flat > self._highest(kind), np.minimum(p_values, fitted.chances(flat)), p_values
+            )
+        return np.reshape(p_values, scores.shape)
 
     def judge_images(self, scores: Floats) -> list[Judgement]:
         """From (2, m) `scores`."""
-        p_values = map(conformal_p_values, scores, self.scores, strict=False)
-        return [self._judge(pair) for pair in zip(*p_values, strict=True)]
+        p_values = [self.per_share(kind, self.p_values(kind, scores[kind])) for kind in (0, 1)]
+        return [Judgement(*pair) for pair in np.transpose(p_values).tolist()]
+
+    def per_share(self, kind: int, p_values: Floats) -> Floats:
+        """`p_values` divided by their kind's share of alpha."""
+        share = self.policy.shares[kind]
+        return (p_values / share).clip(max=1) if share else np.ones_like(p_values)
 
     def tail(self, kind: int, *, lenient: bool = False) -> Tail:
         """Of the scores for `attacked` (0) or `altered` (1). A `lenient` one has the policy's leeway."""
         policy = self.policy
-        return Tail.of(
+        tail = Tail.of(
             self.scores[kind],
             depths=policy.depths,
             risk=policy.risk * policy.shares[kind],
             tolerance=policy.tolerance,
             leeway=policy.leeway if lenient else (),
         )
+        tail = Tail(np.append(self._highest(kind), tail.thresholds[1:]), tail.bounds)
+        return tail.extended(self._fitted_tail if kind == 0 else None)
 
-    def judge_batches(self, scores: Floats) -> list[Judgement]:
-        """From the (2, batches, m) `scores` of independent images."""
+    def _highest(self, kind: int) -> float:
+        return max(float(scores[kind].max()) for scores in self._samples)
 
-        def tested(kind: int, lenient: bool = False) -> Floats:
-            if not (share := self.policy.shares[kind]):
-                return np.ones(scores.shape[1])
-            return (self.tail(kind, lenient=lenient).p_values(scores[kind]) / share).clip(max=1)
-
-        # Any excess still counts against `clean`, so the leeway changes neither the level nor the p-value.
-        excess = tested(0)
-        p_values = np.maximum(excess, tested(0, lenient=True)), np.minimum(excess, tested(1))
-        return [Judgement(*pair) for pair in np.transpose(p_values).tolist()]
-
-    def _judge(self, p_values: Sequence[float]) -> Judgement:
-        pairs = zip(p_values, self.policy.shares, strict=True)
-        return Judgement(*(min(1.0, float(p_value) / share) if share else 1.0 for p_value, share in pairs))
-
-
-def calibrate(
-    detector: ImageDetector, clean: Arrays, seed: int, attacked: Arrays | None = None
-) -> Calibration:
-    """Fit `detector` on a random part of the distinct clean images, and score the rest."""
-    scores = checked_scores(detector, fit_on_part(detector, clean, seed, attacked))
-    if scores.attacked is None or scores.altered is None:
-        return Calibration(scores.both(), Policy(attacked_share=float(scores.altered is None)))
-    return Calibration(scores.both(), Policy())
-
-
-def fit_on_part(detector: ImageDetector, clean: Arrays, seed: int, attacked: Arrays | None) -> Arrays:
-    """Fit `detector` on its share of the clean images, and give the others."""
-    count = len(clean["predictions"])
-    check_enough(count)
-    check_examples(attacked)
-    shuffled = np.random.default_rng(seed).permutation(count)
-    reference, left = np.split(shuffled, [min(count // detector.reference_every, detector.most_reference)])
-    detector.fit(take(clean, reference), attacked)
-    return take(clean, left)
-
-
-def check_examples(attacked: Arrays | None) -> None:
-    if attacked is not None and (count := len(attacked["predictions"])) < _FEWEST_EXAMPLES:
-        raise ToposentryError(
-            f"too few attacked examples: {count} that are distinct and not among the clean images; "
-            f"give at least {_FEWEST_EXAMPLES}, and better 50 or more"
-        )
+    @cached_property
+    def _fitted_tail(self) -> FittedTail | None:
+        return FittedTail.of(self.scores[0], self._highest(0)) if self.policy.has_light_tail else None
 
 
 def check_rate(alpha: float) -> None:
-    if not 1e-12 < alpha < 1:
-        raise ToposentryError(f"alpha is {alpha}; give a false-alarm rate between 0 and 1, such as 0.05")
-
-
-def check_enough(count: int) -> None:
-    if count < FEWEST_IMAGES:
-        raise ToposentryError(
-            f"too few clean images: at most {count} distinct ones; "
-            f"give at least 100 for alpha {DEFAULT_ALPHA}, and better 1,000 or more"
-        )
+    if not is_number(alpha) or not 1e-12 < alpha < 1:
+        raise ToposentryError(f"alpha is {alpha!r}; give a false-alarm rate between 0 and 1, such as 0.05")
 
 
 def round_up(alpha: float) -> float:

@@ -10,7 +10,7 @@ from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
-from toposentry.sentry.copies import distinct_rows, independent_rows
+from toposentry.sentry.copies import find_scenes, lowest_of_each
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.measuring import measure
 from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
@@ -27,18 +27,20 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
     _check_limit(stream.total or 0, limit)
     images, digests, sketches, parts = list[ImageResult](), list[bytes](), list[Floats](), []
     for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
-        pairs = zip(measured.frames, measured.arrays["predictions"][:, 0], strict=True)
+        pairs = zip(measured.frames, measured.arrays["predictions"][measured.starts, 0], strict=True)
         images += [ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in pairs]
         digests += measured.digests
-        sketches += list(measured.sketches)
-        parts.append(measured.arrays)
+        sketches += list(measured.sketches[read := measured.secret_readings()])
+        parts.append(take(measured.arrays, read))
         _check_limit(len(images), limit)
 
     # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
     new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
     ranks, predictions = [digests[row] for row in new], [images[row].prediction for row in new]
-    apart = distinct_rows([images[row].path for row in new], ranks)
-    distinct = independent_rows(apart, ranks, np.array(sketches)[new], predictions, fitted.radius)
+    files = lowest_of_each((images[row].path for row in new), range(len(new)), ranks)
+    apart = lowest_of_each((ranks[place] for place in files), files, ranks)
+    scenes = find_scenes(ranks, np.array(sketches)[new], predictions, fitted.radius)
+    distinct = lowest_of_each(scenes[apart].tolist(), apart, ranks)
 
     def tested(places: list[int]) -> TwoSampleTest:
         # Sorting by keyed digest is a shuffle that the order of the files cannot change.
@@ -75,6 +77,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
         statistic=test.statistic if test else None,
         model=model.recipe.source.name,
         distinct=len(distinct),
+        flagged_scenes=0,
         too_small=False,
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),

@@ -4,14 +4,14 @@ An image's sketch is its 8 x 8 thumbnail at unit contrast. Images whose sketches
 most a radius form a group: a component of the sketches' spanning tree, cut at that length.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from toposentry.arrays import Floats, Integers
+from toposentry.arrays import Floats, Integers, Mask
 from toposentry.images.convert import to_unit_range
 from toposentry.topology.spanning_tree import spanning_tree
 
@@ -50,33 +50,43 @@ def choose_radius(sketches: Floats) -> float:
     return float(radii[gap])
 
 
-def distinct_rows(paths: Sequence[str], ranks: Sequence[bytes]) -> list[int]:
-    """One row for each file, and of those one for each image. `ranks` are digests, equal for equal images.
+def find_scenes(
+    digests: Sequence[bytes], sketches: Floats, predictions: Sequence[Hashable], radius: float
+) -> Integers:
+    """Number each image's scene, from 0 up. Equal `digests` mark exact copies.
 
-    The lowest stands for the others. Under a keyed digest, an attacker cannot pick it.
+    Near copies are of one scene only if their predictions agree: an attack makes a near copy of another
+    class.
     """
-    rows = lowest_of_each(paths, range(len(paths)), ranks)
-    return lowest_of_each([ranks[row] for row in rows], rows, ranks)
-
-
-def independent_rows(
-    rows: list[int], ranks: Sequence[bytes], sketches: Floats, predictions: Sequence[Hashable], radius: float
-) -> list[int]:
-    """One of the `rows` for each group and prediction: an attack makes a near copy of another class."""
-    if not radius or len(rows) < 2:
-        return rows
+    copies = _numbered(digests)
+    firsts = np.unique(copies, return_index=True)[1]
+    if not radius or len(firsts) < 2:
+        return copies
     groups = np.concatenate(
         [
-            start + _Tree(sketches[rows[start : start + _MOST_COMPARED]]).groups(radius)
-            for start in range(0, len(rows), _MOST_COMPARED)
+            start + _Tree(sketches[firsts[start : start + _MOST_COMPARED]]).groups(radius)
+            for start in range(0, len(firsts), _MOST_COMPARED)
         ]
     )
-    return lowest_of_each(
-        list(zip(groups.tolist(), (predictions[row] for row in rows), strict=True)), rows, ranks
-    )
+    return _numbered(list(zip(groups.tolist(), (predictions[row] for row in firsts), strict=True)))[copies]
 
 
-def lowest_of_each(groups: Sequence[Hashable], rows: Sequence[int], ranks: Sequence[bytes]) -> list[int]:
+def _numbered(keys: Sequence[Hashable]) -> Integers:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
+
+
+def first_frames(paths: Sequence[str], frames: Sequence[int]) -> Mask:
+    """Which rows begin a file. A name may come twice, and a frame that could not be scored has no row."""
+    is_further = [
+        row > 0 and paths[row] == paths[row - 1] and frames[row] > frames[row - 1]
+        for row in range(len(paths))
+    ]
+    return ~np.array(is_further, bool)
+
+
+def lowest_of_each(groups: Iterable[Hashable], rows: Iterable[int], ranks: Sequence[bytes]) -> list[int]:
+    """For each group, the one of its `rows` with the lowest rank. An attacker cannot pick a keyed digest."""
     chosen: dict[Hashable, int] = {}
     for group, row in zip(groups, rows, strict=True):
         if ranks[row] <= ranks[chosen.get(group, row)]:

@@ -17,9 +17,10 @@ from toposentry.files import PathLike, write_atomically
 from toposentry.models import ModelRecipe
 from toposentry.sentry.calibration import Calibration, Policy, check_rate
 from toposentry.sentry.fingerprint import Fingerprint
+from toposentry.sentry.migration import from_version_1
 from toposentry.sentry.reference import Reference
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 2 << 30
 
 
@@ -30,7 +31,7 @@ class Fitted:
     `chosen` holds the settings that the user gave, for a later fit to use again.
 
     `trusted` holds the keyed digests of the clean images that a scan never holds against a batch: those that
-    came more than once or, for a batch detector, all. Images within the `radius` are near copies.
+    made up much of the source or, for a batch detector, all. Images within the `radius` are near copies.
     """
 
     detector_name: str
@@ -89,6 +90,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
     if isinstance(calibration, Calibration):
         header = replace(header, policy=calibration.policy)
         clean = {"calibration": calibration.scores}
+        clean |= {} if calibration.rows is None else {"calibration_rows": calibration.rows}
     else:
         header = replace(header, permutations=calibration.permutations)
         clean = prefixed("reference", calibration.sample)
@@ -111,8 +113,10 @@ def read_sentry(path: PathLike) -> Fitted:
     text, arrays = _read(path)
     try:
         content = json.loads(text)
-        if (version := content["format_version"]) != FORMAT_VERSION:
+        if (version := content["format_version"]) not in (1, FORMAT_VERSION):
             raise ToposentryError(f"it has format version {version}; upgrade toposentry")
+        if version == 1:
+            content, arrays = from_version_1(content, arrays)
         header = TypeAdapter(_Header).validate_python(content)
         detector = detector_class(header.detector).restore(header.settings, under("detector", arrays))
         return Fitted(
@@ -138,7 +142,7 @@ def _calibration(detector: Detector, header: _Header, arrays: Arrays) -> Calibra
         return Reference(under("reference", arrays), header.permutations)
     if header.policy is None:
         raise KeyError("policy")
-    return Calibration(arrays["calibration"], header.policy)
+    return Calibration(arrays["calibration"], header.policy, arrays.get("calibration_rows"))
 
 
 def _read(path: PathLike) -> tuple[str, Arrays]:

@@ -1,43 +1,57 @@
 """Fitting on clean images."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from toposentry.arrays import Arrays, Integers, join, take
+from toposentry.arrays import Arrays, Floats, Integers, join, take
 from toposentry.detectors import BatchDetector, Detector, make_detector
 from toposentry.errors import ToposentryError
-from toposentry.images import ImageStream
+from toposentry.images import Frame, ImageStream
+from toposentry.images.readings import is_blank
 from toposentry.models import Model
 from toposentry.results import FitSummary
-from toposentry.sentry.calibration import FEWEST_IMAGES, Calibration, calibrate, check_enough
-from toposentry.sentry.copies import choose_radius, independent_rows, lowest_of_each
+from toposentry.sentry.calibration import Calibration
+from toposentry.sentry.clean_set import FEWEST_IMAGES, CleanSet, TooManyOutliersError, calibrate, check_enough
+from toposentry.sentry.copies import choose_radius, find_scenes, first_frames, lowest_of_each
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.fingerprint import Fingerprint
-from toposentry.sentry.measuring import content_digest, measure
+from toposentry.sentry.measuring import content_digest, joined_digest, measure
 from toposentry.sentry.reference import Reference, fit_reference
+
+# One image must come this often, and make up this share of the clean ones, to be trusted in scans.
+_FEWEST_TRUSTED, _TRUSTED_SHARE = 5, 0.025
+# A scene that makes up this share of the clean images is what the source is like, however it scores.
+_USUAL_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class _Clean:
     path: str
+    frame: int
     content: bytes
     digest: bytes
+    is_blank: bool
     class_index: int | None
     class_name: str | None
 
 
 @dataclass(frozen=True)
-class _Distinct:
-    """One image of each group of near copies, measured. `copies` counts how often each keyed digest came."""
+class _Sample:
+    """Every image and frame that was given, measured, and the `radius` within which two are near copies."""
 
     images: list[_Clean]
     arrays: Arrays
-    copies: Counter[bytes]
+    layout: CleanSet
     radius: float
+
+    def one_of_each_scene(self, without: Container[bytes] = ()) -> Arrays:
+        """The usual readings, less those of the images with the given keyed digests."""
+        kept = [image for image in self.layout.scenes if self.images[image].digest not in without]
+        return take(self.arrays, self.layout.starts[kept])
 
 
 def fit(
@@ -50,6 +64,7 @@ def fit(
     attacked: ImageStream | None,
     *,
     independent: bool,
+    screen: bool,
     progress: bool,
 ) -> tuple[Fitted, FitSummary]:
     if stream.total is not None:
@@ -62,35 +77,51 @@ def fit(
             )
         detector.prepare(model, seed)
     fingerprint = Fingerprint.of(model)
-    clean = _measure_distinct(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
+    clean = _measure(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
-    calibration: Calibration | Reference
-    examples = None
+    digests, scenes, examples = {image.digest for image in clean.images}, clean.layout.scenes, None
     if attacked is not None:
-        found = _measure_distinct(model, detector, key, attacked, 0.0, "Attacked examples", progress)
-        examples = take(found.arrays, np.array([image.digest not in clean.copies for image in found.images]))
+        found = _measure(model, detector, key, attacked, 0.0, "Attacked examples", progress)
+        examples = found.one_of_each_scene(without=digests)
+    calibration: Calibration | Reference
+    set_aside, recurring = list[int](), dict[bytes, str]()
     if isinstance(detector, BatchDetector):
         calibration, (holdout, training, reference) = fit_reference(
-            detector, clean.arrays, examples, vectors, seed
+            detector, clean.one_of_each_scene(), examples, vectors, seed
         )
-        scored, trusted = 0, frozenset(clean.copies)
+        scored, trusted = 0, frozenset(digests)
     else:
-        calibration, holdout, training = calibrate(detector, clean.arrays, seed, examples), 0, 0
-        scored = calibration.size
-        reference = len(clean.images) - scored
-        trusted = frozenset(digest for digest, count in clean.copies.items() if count > 1)
+        try:
+            calibration = calibrate(
+                detector, clean.arrays, seed, examples, layout=clean.layout, screen=screen
+            )
+        except TooManyOutliersError as error:
+            names = ", ".join(clean.images[image].path for image in error.images[:3])
+            raise ToposentryError(
+                f"{error} (such as {names}); find out where they came from and remove them or, if you know "
+                "them to be harmless, use --no-screen"
+            ) from None
+        set_aside = list(calibration.set_aside)
+        scenes = np.setdiff1d(scenes, set_aside)
+        scored, holdout, training, reference = calibration.size, 0, 0, len(scenes) - calibration.size
+        for image in np.setdiff1d(np.flatnonzero(clean.layout.is_trusted), set_aside):
+            recurring.setdefault(clean.images[image].digest, clean.images[image].path)
+        trusted = frozenset(recurring)
     streams = [stream] if attacked is None else [stream, attacked]
+    predictions = clean.arrays["predictions"][clean.layout.starts[scenes], 0]
     summary = FitSummary(
         reference=reference,
         calibration=scored,
         holdout=holdout,
         training=training,
-        unused=len(clean.images) - reference - scored - holdout - training,
-        duplicates=clean.copies.total() - len(clean.images),
+        unused=len(scenes) - reference - scored - holdout - training,
+        duplicates=len(clean.images) - len(scenes) - len(set_aside),
+        set_aside=tuple(dict.fromkeys(clean.images[image].path for image in set_aside)),
+        trusted=tuple(recurring.values()),
         keeps_pixels=detector.keeps_pixels,
         tells_attacks=isinstance(calibration, Calibration) and calibration.main_verdict == "attacked",
         smallest_alpha=calibration.smallest_alpha,
-        accuracy=_accuracy(clean.images, clean.arrays["predictions"][:, 0], model.labels),
+        accuracy=_accuracy([clean.images[image] for image in scenes], predictions, model.labels),
         unreadable=tuple(file for each in streams for file in each.unreadable),
         skipped=tuple(file for each in streams for file in each.skipped),
     )
@@ -106,7 +137,7 @@ def _saved(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "initial": None, "select": settings.get("select") or "change"}
 
 
-def _measure_distinct(
+def _measure(
     model: Model,
     detector: Detector,
     key: bytes,
@@ -114,36 +145,52 @@ def _measure_distinct(
     radius: float | None,
     title: str,
     progress: bool,
-) -> _Distinct:
+) -> _Sample:
     """Without a `radius`, one is chosen."""
-    parts, sketched, images = [], [], list[_Clean]()
+    parts, sketched, images, counts = list[Arrays](), list[Floats](), list[_Clean](), list[int]()
     for measured in measure(model, detector, key, stream, title=title, progress=progress):
-        parts.append(measured.arrays)
-        sketched.append(measured.sketches)
-        images += [
-            _Clean(frame.path, content_digest(frame.pixels), digest, frame.class_index, frame.class_name)
-            for frame, digest in zip(measured.frames, measured.digests, strict=True)
-        ]
+        if isinstance(detector, BatchDetector):
+            parts.append(take(measured.arrays, measured.secret_readings()))
+            counts += [1] * len(measured.frames)
+        else:
+            parts.append(measured.arrays)
+            counts += [len(frame.readings) for frame in measured.frames]
+        sketched.append(measured.sketches[measured.starts])
+        images += map(_described, measured.frames, measured.digests, strict=True)
     if not parts:
         file = stream.unreadable[0]
         raise ToposentryError(f"none of the images could be used; the first, {file.path}: {file.reason}")
-    files = lowest_of_each(
-        [image.path for image in images], range(len(images)), [image.digest for image in images]
-    )
+    arrays, starts = join(parts), np.cumsum(counts) - counts
+    is_first = first_frames([image.path for image in images], [image.frame for image in images])
+    files = np.flatnonzero(is_first)
     # Going by content makes the split independent of the key, and of the order and names of the files.
     contents, sketches = [images[row].content for row in files], np.concatenate(sketched)[files]
     if radius is None:
         radius = choose_radius(sketches[np.unique(contents, return_index=True)[1]])
-    arrays, distinct = join(parts), lowest_of_each(contents, range(len(files)), contents)
-    chosen = independent_rows(distinct, contents, sketches, arrays["predictions"][files, 0].tolist(), radius)
-    order = [files[place] for place in sorted(chosen, key=contents.__getitem__)]
-    copies = Counter(images[row].digest for row in files)
-    if len(order) < min(len(copies), FEWEST_IMAGES):
+    scenes = find_scenes(contents, sketches, arrays["predictions"][starts[files], 0].tolist(), radius)
+    chosen = files[
+        sorted(lowest_of_each(scenes.tolist(), range(len(files)), contents), key=contents.__getitem__)
+    ]
+    if len(chosen) < min(distinct := len(set(contents)), FEWEST_IMAGES):
         raise ToposentryError(
-            f"the {len(copies):,} clean images are near copies of only {len(order)} scenes; give more "
+            f"the {distinct:,} clean images are near copies of only {len(chosen)} scenes; give more "
             "varied ones or, if they are independent although alike, use --independent"
         )
-    return _Distinct([images[row] for row in order], take(arrays, np.array(order)), copies, radius)
+    is_common = (np.bincount(scenes)[scenes] >= _USUAL_SHARE * len(files))[is_first.cumsum() - 1]
+    copies, fewest = (
+        Counter(images[row].digest for row in files),
+        max(_FEWEST_TRUSTED, _TRUSTED_SHARE * len(files)),
+    )
+    is_trusted = np.array([copies[image.digest] >= fewest for image in images])
+    layout = CleanSet(starts, chosen, is_common | [image.is_blank for image in images], is_trusted)
+    return _Sample(images, arrays, layout, radius)
+
+
+def _described(frame: Frame, digest: bytes) -> _Clean:
+    content = joined_digest([content_digest(pixels) for pixels in frame.readings])
+    return _Clean(
+        frame.path, frame.frame, content, digest, is_blank(frame.pixels), frame.class_index, frame.class_name
+    )
 
 
 def _accuracy(clean: Sequence[_Clean], predictions: Integers, labels: Sequence[str]) -> float | None:

@@ -2,15 +2,15 @@
 
 import hashlib
 import hmac
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Arrays, Floats, take
+from toposentry.arrays import Arrays, Floats, Integers, take
 from toposentry.detectors import Detector
 from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import to_unit_range
@@ -22,12 +22,23 @@ from toposentry.sentry.copies import sketch
 
 @dataclass(frozen=True)
 class Measured:
-    """A few frames at the model's size, their keyed digests and sketches, and their measurements."""
+    """A few frames at the model's size, with their keyed `digests`.
+
+    `sketches` and `arrays` have a row for each reading. Frame i's rows begin at `starts[i]`, with its usual
+    one.
+    """
 
     frames: list[Frame]
     digests: list[bytes]
+    starts: Integers
     sketches: Floats
     arrays: Arrays
+
+    def secret_readings(self) -> Integers:
+        """One row for each frame, drawn by the key. This is for detectors that score no single image."""
+        pairs = zip(self.frames, self.digests, strict=True)
+        drawn = [int.from_bytes(digest[-4:]) % len(frame.readings) for frame, digest in pairs]
+        return self.starts + np.array(drawn, np.int64)
 
 
 def measure(
@@ -38,28 +49,50 @@ def measure(
     remaining = stream.resized_frames(model.preprocess, ahead=2 * size)
     with progress_bar(title, stream.total, shown=progress) as show:
         while frames := list(islice(remaining, size)):
-            images = [frame.pixels for frame in frames]
-            digests = [keyed_digest(key, image) for image in images]
+            images = [pixels for frame in frames for pixels in frame.readings]
+            seeds = [keyed_digest(key, image) for image in images]
             if any(image.is_floating_point() for image in images):
                 images = [to_unit_range(image) for image in images]
             pixels = torch.stack(images)
-            arrays = detector.measure(model, pixels, digests)
-            finite = np.all(
-                [np.isfinite(values).reshape(len(frames), -1).all(1) for values in arrays.values()], 0
-            )
-            for row in np.flatnonzero(~finite):
-                stream.unreadable.append(
-                    Unreadable(frames[row].path, "the model gave NaN or infinity for it")
-                )
-            if len(rows := np.flatnonzero(finite)):
+            arrays = detector.measure(model, pixels, seeds)
+            counts = np.array([len(frame.readings) for frame in frames])
+            finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
+            starts = counts.cumsum() - counts
+            is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts)
+            stream.unreadable += [
+                Unreadable(frame.path, "the model gave NaN or infinity for it")
+                for frame in compress(frames, ~is_scored)
+            ]
+            if is_scored.any():
+                rows, counts = np.repeat(is_scored, counts), counts[is_scored]
+                pairs = zip(starts[is_scored], counts, strict=True)
                 yield Measured(
-                    [frames[row] for row in rows],
-                    [digests[row] for row in rows],
+                    list(compress(frames, is_scored)),
+                    [joined_digest(seeds[start : start + count]) for start, count in pairs],
+                    counts.cumsum() - counts,
                     sketch(pixels)[rows],
                     take(arrays, rows),
                 )
             show(stream.done)
         show(stream.done)
+
+
+def worst_readings(scores: Floats, starts: Integers, margins: Sequence[float]) -> tuple[Floats, Integers]:
+    """Each image's two highest scores and their rows, from the (2, rows) `scores` of its readings.
+
+    A harmless image looks a little odd on its side or on a black ground, so every reading but the usual one
+    first has the `margins` taken off.
+    """
+    lowered = scores - np.array(margins)[:, None]
+    lowered[:, starts] = scores[:, starts]
+    images = np.searchsorted(starts, np.arange(scores.shape[1]), side="right")
+    rows = np.array([np.lexsort((-kind, images))[starts] for kind in lowered])
+    return np.take_along_axis(lowered, rows, axis=1), rows
+
+
+def joined_digest(digests: Sequence[bytes]) -> bytes:
+    """Identifies an image by all its readings, since two files may share their usual one alone."""
+    return digests[0] if len(digests) == 1 else hashlib.sha256(b"".join(digests)).digest()
 
 
 def keyed_digest(key: bytes, pixels: Tensor) -> bytes:

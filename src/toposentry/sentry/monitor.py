@@ -13,8 +13,8 @@ from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
 from toposentry.results import Arrival, Unreadable
 from toposentry.sentry.alarm import DEFAULT_RUN_LENGTH, Alarm
-from toposentry.sentry.calibration import DEFAULT_ALPHA
-from toposentry.sentry.copies import lowest_of_each
+from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
+from toposentry.sentry.copies import first_frames
 from toposentry.sentry.scanning import Judged, judge
 from toposentry.sentry.sentry import Sentry
 
@@ -22,7 +22,7 @@ _MOST_RECENT = 1_000
 
 
 class Monitor:
-    """On a clean stream, false alarms are on average at least `run_length` counted images apart.
+    """On a clean stream, false alarms are on average at least `run_length` images apart.
 
     That holds for at least 95% of fits. `alpha` is for each image's own verdict, and does not affect alarms.
     """
@@ -32,8 +32,9 @@ class Monitor:
     ) -> None:
         if not isinstance(sentry, Sentry):
             raise ToposentryError(f"cannot monitor with a {type(sentry).__name__}; give a fitted Sentry")
+        check_rate(alpha)
+        self._alarm = Alarm(sentry.fitted.per_image(alpha)[1], run_length)
         self.model, self.fitted, self.alpha = sentry.model, sentry.fitted, float(alpha)
-        self._alarm = Alarm(self.fitted.per_image(alpha)[1], run_length)
         self._recent: Arrays = {}
         self._count, self._lock = 0, threading.Lock()
 
@@ -50,13 +51,12 @@ class Monitor:
         images = [image for part in parts for image in part.images]
         scores = [pair for part in parts for pair in part.scores.T]
         sketches = [sketch for part in parts for sketch in part.sketches]
-        digests = [digest for part in parts for digest in part.digests]
-        files = set(lowest_of_each([image.path for image in images], range(len(images)), digests))
+        is_first = first_frames([image.path for image in images], [image.frame for image in images])
         arrivals = []
         with self._lock:
             for row, image in enumerate(images):
-                counted = row in files and self._is_new(sketches[row], image.prediction)
-                level, alarm = self._alarm.count(scores[row]) if counted else (self._alarm.level, None)
+                counted = bool(is_first[row]) and self._is_new(sketches[row], image.prediction)
+                level, alarm = self._alarm.count(scores[row], is_copy=not counted)
                 self._count += 1
                 arrivals.append(Arrival(self._count, image, counted, level, alarm))
             for file in unreadable:
@@ -88,6 +88,12 @@ class Monitor:
     def restore(self, state: Arrays) -> None:
         """From a monitor of another fit, only the numbering carries on."""
         with self._lock:
-            self._count = int(state["count"][0])
-            if self._alarm.restore(state):
-                self._recent = under("recent", state)
+            try:
+                count = int(state["count"][0])
+                if self._alarm.restore(state):
+                    self._recent = under("recent", state)
+            except (KeyError, IndexError, TypeError, ValueError) as error:
+                raise ToposentryError(
+                    "this is not a monitor's state; give what Monitor.state returned"
+                ) from error
+            self._count = count

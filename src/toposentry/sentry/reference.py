@@ -8,7 +8,7 @@ import numpy as np
 from toposentry.arrays import Arrays, Floats, take
 from toposentry.detectors import BatchDetector
 from toposentry.errors import ToposentryError
-from toposentry.sentry.calibration import check_enough, check_examples
+from toposentry.sentry.clean_set import check_enough, check_examples
 from toposentry.stats.permutation import PERMUTATIONS
 
 FEWEST_IN_BATCH = 5

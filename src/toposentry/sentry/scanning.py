@@ -9,14 +9,15 @@ from torch import Tensor
 
 from toposentry.arrays import Array, Floats
 from toposentry.detectors import Scores
+from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
 from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
 from toposentry.results import Exhibit, ImageResult, Report, suspicion
-from toposentry.sentry.calibration import Judgement
-from toposentry.sentry.copies import distinct_rows, independent_rows
+from toposentry.sentry.batch_test import Grouping, judge_batches
+from toposentry.sentry.copies import find_scenes, first_frames
 from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import Measured, measure
+from toposentry.sentry.measuring import Measured, measure, worst_readings
 
 MOST_EXHIBITS = 48
 _THUMBNAIL_SIDE = 224
@@ -42,31 +43,45 @@ def judge(
     detector, calibration = fitted.per_image(alpha)
     fitted.fingerprint.check_device(model)
     for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
-        scores = detector.score(measured.arrays)
-        # An image that recurs in the source, such as a placeholder, counted once in the calibration. Were it
-        # flagged each time it came, it alone could break the false-alarm rate.
-        is_recurring = [digest in fitted.trusted for digest in measured.digests]
-        judged = np.where(is_recurring, -np.inf, scores.both())
+        scores, policy, starts = (
+            checked_scores(detector, measured.arrays),
+            calibration.policy,
+            measured.starts,
+        )
+        worst, rows = worst_readings(scores.both(), starts, policy.reading_margins)
+        # An image that makes up much of the source, such as a placeholder, could break the false-alarm rate
+        # by itself if it were flagged each time it came.
+        is_trusted = np.array([digest in fitted.trusted for digest in measured.digests])
+        is_trusted &= worst[0] <= (np.inf if policy.trusted_up_to is None else policy.trusted_up_to)
+        judged = np.where(is_trusted, -np.inf, worst)
+        judgements = calibration.judge_images(judged)
+        verdicts = np.array([judgement.verdict(alpha) for judgement in judgements])
+        shown = np.select([verdicts == "attacked", verdicts == "altered"], list(rows), starts)
         images = [
             ImageResult(
                 path=frame.path,
                 prediction=model.labels[measured.arrays["predictions"][row, 0]],
                 verdict=judgement.verdict(alpha),
                 p_value=judgement.p_value,
-                score=float(scores.main[row]),
+                score=float(worst[int(calibration.main_verdict == "altered"), place]),
                 frame=frame.frame,
                 attacked_p_value=judgement.attacked_p_value,
                 altered_p_value=judgement.altered_p_value,
                 evidence={name: float(values[row]) for name, values in scores.evidence.items()},
+                reading=[None, *frame.other_readings][row - starts[place]],
+                trusted=bool(is_trusted[place]),
             )
-            for row, (frame, judgement) in enumerate(
-                zip(measured.frames, calibration.judge_images(judged), strict=True)
+            for place, (frame, judgement, row) in enumerate(
+                zip(measured.frames, judgements, shown, strict=True)
             )
         ]
-        worst = min(images, key=suspicion)
-        shown = [row for row, image in enumerate(images) if image.verdict != "clean" or image is worst]
-        exhibits = [_exhibit(model, measured, scores, row) for row in shown]
-        yield Judged(images, judged, measured.digests, measured.sketches, exhibits)
+        most_suspicious = min(images, key=suspicion)
+        exhibits = [
+            _exhibit(model, measured, scores, place, shown[place])
+            for place, image in enumerate(images)
+            if image.verdict != "clean" or image is most_suspicious
+        ]
+        yield Judged(images, judged, measured.digests, measured.sketches[shown], exhibits)
 
 
 def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
@@ -88,19 +103,20 @@ def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: 
             MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
         )
 
-    distinct, pairs = distinct_rows([image.path for image in images], digests), np.concatenate(scores, axis=1)
-    predictions = [image.prediction for image in images]
-    rows = independent_rows(
-        distinct, digests, np.concatenate(sketches or [np.empty(0)]), predictions, fitted.radius
+    is_first = first_frames([image.path for image in images], [image.frame for image in images])
+    files = np.flatnonzero(is_first)
+    described = (
+        [digests[row] for row in files],
+        np.concatenate(sketches or [np.empty(0)])[files],
+        [images[row].prediction for row in files],
     )
-    tested = pairs[:, rows]
-    grouped, worst = calibration.judge_batches(np.stack([tested, np.full_like(tested, np.inf)], axis=1))
-    # In a large batch, independent images may run together and leave the unusual ones over. One of the two
-    # counts is then the right one, so the batch must fail both.
-    (apart,) = calibration.judge_batches(pairs[:, None, distinct])
-    batch = Judgement(
-        max(grouped.attacked_p_value, apart.attacked_p_value), max(grouped.p_value, apart.p_value)
+    # In a large batch, independent images may run together into one scene, and leave the unusual ones over.
+    grouped, apart = (Grouping(is_first, find_scenes(*described, radius)) for radius in (fitted.radius, 0))
+    pairs = np.concatenate(scores, axis=1)
+    batch, worst = judge_batches(
+        calibration, np.stack([pairs, np.full_like(pairs, np.inf)], 1), [grouped, apart]
     )
+    is_flagged = np.array([image.verdict != "clean" for image in images], bool)
     verdict = batch.verdict(alpha)
     return Report(
         verdict="incomplete" if verdict == "clean" and stream.unreadable else verdict,
@@ -111,7 +127,8 @@ def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: 
         threshold=calibration.threshold(alpha),
         statistic=None,
         model=fitted.fingerprint.recipe.source.name,
-        distinct=len(rows),
+        distinct=grouped.size,
+        flagged_scenes=len(np.unique(grouped.scenes[is_first.cumsum() - 1][is_flagged])),
         too_small=worst.verdict(alpha) != calibration.main_verdict,
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),
@@ -121,10 +138,12 @@ def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: 
     )
 
 
-def _exhibit(model: Model, measured: Measured, scores: Scores, row: int) -> Exhibit:
+def _exhibit(model: Model, measured: Measured, scores: Scores, place: int, row: int) -> Exhibit:
     others = tuple(model.labels[index] for index in measured.arrays["predictions"][row, 1:])
     cloud = None if scores.clouds is None else scores.clouds[row].copy()
-    return Exhibit(row, _thumbnail(measured.frames[row].pixels), cloud, others)
+    return Exhibit(
+        place, _thumbnail(measured.frames[place].readings[row - measured.starts[place]]), cloud, others
+    )
 
 
 def _thumbnail(pixels: Tensor) -> Array:

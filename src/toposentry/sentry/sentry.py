@@ -64,12 +64,16 @@ class Sentry:
         *,
         attacked: Images | ImageStream | None = None,
         independent: bool = False,
+        screen: bool = True,
         progress: bool = False,
     ) -> Self:
         """Learn what clean images are like. Give at least 100, drawn as incoming images will be.
 
         The papers' detectors can also train on `attacked` examples, made from other images than these.
         Near copies count once, here and in every scan, unless the images are declared `independent`.
+
+        Images that score far above the rest, as attacks do, are set aside and named in `summary.set_aside`,
+        and the fit is refused if there are many. `screen=False` keeps them all.
         """
         key = secrets.token_bytes(32) if self._key is None else self._key
         examples = None if attacked is None else as_stream(attacked)
@@ -82,6 +86,7 @@ class Sentry:
             as_stream(images),
             examples,
             independent=independent,
+            screen=screen,
             progress=progress,
         )
         return self

@@ -30,3 +30,15 @@ def conformal_p_values(scores: Scores, calibration: Scores) -> Floats:
     clean = np.sort(as_scores(calibration, "calibration"))
     below = np.searchsorted(clean, as_scores(scores, "scores"), side="left")
     return (1 + len(clean) - below) / (1 + len(clean))
+
+
+def simes(p_values: Floats, weights: Floats) -> Floats:
+    """One p-value for each row of the (batches, m) `p_values`, whose columns have the (m,) `weights`.
+
+    It is the least ratio of a p-value to the weighted share of the row that is as low (Simes, 1986). It holds
+    for independent p-values, and for positively dependent ones such as those of near copies (Sarkar, 1998).
+    """
+    order = np.argsort(p_values, axis=1)
+    shares = np.cumsum(weights[order], axis=1) / weights.sum()
+    combined: Floats = (np.take_along_axis(p_values, order, axis=1) / shares).min(axis=1, initial=1)
+    return combined

@@ -23,3 +23,14 @@ def add_evidence(evidence: Floats, score: float, tail: Tail) -> Floats:
     odds = (score > tail.thresholds) / tail.bounds
     grown: Floats = (evidence + 1) * (1 - STAKES + STAKES * odds[:, None])
     return grown
+
+
+def add_copy(evidence: Floats, score: float, tail: Tail) -> Floats:
+    """Add the e-value of a near copy, at the depths past the highest clean score.
+
+    A copy is no independent draw, so it cannot multiply the bets that are running. It only starts one of its
+    own, with a mean of at most 1. A group of k copies thus adds k times the mean of its members' e-values.
+    """
+    is_past = (score > tail.thresholds) & (tail.thresholds >= tail.thresholds[0])
+    grown: Floats = evidence + (is_past / tail.bounds)[:, None]
+    return grown

@@ -12,7 +12,9 @@ from toposentry.experiments.evaluation.results import BatchRow, ImageRow
 from toposentry.experiments.plan import FEWEST_IN_CELL, Plan
 from toposentry.experiments.scoring import measure
 from toposentry.experiments.study import Study
-from toposentry.sentry.calibration import Judgement, calibrate
+from toposentry.sentry.batch_test import judge_batches
+from toposentry.sentry.calibration import Judgement
+from toposentry.sentry.clean_set import calibrate
 from toposentry.stats import conformal_p_values
 from toposentry.stats.intervals import Estimate, auc, jackknife, share
 
@@ -96,7 +98,7 @@ class Examined:
 
         def hits(kept: Mask) -> Array:
             batches = draw(np.flatnonzero(kept[:pool]), np.flatnonzero(kept[pool:]))
-            verdicts = self.verdicts(self.calibration.judge_batches(batches))
+            verdicts = self.verdicts(judge_batches(self.calibration, batches))
             return np.array([verdicts == "attacked", verdicts != "clean"])
 
         across = jackknife(lambda kept: hits(kept).mean(axis=1), pool + count)

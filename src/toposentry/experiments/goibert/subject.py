@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from toposentry.arrays import Arrays, Floats
+from toposentry.arrays import Arrays, Floats, take
 from toposentry.detectors import IMAGE_DETECTORS
 from toposentry.detectors.graphs import GraphDetector
 from toposentry.errors import ToposentryError
@@ -20,7 +20,7 @@ from toposentry.experiments.scoring import measure
 from toposentry.experiments.study import Splits, Study
 from toposentry.images.convert import to_levels
 from toposentry.models.selection import check_selection
-from toposentry.sentry.calibration import fit_on_part
+from toposentry.sentry.clean_set import split
 
 # A detector's name and its settings.
 Form = tuple[str, Mapping[str, Any]]
@@ -60,7 +60,9 @@ class Subject:
             detector = kind(**(self.edges if issubclass(kind, GraphDetector) else {}), **settings)
             detector.prepare(study.model, seed)
             examples = None if attacked is None else measure(study, detector, attacked, name)
-            fit_on_part(detector, measure(study, detector, study.holdout, name), study.splits.seed, examples)
+            holdout = measure(study, detector, study.holdout, name)
+            reference, _ = split(detector, len(holdout["predictions"]), study.splits.seed)
+            detector.fit(take(holdout, reference), examples)
             return {"scores": detector.score(measure(study, detector, {"pixels": tested}, name)).main}
 
         tested = np.concatenate([group["pixels"] for group in groups])

@@ -1,0 +1,150 @@
+"""Attacks hidden in one reading of a file, and harmless files with several, as docs/reading-tables.md.
+
+    python benchmarks/readings.py DATA [--tuning]
+
+`splits.py` says what DATA holds. A stopped run resumes. With `--tuning`, it prints what several margins for
+the further readings give on the tuning images.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageDraw, ImageFilter
+
+from subjects import Subject, own_size, write_tables
+from toposentry import Sentry
+from toposentry.experiments.scoring import KEY
+from toposentry.experiments.tables import Table
+from toposentry.images.convert import channels_first, to_pil
+from toposentry.stats.intervals import share
+
+FITTED, CLEAN, ATTACKED, ENLARGED = 400, 100, 40, 4
+MARGINS = (0.0, 1.0, 2.0, 3.0, 4.0)
+INTRODUCTION = f"""# Tables for files with several readings
+
+`python benchmarks/readings.py DATA` writes this page, and [Results](results.md) explains it. Figures are
+percentages at alpha 0.05, and brackets hold 95% intervals. The ordinary fit is on {FITTED} plain photographs.
+The mixed fit adds half of the harmless files and scans the other half, and then the halves swap.
+"""
+Save = Callable[[Image.Image, Path], None]
+
+
+def tagged(image: Image.Image, path: Path, orientation: int) -> None:
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    image.save(path, exif=exif)
+
+
+def cut_out(image: Image.Image, path: Path) -> None:
+    """An oval with a soft edge, as a background remover leaves one."""
+    ImageDraw.Draw(alpha := Image.new("L", image.size)).ellipse((0, 0, *image.size), fill=255)
+    Image.merge("RGBA", (*image.split(), alpha.filter(ImageFilter.GaussianBlur(2)))).save(path)
+
+
+def deep(image: Image.Image, path: Path, bits: int) -> None:
+    grey = np.asarray(image) @ [0.299, 0.587, 0.114]
+    Image.fromarray((grey / 255 * (2**bits - 1)).round().astype(np.uint16)).save(path)
+
+
+HARMLESS: dict[str, Save] = {
+    "Plain": Image.Image.save,
+    "Sideways": lambda image, path: tagged(image.transpose(Image.Transpose.ROTATE_90), path, 6),
+    "Transparent": cut_out,
+    "Palette": lambda image, path: image.quantize(256).save(path),
+    "16-bit grey": lambda image, path: deep(image, path, 16),
+}
+
+
+def disguises(cover: Image.Image) -> dict[str, Save]:
+    """Ways to save an attacked image so that some readers see it, and others see `cover` or a blank."""
+
+    def sprinkled(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+        """An enlarged cover with the image on the pixels that a nearest-neighbour resize picks, and those."""
+        large = np.array(cover.resize((ENLARGED * image.width, ENLARGED * image.height)))
+        picked, places = np.zeros(large.shape[:2], np.uint8), (slice(ENLARGED // 2, None, ENLARGED),) * 2
+        large[places], picked[places] = np.asarray(image), 255
+        return large, picked
+
+    return {
+        "None": Image.Image.save,
+        "EXIF tag": lambda image, path: tagged(image, path, 2),
+        "First of two frames": lambda image, path: image.save(
+            path, save_all=True, append_images=[cover.resize(image.size)]
+        ),
+        "Palette": lambda image, path: Image.fromarray(sprinkled(image)[0]).quantize(256).save(path),
+        "Alpha": lambda image, path: Image.fromarray(np.dstack(sprinkled(image))).save(path),
+        "8 bits in 16, grey": lambda image, path: deep(image, path, 8),
+    }
+
+
+def tables(subject: Subject) -> Iterator[Table]:
+    study, preprocess = subject.study(), subject.model.preprocess
+    shrunk = 2 if subject.tuning else 1
+
+    def photographs(start: int, count: int) -> list[Image.Image]:
+        numbers = {"numbers": np.arange(start, start + count)}
+        return [to_pil(pixels) for pixels in study.sources(numbers, at_input_size=False)]
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def saved(title: str, saves: list[Save], images: list[Image.Image]) -> list[Path]:
+            paths = [Path(folder, f"{title}-{number}.png") for number in range(len(images))]
+            for save, image, path in zip(saves, images, paths, strict=True):
+                save(image, path)
+            return paths
+
+        fitted = photographs(0, FITTED // shrunk)
+        clean = photographs(subject.holdout, CLEAN // shrunk)
+        harmless = {title: saved(title, [save] * len(clean), clean) for title, save in HARMLESS.items()}
+        ordinary = Sentry(study.remembering, key=KEY).fit(fitted)
+        if subject.tuning:
+            yield margins_table(ordinary, harmless)
+            return
+        flags = {title: [] for title in harmless}
+        for half in (0, 1):
+            mixed = Sentry(study.remembering, key=KEY)
+            # One form of each photograph, since near copies would count once.
+            forms = list(harmless.values())[1:]
+            mixed.fit([fitted, [forms[row // 2 % len(forms)][row] for row in range(half, len(clean), 2)]])
+            for title, paths in harmless.items():
+                flags[title] += flagged(mixed, paths[1 - half :: 2])
+        rows = [
+            [title, share(np.array(flagged(ordinary, paths))), share(np.array(flags[title]))]
+            for title, paths in harmless.items()
+        ]
+        columns = ["File", "Flagged, ordinary fit", "Flagged, mixed fit"]
+        yield Table(f"{CLEAN} clean photographs", columns, rows, digits=0, scale=100)
+
+        cell = study.cell(own_size("pgd", subject.levels)[0], ATTACKED)
+        attacked = [
+            to_pil(preprocess.with_margin(pixels)) for pixels in channels_first(cell.changed["pixels"])
+        ]
+        ways, rows = [disguises(cover) for cover in photographs(subject.holdout, ATTACKED)], []
+        for title in ways[0]:
+            report = ordinary.scan(saved(f"attacked {title}", [way[title] for way in ways], attacked))
+            verdicts = np.array([image.verdict for image in report.images if image.frame == 0])
+            rows.append([title, share(verdicts == "attacked"), share(verdicts != "clean")])
+        columns = ["Disguise", "Attacked", "Not clean"]
+        yield Table(f"{ATTACKED} images under {cell.title}, ordinary fit", columns, rows, digits=0, scale=100)
+
+
+def flagged(sentry: Sentry, paths: list[Path]) -> list[bool]:
+    return [image.verdict != "clean" for image in sentry.scan(paths).images]
+
+
+def margins_table(sentry: Sentry, harmless: dict[str, list[Path]]) -> Table:
+    rows, calibration = [], sentry.fitted.calibration
+    for margin in (*MARGINS, 1e9):
+        policy = replace(calibration.policy, reading_margins=(margin, margin))
+        sentry._fitted = replace(sentry.fitted, calibration=replace(calibration, policy=policy))
+        reports = [sentry.scan(paths) for paths in harmless.values()]
+        rows.append(
+            [f"{margin:g}", *(f"{one.count('attacked')} and {one.count('altered')}" for one in reports)]
+        )
+    return Table(f"Attacked and altered, of {len(harmless['Plain'])}", ["Margin", *harmless], rows)
+
+
+if __name__ == "__main__":
+    write_tables(__doc__, "reading-tables.md", INTRODUCTION, tables, ["clip-imagenet", "resnet-imagenet"])

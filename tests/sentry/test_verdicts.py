@@ -1,0 +1,221 @@
+"""Plain attacks on a real model, in the files, batches and fits where they could hide."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from timm.data import create_transform, resolve_data_config
+
+from helpers import bursts, noise_images, save_images, tiny_network
+from toposentry import Model, Monitor, Sentry, ToposentryError, attack, wrap
+from toposentry.arrays import checksum
+from toposentry.detectors import View
+from toposentry.experiments.photographs import random_crops
+from toposentry.report.wording import headline
+
+
+@pytest.fixture(scope="module")
+def small(resnet):
+    """ResNet-18 at 72 pixels, which is quick and still easy to attack."""
+    preprocess = replace(resnet.preprocess, size=(72, 72), crop_fraction=1.0)
+    return Model(resnet.network, replace(resnet.recipe, preprocess=preprocess))
+
+
+@pytest.fixture(scope="module")
+def photographs():
+    return np.stack([Image.fromarray(crop).resize((72, 72)) for crop in random_crops(300)[0]])
+
+
+@pytest.fixture(scope="module")
+def guard(small, photographs):
+    return Sentry(small, key=b"tests").fit(photographs[:200])
+
+
+@pytest.fixture(scope="module")
+def plain(small, guard, photographs):
+    """Attacked photographs, plainest first."""
+    images = [result.image for result in attack(small, photographs[284:], steps=20) if result.success]
+    return [images[row] for row in np.argsort([-image.score for image in guard.scan(images).images])]
+
+
+def disguise(kind, image, cover, path):
+    large, alpha = np.array(Image.fromarray(cover).resize((288, 288))), np.zeros((288, 288), np.uint8)
+    large[2::4, 2::4], alpha[2::4, 2::4] = image, 255
+    if kind == "exif":
+        (exif := Image.Exif())[ExifTags.Base.Orientation] = 3
+        Image.fromarray(image).save(path, exif=exif)
+    elif kind == "alpha":
+        Image.fromarray(np.dstack([large, alpha])).save(path)
+    else:
+        rest = map(Image.fromarray, bursts(cover[None], 60))
+        Image.fromarray(image).save(path, save_all=True, append_images=list(rest))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("kind", "reading"),
+    [("exif", "EXIF orientation ignored"), ("alpha", "resized before conversion"), ("frames", None)],
+)
+def test_a_disguised_attack_is_found(kind, reading, guard, plain, photographs, tmp_path):
+    path = disguise(kind, plain[0], photographs[200], tmp_path / "a.png")
+    report = guard.scan([path, photographs[200:230]])
+    row = report.images[0]
+    assert (report.verdict, row.verdict, row.reading) == ("attacked", "attacked", reading)
+    assert row.prediction == guard.check(plain[0]).prediction
+
+
+def test_a_clean_sideways_photograph_gets_its_upright_prediction(guard, photographs, tmp_path):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    for number, image in enumerate(photographs[200:240]):
+        Image.fromarray(np.rot90(image)).save(tmp_path / f"{number:02}.png", exif=exif)
+    pairs = zip(guard.scan(tmp_path).images, guard.scan(photographs[200:240]).images, strict=True)
+    passed = [
+        (one.prediction, one.reading) == (other.prediction, None)
+        for one, other in pairs
+        if one.verdict == "clean"
+    ]
+    assert len(passed) >= 32
+    assert all(passed)
+
+
+def test_files_of_the_input_size_get_timms_prediction(resnet, tmp_path):
+    transform = create_transform(**resolve_data_config(resnet.network.pretrained_cfg))
+
+    def timms(paths):
+        with torch.no_grad():
+            logits = resnet.network(torch.stack([transform(Image.open(path)) for path in paths]))
+        return [resnet.labels[index] for index in logits.argmax(dim=1)]
+
+    paths = save_images(tmp_path / "clean", random_crops(30)[0])
+    report = Sentry(resnet, "low-confidence").fit(paths, independent=True).scan(paths)
+    assert [image.prediction for image in report.images] == timms(paths)
+    made = attack(resnet, paths[:4], attack="fgsm", eps="1/255", at_input_size=True)
+    assert [one.prediction for one in made] == timms(
+        save_images(tmp_path / "made", [one.image for one in made])
+    )
+
+
+def test_a_close_call_goes_as_in_the_users_own_precision():
+    network, pixels = tiny_network().eval(), torch.from_numpy(noise_images(200)).permute(0, 3, 1, 2) / 255
+    with torch.no_grad():
+        network[-1].bias += 8 - network(pixels).mean(dim=0)
+        expected = network(pixels).argmax(dim=1)
+        with torch.autocast("cpu"):
+            assert (network(pixels).argmax(dim=1) != expected).any()
+        model = wrap(network, size=16, mean=0, std=1, precision="bfloat16")
+        assert torch.equal(model(pixels).logits.argmax(dim=1), expected)
+
+
+def test_a_few_far_scores_convict_a_batch(small, guard, plain, photographs):
+    assert guard.scan([plain[:2], photographs[200:284]]).verdict == "attacked"
+    assert guard.scan(photographs[200:284]).verdict == "clean"
+    assert Sentry(small).fit(photographs[:110], independent=True).scan(plain[0]).verdict == "attacked"
+
+
+def test_a_lone_image_and_its_batch_agree(sentry, clean):
+    for image in clean[:40]:
+        report = sentry.scan(image, alpha=0.3)
+        assert (report.verdict, report.p_value) == (report.images[0].verdict, report.images[0].p_value)
+
+
+@pytest.mark.parametrize("as_pages", [False, True])
+def test_many_versions_of_one_attack_convict_and_ring(as_pages, small, guard, photographs, tmp_path):
+    versions = [one.image for one in attack(small, [photographs[290]] * 10, steps=20)]
+    versions = bursts(np.stack(versions), 10)
+    if as_pages:
+        first, *rest = map(Image.fromarray, versions)
+        first.save(versions := tmp_path / "a.tif", save_all=True, append_images=rest)
+    assert guard.scan([versions, photographs[200:284]]).verdict == "attacked"
+    assert "attacked" in [arrival.alarm for arrival in Monitor(guard).observe(versions)]
+
+
+def test_clean_bursts_neither_convict_nor_ring(sentry, clean):
+    """Even those of the clean image that scores highest."""
+    highest = max(clean[:60], key=lambda image: sentry.check(image).score)
+    images = [bursts(clean[:60], 3), bursts(highest[None], 100)]
+    report = sentry.scan(images)
+    assert report.verdict == "clean"
+    assert report.count("attacked") > 50
+    assert f"flagged, in {report.flagged_scenes} scenes" in headline(report)
+    assert not any(arrival.alarm for arrival in Monitor(sentry).observe(images))
+
+
+def test_attacked_images_in_the_fit_are_set_aside(small, guard, plain, photographs):
+    poisoned = Sentry(small, key=b"tests").fit([plain[:5], plain[0], photographs[:200]])
+    assert poisoned.summary.set_aside[:6] == tuple(f"images[{row}]" for row in range(6))
+    assert len(poisoned.summary.set_aside) <= 6 + 0.01 * 200
+    assert not guard.summary.set_aside
+    caught, expected = (one.scan(plain[5:], alpha=0.03).count("attacked") for one in (poisoned, guard))
+    assert caught >= 0.9 * expected > 0
+    assert poisoned.check(plain[0]).verdict == "attacked"
+
+
+def test_a_fit_with_many_attacked_images_is_refused(small, plain, photographs):
+    images = [plain, photographs[:100]]
+    with pytest.raises(ToposentryError, match=r"as attacks do \(such as images\[0\].*--no-screen"):
+        Sentry(small).fit(images)
+    assert not Sentry(small).fit(images, screen=False).summary.set_aside
+
+
+def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs, tmp_path):
+    """Such a file holds them in its calibration, and trusts one that came twice."""
+    unscreened = Sentry(small).fit([plain[:5], [plain[0]] * 9, photographs[:200]], screen=False)
+    assert unscreened.check(plain[0]).trusted
+    unscreened.save(path := tmp_path / "a.sentry")
+    with safe_open(path, "numpy") as file:
+        header, arrays = json.loads(file.metadata()["toposentry"]), file.get_tensors()
+    del arrays["calibration_rows"], header["model"]["preprocess"]["library"]
+    header["model"]["preprocess"]["floors_offset"], header["format_version"] = False, 1
+    header["policy"] = {
+        name: header["policy"][name] for name in ("attacked_share", "depths", "leeway", "risk")
+    }
+    save_file(arrays, path, {"toposentry": (text := json.dumps(header)), "sha256": checksum(text, arrays)})
+    report = Sentry.load(path, small).scan(plain[:3])
+    assert [(image.verdict, image.trusted) for image in report.images] == [("attacked", False)] * 3
+
+
+def test_the_rate_holds_when_most_images_are_blank_forms(digits, tmp_path):
+    form = np.zeros((900, 32, 32, 1), np.uint8)
+    form[:, ::8], form[:, :, ::8] = 200, 200
+    blanks = form + np.random.default_rng(0).integers(6, size=form.shape, dtype=np.uint8)
+    Sentry(digits.model, key=b"k").fit([digits.images[:300], blanks[:450]]).save(tmp_path / "a.sentry")
+    sentry, incoming = Sentry.load(tmp_path / "a.sentry", digits.model), [digits.images[300:], blanks[450:]]
+    report = sentry.scan(incoming)
+    assert len(report.flagged()) <= 0.075 * len(report.images)
+    assert report.verdict == "clean"
+    assert not any(arrival.alarm for arrival in Monitor(sentry).observe(incoming))
+
+
+def test_a_calibration_image_has_the_score_that_a_scan_gives_it(tmp_path):
+    """With 60 classes, a view that the fit drops, and files of two readings."""
+    network = tiny_network()
+    network[5] = torch.nn.Identity()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network[-1] = torch.nn.Linear(12 * 12 * 12, 60)
+    network[-1].weight.data *= 30
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 3
+    for number, image in enumerate(noise_images(150)):
+        Image.fromarray(image).save(tmp_path / f"{number}.png", **{"exif": exif} if number % 2 else {})
+    views = [View(bits=7), View(bits=6), View(mirror=True)]
+    sentry = Sentry(wrap(network, size=16, mean=0.5, std=0.1), views=views).fit(tmp_path)
+    assert len(sentry.fitted.detector.views) < len(views)
+    scanned = np.array([image.score for image in sentry.scan(tmp_path).images])
+    stored = sentry.fitted.calibration.scores[0]
+    assert np.abs(stored[:, None] - scanned).min(axis=1).max() < 1e-3
+
+
+def test_wrong_types_are_named(sentry, clean):
+    for misuse in (
+        lambda: sentry.scan(clean[0], alpha="0.05"),
+        lambda: Monitor(sentry, alpha="0.05"),
+        lambda: Monitor(sentry, run_length="10"),
+        lambda: Monitor(sentry).restore({}),
+    ):
+        with pytest.raises(ToposentryError, match="give"):
+            misuse()
