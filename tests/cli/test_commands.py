@@ -47,8 +47,10 @@ def test_exit_status_is_the_verdict(clean):
     assert statuses == [0, 1, 3]
 
 
-def test_fail_on_image_acts_on_one_image():
-    line = f"scan a.sentry clean attacked/000.png {DIGITS} --alpha 0.015"
+def test_fail_on_image_acts_on_one_image(sentry, attacked):
+    """The flagged image is a mild one, since a plain attack would convict the batch by itself."""
+    save_images(Path("mild"), [min(attacked, key=lambda image: abs(sentry.check(image).attacked_p_value - 0.02))])
+    line = f"scan a.sentry clean mild {DIGITS}"
     assert (run(line).exit_code, run(f"{line} --fail-on image").exit_code) == (0, 1)
 
 

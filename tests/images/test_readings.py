@@ -110,6 +110,15 @@ def test_16_bit_colour_is_read_by_its_range_too(options, bits, tmp_path):
     np.testing.assert_array_equal(frame_of(tmp_path / "a").pixels.permute(1, 2, 0), levels)
 
 
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_turned_tiff_is_also_read_as_it_is_stored(orientation, tmp_path):
+    stored, tags = noise_images(1, 12, 12)[0], [(ExifTags.Base.Orientation, "H", 1, orientation)]
+    tifffile.imwrite(tmp_path / "a.tif", stored, extratags=tags)
+    frame = frame_of(tmp_path / "a.tif")
+    np.testing.assert_array_equal(frame.pixels.permute(1, 2, 0), Image.open(tmp_path / "a.tif"))
+    np.testing.assert_array_equal(frame.other_readings["EXIF orientation ignored"].permute(1, 2, 0), stored)
+
+
 def test_a_drawing_that_lies_in_the_alpha_channel_is_read_on_white():
     drawing = np.zeros((12, 12, 4), np.uint8)
     drawing[3:9, 3:9, 3] = 255
@@ -125,7 +134,11 @@ def test_an_array_of_the_input_size_is_read_with_and_without_the_crop():
     cropped = frame_of(Image.fromarray(array), cropping)
     assert not cropped.other_readings
     assert not torch.equal(cropped.pixels, tensor)
-    for source, expected in ((array, [cropped.pixels, tensor]), (tensor / 255, [tensor, cropped.pixels])):
+    for source, expected in (
+        (array, [cropped.pixels, tensor]),
+        (tensor, [tensor, cropped.pixels]),
+        (tensor / 255, [tensor]),
+    ):
         assert torch.equal(torch.stack(frame_of(source, cropping).readings), torch.stack(expected))
 
 

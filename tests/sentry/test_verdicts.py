@@ -1,6 +1,7 @@
 """Plain attacks on a real model, in the files, batches and fits where they could hide."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +42,12 @@ def plain(small, guard, photographs):
     """Attacked photographs, plainest first."""
     images = [result.image for result in attack(small, photographs[284:], steps=20) if result.success]
     return [images[row] for row in np.argsort([-image.score for image in guard.scan(images).images])]
+
+
+@pytest.fixture(scope="module")
+def versions(small, photographs):
+    """A hundred attacked versions of one photograph."""
+    return bursts(np.stack([one.image for one in attack(small, [photographs[290]] * 5, steps=20)]), 20)
 
 
 def disguise(kind, image, cover, path):
@@ -124,9 +131,7 @@ def test_a_lone_image_and_its_batch_agree(sentry, clean):
 
 
 @pytest.mark.parametrize("as_pages", [False, True])
-def test_many_versions_of_one_attack_convict_and_ring(as_pages, small, guard, photographs, tmp_path):
-    versions = [one.image for one in attack(small, [photographs[290]] * 10, steps=20)]
-    versions = bursts(np.stack(versions), 10)
+def test_many_versions_of_one_attack_convict_and_ring(as_pages, versions, guard, photographs, tmp_path):
     if as_pages:
         first, *rest = map(Image.fromarray, versions)
         first.save(versions := tmp_path / "a.tif", save_all=True, append_images=rest)
@@ -160,6 +165,16 @@ def test_a_fit_with_many_attacked_images_is_refused(small, plain, photographs):
     with pytest.raises(ToposentryError, match=r"as attacks do \(such as images\[0\].*--no-screen"):
         Sentry(small).fit(images)
     assert not Sentry(small).fit(images, screen=False).summary.set_aside
+
+
+def test_a_common_scene_that_scores_high_excuses_only_its_own_copies(small, plain, photographs, tmp_path):
+    common = bursts(plain[0][None], 90)
+    fitted = Sentry(small, key=b"tests").fit([common[:60], photographs[:200]])
+    assert len(fitted.summary.trusted) == 1
+    fitted.save(tmp_path / "a.sentry")
+    sentry = Sentry.load(tmp_path / "a.sentry", small)
+    assert sum(image.trusted for image in sentry.scan(common[60:]).images) >= 27
+    assert sentry.scan([plain[1:4], photographs[200:260]]).verdict == "attacked"
 
 
 def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs, tmp_path):
@@ -208,6 +223,11 @@ def test_a_calibration_image_has_the_score_that_a_scan_gives_it(tmp_path):
     scanned = np.array([image.score for image in sentry.scan(tmp_path).images])
     stored = sentry.fitted.calibration.scores[0]
     assert np.abs(stored[:, None] - scanned).min(axis=1).max() < 1e-3
+
+
+def test_a_pickled_monitor_goes_on_alike(sentry, clean):
+    (monitor := Monitor(sentry)).observe(clean[:10])
+    assert pickle.loads(pickle.dumps(monitor)).observe(clean[5:15]) == monitor.observe(clean[5:15])
 
 
 def test_wrong_types_are_named(sentry, clean):

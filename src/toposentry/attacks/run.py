@@ -122,7 +122,8 @@ def attack(
     """Attack each image's own prediction, moving no pixel by more than `eps`.
 
     `attack` is a name in `toposentry.attacks.registry.ATTACKS`, such as `fgsm`, `pgd`, `apgd` or `cw`.
-    Images are perturbed at their own size, through the model's resize, unless `at_input_size`.
+    Images are perturbed at their own size or, with `at_input_size`, after they are brought to the model's.
+    Either way, success is judged on the result as the model's own library would resize and crop it.
 
     With `evade`, a fitted sentry on this model, PGD also aims to be called clean at `alpha`.
     """

@@ -18,7 +18,10 @@ def leading_classes(logits: Tensor) -> Tensor:
 
 
 def candidate_classes(logits: Tensor) -> Tensor:
-    """`logs` with enough classes that `narrowed` finds the leading ones, whichever views are left out."""
+    """`logs` of every pass's likeliest classes, and last of all the others as one.
+
+    `fit` may yet drop a view, so the final choice of classes is left to `narrowed`.
+    """
     logs = logits.double().log_softmax(dim=2).clamp(min=_FLOOR)
     fixed, most = logs.detach(), min(_MOST_CLASSES, logs.shape[2])
     is_leading = torch.zeros_like(fixed).scatter(2, fixed.topk(most).indices, 1).amax(dim=1)
@@ -28,7 +31,7 @@ def candidate_classes(logits: Tensor) -> Tensor:
 
 
 def narrowed(logs: Tensor) -> Tensor:
-    """The `leading_classes` among the `candidate_classes`."""
+    """Cut `logs` down to the 16 classes that its passes find likeliest, and last all the others as one."""
     ranks = logs.detach()[:, :, :-1].amax(dim=1)
     ranks[:, 0] = torch.inf
     return _keep(logs, ranks, _MOST_CLASSES)

@@ -48,7 +48,7 @@ class DefaultDetector(ImageDetector):
 
     weights = WEIGHTS
     has_light_tail = True
-    reading_margins = (0.0, 0.0)
+    reading_margins = (2.0, 2.0)
     _offsets: Tensor
     _shares: Tensor
     _moments: Tensor

@@ -169,7 +169,11 @@ class Study:
     def changed(
         self, title: str, change: Callable[[Tensor], Tensor], group: Arrays, at_input_size: bool
     ) -> Arrays:
-        images = self.resized(map(change, self.sources(group, at_input_size)))
+        if at_input_size:
+            # Without the margin of `sources`, which a blur would spread into the image.
+            images = np.stack([change(image).permute(1, 2, 0) for image in channels_first(group["pixels"])])
+        else:
+            images = self.resized(map(change, self.sources(group, at_input_size)))
         return self.group(title, images, group["numbers"][0])
 
     def cell(self, settings: AttackSettings, count: int, stand_in: Model | None = None) -> Cell:

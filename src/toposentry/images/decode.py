@@ -3,8 +3,9 @@
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -24,15 +25,16 @@ _DEEP_COLOUR = re.compile(r"(RGB[AXa]?;16)([BLN])")
 class Picture:
     """A loaded Pillow image in its own mode, or the checked (C, H, W) pixels of an array.
 
-    `orientation` is the EXIF tag, not yet applied. `deep_values` holds the (H, W) or (H, W, 3) values of an
-    image with more than 8 bits. `is_tensor` says that the pixels came as a tensor or as floats, which is how
-    a service hands them to its model.
+    `orientation` is the EXIF tag, and `is_upright` says that Pillow has already applied it, as it does to a
+    TIFF. `deep_values` holds the (H, W) or (H, W, 3) values of an image with more than 8 bits. `came_as` says
+    in what form the pixels of an array were given.
     """
 
     image: Image.Image | Tensor
     orientation: int = 1
+    is_upright: bool = False
     deep_values: Array | None = None
-    is_tensor: bool = False
+    came_as: Literal["floats", "tensor", "array"] = "array"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,11 @@ def hold(
     if isinstance(image, Image.Image):
         picture = _decode(image, copy=True)
     else:
-        picture = Picture(to_pixels(image), is_tensor=isinstance(image, Tensor) or image.dtype.kind == "f")
+        is_tensor = isinstance(image, Tensor)
+        is_float = image.is_floating_point() if isinstance(image, Tensor) else image.dtype.kind == "f"
+        picture = Picture(
+            to_pixels(image), came_as="floats" if is_float else "tensor" if is_tensor else "array"
+        )
     return Held(path, picture, class_index, class_name)
 
 
@@ -64,18 +70,19 @@ def decode_file(path: Path) -> Iterator[Picture]:
         # Values of 12 bits or fewer lie mostly in the low bytes.
         if is_deep and (high := np.asarray(image)[:, :, :3]).max() < 16:
             values = high.astype(np.uint16) << 8 | _low_bytes(path, image.tell())
-            picture = Picture(image, picture.orientation, values)
+            picture = replace(picture, deep_values=values)
         yield picture
 
 
 def _decode(image: Image.Image, *, copy: bool) -> Picture:
     check_size(image.height, image.width)
-    image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    image.load()
+    is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) != orientation
     values = np.array(image) if image.mode.startswith("I") else None
     if values is not None and (values.min() < 0 or values.max() > 0xFFFF):
         raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
-    return Picture(image.copy() if copy else image, orientation, values)
+    return Picture(image.copy() if copy else image, orientation, is_upright, values)
 
 
 def _low_bytes(path: Path, frame: int) -> Array:
@@ -91,5 +98,6 @@ def _low_bytes(path: Path, frame: int) -> Array:
 
     with open_image(path) as image:
         image.seek(frame)
-        image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]  # type: ignore[attr-defined]
+        tiles = [tile._replace(args=swapped(tile.args)) for tile in image.tile]  # type: ignore[attr-defined]
+        image.tile = tiles  # type: ignore[attr-defined]
         return np.asarray(image)[:, :, :3]

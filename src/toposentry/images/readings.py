@@ -46,7 +46,7 @@ def usual_reading(picture: Picture) -> Tensor:
     if isinstance(picture.image, Tensor):
         return picture.image[:3]
     _, image = next(_colourings(picture.image, picture.deep_values))
-    return _pixels(_turned(image, _TURNS.get(picture.orientation)))
+    return _pixels(_turned(image, _turns(picture)[""]))
 
 
 def distinct_readings(picture: Picture, resizer: Resizer) -> list[tuple[str, Tensor]]:
@@ -72,16 +72,24 @@ def is_blank(pixels: Tensor) -> bool:
 
 def _readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, Tensor]]:
     if isinstance(picture.image, Tensor):
-        yield from _array_readings(picture.image, picture.is_tensor, resizer)
+        yield from _array_readings(picture.image, picture.came_as, resizer)
         return
-    turn = _TURNS.get(picture.orientation)
-    turns = {"": turn, **({} if turn is None else {"EXIF orientation ignored": None})}
     for colouring, image in _colourings(picture.image, picture.deep_values):
-        for turning, how in turns.items():
+        for turning, how in _turns(picture).items():
             turned = _turned(image, how)
             # Pillow does not clamp floats that overshoot as they are resized.
             small = resizer.resize(_pixels(turned)) if image.mode == "F" else _pixels(resizer.shrink(turned))
             yield ", ".join(filter(None, (colouring, turning))), resizer.conform(small)
+
+
+def _turns(picture: Picture) -> dict[str, Image.Transpose | None]:
+    """What makes the picture upright, and what gives it as it is stored."""
+    if (turn := _TURNS.get(picture.orientation)) is None:
+        return {"": None}
+    # Each turn undoes itself, but for the two quarter turns, which undo one another.
+    back = _TURNS[{6: 8, 8: 6}.get(picture.orientation, picture.orientation)]
+    upright, stored = (None, back) if picture.is_upright else (turn, None)
+    return {"": upright, "EXIF orientation ignored": stored}
 
 
 def _colourings(image: Image.Image, deep_values: Array | None) -> Iterator[tuple[str, Image.Image]]:
@@ -108,8 +116,8 @@ def _depths(values: Array) -> Iterator[tuple[str, Array]]:
     yield "stretched to its own range", ((values - low) * np.float32(255 / max(1, high - low))).round()
 
 
-def _array_readings(pixels: Tensor, is_tensor: bool, resizer: Resizer) -> Iterator[tuple[str, Tensor]]:
-    """An array of the input size may be a picture that is yet to be cropped, or the model's very input."""
+def _array_readings(pixels: Tensor, came_as: str, resizer: Resizer) -> Iterator[tuple[str, Tensor]]:
+    """At the input size, floats are the model's very input. uint8 may also be a picture yet to be cropped."""
     colourings = {"": pixels[:3]}
     if len(pixels) == 4:
         colours, alpha = to_unit_range(pixels).split(3)
@@ -118,9 +126,9 @@ def _array_readings(pixels: Tensor, is_tensor: bool, resizer: Resizer) -> Iterat
             colourings[name] = blended if pixels.is_floating_point() else to_levels(blended)
     steps = [("cropped", resizer.resize), ("not cropped", resizer.conform)]
     for colouring, image in colourings.items():
-        first, second = steps[::-1] if is_tensor else steps
+        first, second = steps if came_as == "array" else steps[::-1]
         yield colouring, (prepared := first[1](image))
-        if image.shape[1:] == prepared.shape[1:]:
+        if came_as != "floats" and image.shape[1:] == prepared.shape[1:]:
             yield ", ".join(filter(None, (colouring, second[0]))), second[1](image)
     if len(pixels) == 4:
         yield _RESIZED_FIRST, resizer.conform(_pixels(resizer.shrink(to_pil(to_levels(pixels)))))

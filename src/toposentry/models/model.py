@@ -130,6 +130,8 @@ class Model:
     ) -> Features:
         """One differentiable pass over (N, C, H, W) pixels of any size, in [0, 1] or uint8.
 
+        Pixels that have the input size count as already cropped. Others are resized and cropped.
+
         `taps` names further layers, of whose activations `read` makes a vector an image. Where bfloat16
         leaves the two best classes too close to call, the logits come from a second pass in the weights' own
         precision.

@@ -91,7 +91,7 @@ class Terminal:
         for name in summary.set_aside:
             self.say(f"  {name}")
         for name in summary.trusted:
-            self.say(f"{name} came so often that scans will always call it clean. Check that it is harmless.")
+            self.say(f"Copies of {name} will pass as clean, as it is common or blank. Check that image.")
         if summary.accuracy is not None:
             self.say(f"The model's accuracy on these images: {summary.accuracy:.1%}.")
         if not summary.tells_attacks:

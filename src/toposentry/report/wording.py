@@ -12,7 +12,7 @@ NEXT_STEPS: dict[BatchVerdict, str] = {
     "attacked": "Do not trust the predictions for the flagged images, and find out who sent them.",
     "altered": "Look at the source. If it changed harmlessly, as with a new camera or codec, fit again; "
     "otherwise treat this as an attack.",
-    "clean": "That does not clear each image: one attacked image among many shows only in its own row.",
+    "clean": "That does not clear each image: one weak attack among many images shows only in its own row.",
     "incomplete": "Keep those files from the model, or repair them and scan again.",
 }
 

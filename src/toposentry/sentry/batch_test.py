@@ -36,7 +36,7 @@ class Grouping:
 
     @property
     def weights(self) -> Floats:
-        """Half of the weight is spread over all rows, and half over the frames that come first."""
+        """Each row's weight in the second test. First frames get an extra half of the total between them."""
         return np.where(self.is_first, 1 + len(self.is_first) / max(1, len(self.scenes)), 1.0)
 
     def p_value(self, tail: Tail, scores: Floats) -> float:
@@ -86,7 +86,7 @@ def judge_batches(
 
 
 def _row_chances(calibration: Calibration, kind: int, tail: Tail, scores: Floats) -> Floats:
-    """A scene that is rare among the clean scenes may still be common among their rows."""
+    """For each score, a bound on the share of clean images that are as high, counting scenes or rows."""
     chances = tail.chances(scores)
     if calibration.rows is None:
         return chances

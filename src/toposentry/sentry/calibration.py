@@ -75,13 +75,15 @@ class Calibration:
 
     Those images are independent: one stands for each group of near copies. Where there were such groups,
     `rows` holds the (2, m) scores of all their members as well, since a scan judges each of them too.
-    `set_aside` lists the images that the fit left out as outliers, and is not saved.
+    `set_aside` lists the images that the fit left out as outliers, and `familiar` gives the score of each
+    outlier that is known to be harmless. They serve the fit's caller, and are not saved.
     """
 
     scores: Floats
     policy: Policy
     rows: Floats | None = None
     set_aside: tuple[int, ...] = field(default=(), compare=False)
+    familiar: dict[int, float] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         for scores in self._samples:

@@ -24,13 +24,13 @@ class CleanSet:
     """How the rows of the clean measurements belong together.
 
     Image i has a row for each of its readings, from row `starts[i]` on. `scenes` lists one image of each
-    group of near copies. `is_usual` marks the images that are never set aside, such as blank ones, and
-    `is_trusted` those that a scan will not flag.
+    group of near copies. `is_harmless` marks the images that are no attacks however they score, such as blank
+    ones, and `is_trusted` those that a scan will not flag.
     """
 
     starts: Integers
     scenes: Integers
-    is_usual: Mask
+    is_harmless: Mask
     is_trusted: Mask
 
     @classmethod
@@ -74,7 +74,7 @@ def calibrate(
         reference, left = (scenes[part] for part in split(detector, len(scenes), seed))
         check_examples(attacked)
         detector.fit(take(clean, layout.starts[reference]), attacked)
-        is_scored = is_kept.copy()
+        is_scored = is_kept | layout.is_harmless
         is_scored[reference] = scores_reference
         found = checked_scores(detector, take(clean, np.repeat(is_scored, counts)))
         starts, scores = counts[is_scored].cumsum() - counts[is_scored], np.zeros((2, len(is_kept)))
@@ -84,11 +84,16 @@ def calibrate(
     screen &= detector.has_light_tail
     reference, left, found, scores = fit_and_score(scores_reference=screen)
     if screen:
-        is_kept = layout.is_usual | (scores[0] <= outlier_limit(scores[0, layout.scenes]))
-    if len(set_aside := tuple(np.flatnonzero(~is_kept).tolist())) > max(_FEW, _MOST_SET_ASIDE * len(is_kept)):
+        is_kept = scores[0] <= outlier_limit(scores[0, layout.scenes])
+    set_aside = tuple(np.flatnonzero(~is_kept & ~layout.is_harmless).tolist())
+    if are_too_many(len(set_aside), len(is_kept)):
         raise TooManyOutliersError(set_aside, len(is_kept))
-    if set_aside:
+    if not is_kept.all():
         reference, left, found, scores = fit_and_score(scores_reference=False)
+    familiar = {
+        int(image): float(scores[0, image]) for image in np.flatnonzero(~is_kept & layout.is_harmless)
+    }
+    scores[:, layout.is_trusted] = -np.inf
 
     gives_both = found.attacked is not None and found.altered is not None
     policy = Policy(
@@ -97,8 +102,12 @@ def calibrate(
         reading_margins=detector.reading_margins,
     )
     others = np.setdiff1d(np.flatnonzero(is_kept), reference)
-    rows = np.where(layout.is_trusted, -np.inf, scores)[:, others] if len(others) > len(left) else None
-    return Calibration(scores[:, left], policy, rows, set_aside)
+    rows = scores[:, others] if len(others) > len(left) else None
+    return Calibration(scores[:, left], policy, rows, set_aside, familiar)
+
+
+def are_too_many(outliers: int, images: int) -> bool:
+    return outliers > max(_FEW, _MOST_SET_ASIDE * images)
 
 
 def split(detector: ImageDetector, count: int, seed: int) -> list[Integers]:

@@ -10,7 +10,7 @@ from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
-from toposentry.sentry.copies import find_scenes, lowest_of_each
+from toposentry.sentry.copies import find_scenes, first_frames, lowest_of_each
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.measuring import measure
 from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
@@ -37,7 +37,10 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
     # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
     new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
     ranks, predictions = [digests[row] for row in new], [images[row].prediction for row in new]
-    files = lowest_of_each((images[row].path for row in new), range(len(new)), ranks)
+    # A file stands in the test with its first new frame, which is the one that most services read.
+    files = np.flatnonzero(
+        first_frames([images[row].path for row in new], [images[row].frame for row in new])
+    ).tolist()
     apart = lowest_of_each((ranks[place] for place in files), files, ranks)
     scenes = find_scenes(ranks, np.array(sketches)[new], predictions, fitted.radius)
     distinct = lowest_of_each(scenes[apart].tolist(), apart, ranks)

@@ -5,9 +5,11 @@ most a radius form a group: a component of the sketches' spanning tree, cut at t
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
@@ -19,6 +21,7 @@ _SIDE = 8
 # Below this contrast an image is flat, and its noise must not be scaled up into a picture.
 _FLAT = 2 / 255
 _MOST_COMPARED = 50_000
+_LEAST_FAMILIAR_RADIUS, _ROUNDING = 0.05, 0.05
 # As shares of the distance between unlike images. The first covers a shift by 2% of a photograph's side.
 _RADII = 0.25 * 0.8 ** np.arange(16)
 
@@ -83,6 +86,25 @@ def first_frames(paths: Sequence[str], frames: Sequence[int]) -> Mask:
         for row in range(len(paths))
     ]
     return ~np.array(is_further, bool)
+
+
+@dataclass(frozen=True)
+class Familiar:
+    """Clean images that score as attacks do although they are harmless, such as a source's blank forms.
+
+    In the calibration they would raise the threshold for every image. They are kept apart instead, and excuse
+    only their own near copies: those with one of their `predictions` and a score of at most their highest.
+    """
+
+    sketches: Floats
+    predictions: Integers
+    scores: Floats
+
+    def excuse(self, sketches: Floats, predictions: Integers, scores: Floats, radius: float) -> Mask:
+        is_near = cdist(sketches, self.sketches) <= max(radius, _LEAST_FAMILIAR_RADIUS)
+        is_alike = (is_near & (predictions[:, None] == self.predictions)).any(axis=1)
+        excused: Mask = is_alike & (scores <= self.scores.max() + _ROUNDING)
+        return excused
 
 
 def lowest_of_each(groups: Iterable[Hashable], rows: Iterable[int], ranks: Sequence[bytes]) -> list[int]:

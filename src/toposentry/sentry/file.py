@@ -1,7 +1,7 @@
 """The `.sentry` file: safetensors, with the recipe as JSON in its metadata."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
 from toposentry.models import ModelRecipe
 from toposentry.sentry.calibration import Calibration, Policy, check_rate
+from toposentry.sentry.copies import Familiar
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.migration import from_version_1
 from toposentry.sentry.reference import Reference
@@ -43,6 +44,7 @@ class Fitted:
     trusted: frozenset[bytes]
     radius: float
     key: bytes = field(repr=False)
+    familiar: Familiar | None = None
 
     def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
         """For work that needs a verdict on each image, if given at `alpha`."""
@@ -99,6 +101,7 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
         "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
         "model.probe": fingerprint.probe,
         **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
+        **prefixed("familiar", asdict(fitted.familiar) if fitted.familiar else {}),
         **prefixed("detector", learnt),
     }
     arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
@@ -129,6 +132,7 @@ def read_sentry(path: PathLike) -> Fitted:
             frozenset(row.tobytes() for row in arrays["trusted"]),
             header.radius,
             bytes.fromhex(header.key),
+            Familiar(**familiar) if (familiar := under("familiar", arrays)) else None,
         )
     except ToposentryError as error:
         raise ToposentryError(f"cannot use {path}: {error}") from error

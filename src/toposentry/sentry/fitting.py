@@ -16,7 +16,7 @@ from toposentry.models import Model
 from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration
 from toposentry.sentry.clean_set import FEWEST_IMAGES, CleanSet, TooManyOutliersError, calibrate, check_enough
-from toposentry.sentry.copies import choose_radius, find_scenes, first_frames, lowest_of_each
+from toposentry.sentry.copies import Familiar, choose_radius, find_scenes, first_frames, lowest_of_each
 from toposentry.sentry.file import Fitted
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.measuring import content_digest, joined_digest, measure
@@ -26,6 +26,7 @@ from toposentry.sentry.reference import Reference, fit_reference
 _FEWEST_TRUSTED, _TRUSTED_SHARE = 5, 0.025
 # A scene that makes up this share of the clean images is what the source is like, however it scores.
 _USUAL_SHARE = 0.2
+_MOST_FAMILIAR = 1_000
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class _Sample:
 
     images: list[_Clean]
     arrays: Arrays
+    sketches: Floats
     layout: CleanSet
     radius: float
 
@@ -84,7 +86,7 @@ def fit(
         found = _measure(model, detector, key, attacked, 0.0, "Attacked examples", progress)
         examples = found.one_of_each_scene(without=digests)
     calibration: Calibration | Reference
-    set_aside, recurring = list[int](), dict[bytes, str]()
+    set_aside, recurring, familiar = list[int](), dict[bytes, str](), None
     if isinstance(detector, BatchDetector):
         calibration, (holdout, training, reference) = fit_reference(
             detector, clean.one_of_each_scene(), examples, vectors, seed
@@ -99,14 +101,20 @@ def fit(
             names = ", ".join(clean.images[image].path for image in error.images[:3])
             raise ToposentryError(
                 f"{error} (such as {names}); find out where they came from and remove them or, if you know "
-                "them to be harmless, use --no-screen"
+                "them to be harmless, use --no-screen, or screen=False in Python"
             ) from None
         set_aside = list(calibration.set_aside)
-        scenes = np.setdiff1d(scenes, set_aside)
+        scenes = np.setdiff1d(scenes, [*set_aside, *calibration.familiar])
         scored, holdout, training, reference = calibration.size, 0, 0, len(scenes) - calibration.size
-        for image in np.setdiff1d(np.flatnonzero(clean.layout.is_trusted), set_aside):
+        for image in np.flatnonzero(clean.layout.is_trusted):
             recurring.setdefault(clean.images[image].digest, clean.images[image].path)
         trusted = frozenset(recurring)
+        if excused := sorted(calibration.familiar, key=calibration.familiar.__getitem__)[-_MOST_FAMILIAR:]:
+            classes = clean.arrays["predictions"][clean.layout.starts[excused], 0]
+            familiar = Familiar(
+                clean.sketches[excused], classes, np.array([calibration.familiar[row] for row in excused])
+            )
+            recurring.setdefault(clean.images[excused[-1]].digest, clean.images[excused[-1]].path)
     streams = [stream] if attacked is None else [stream, attacked]
     predictions = clean.arrays["predictions"][clean.layout.starts[scenes], 0]
     summary = FitSummary(
@@ -126,7 +134,16 @@ def fit(
         skipped=tuple(file for each in streams for file in each.skipped),
     )
     return Fitted(
-        name, _saved(settings), detector, calibration, fingerprint, vectors, trusted, clean.radius, key
+        name,
+        _saved(settings),
+        detector,
+        calibration,
+        fingerprint,
+        vectors,
+        trusted,
+        clean.radius,
+        key,
+        familiar,
     ), summary
 
 
@@ -182,8 +199,10 @@ def _measure(
         max(_FEWEST_TRUSTED, _TRUSTED_SHARE * len(files)),
     )
     is_trusted = np.array([copies[image.digest] >= fewest for image in images])
-    layout = CleanSet(starts, chosen, is_common | [image.is_blank for image in images], is_trusted)
-    return _Sample(images, arrays, layout, radius)
+    layout = CleanSet(
+        starts, chosen, is_common | is_trusted | [image.is_blank for image in images], is_trusted
+    )
+    return _Sample(images, arrays, np.concatenate(sketched), layout, radius)
 
 
 def _described(frame: Frame, digest: bytes) -> _Clean:

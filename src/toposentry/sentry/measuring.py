@@ -35,7 +35,10 @@ class Measured:
     arrays: Arrays
 
     def secret_readings(self) -> Integers:
-        """One row for each frame, drawn by the key. This is for detectors that score no single image."""
+        """The row of one reading of each frame, drawn by the secret key.
+
+        A batch detector scores no single image, so it cannot tell which reading is the worst.
+        """
         pairs = zip(self.frames, self.digests, strict=True)
         drawn = [int.from_bytes(digest[-4:]) % len(frame.readings) for frame, digest in pairs]
         return self.starts + np.array(drawn, np.int64)

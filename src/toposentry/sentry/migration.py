@@ -6,7 +6,9 @@ import numpy as np
 
 from toposentry.arrays import Arrays
 from toposentry.detectors.default import DefaultDetector
-from toposentry.stats.extremes import outlier_limit
+from toposentry.sentry.clean_set import are_too_many
+from toposentry.stats.extremes import FittedTail, outlier_limit
+from toposentry.stats.tail import FITTED_BOUNDS
 
 
 def from_version_1(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
@@ -18,11 +20,16 @@ def from_version_1(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, An
     preprocess["library"] = "transformers" if preprocess.pop("floors_offset") else "torchvision"
     if header["detector"] != "default":
         return header, arrays
-    scores = arrays["calibration"]
-    limit = outlier_limit(scores[0])
+    scores = arrays["calibration"].copy()
+    limit, tail = outlier_limit(scores[0]), FittedTail.of(scores[0])
+    trusted_up_to = min(limit, np.inf if tail is None else tail.threshold(FITTED_BOUNDS[0]))
     header["policy"] |= {
         "has_light_tail": True,
         "reading_margins": DefaultDetector.reading_margins,
-        "trusted_up_to": limit if np.isfinite(limit) else None,
+        "trusted_up_to": trusted_up_to if np.isfinite(trusted_up_to) else None,
     }
-    return header, {**arrays, "calibration": scores[:, scores[0] <= limit]}
+    # Outliers take the highest other score, so that the file supports the same alphas as before. Many of them
+    # may be a second kind of clean image, which only a new fit can tell.
+    if not are_too_many(int((scores[0] > limit).sum()), scores.shape[1]):
+        scores[0] = np.minimum(scores[0], scores[0, scores[0] <= limit].max())
+    return header, {**arrays, "calibration": scores}

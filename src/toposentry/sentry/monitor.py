@@ -1,9 +1,11 @@
 """Judging images as they arrive, with an alarm for when attacks begin."""
 
+import copy
 import math
 import threading
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +39,13 @@ class Monitor:
         self.model, self.fitted, self.alpha = sentry.model, sentry.fitted, float(alpha)
         self._recent: Arrays = {}
         self._count, self._lock = 0, threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return {**vars(self), "_alarm": copy.deepcopy(self._alarm), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def observe(self, images: Images) -> list[Arrival]:
         """One arrival for each image or frame, in order, and then one for each unreadable file."""

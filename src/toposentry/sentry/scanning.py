@@ -53,6 +53,9 @@ def judge(
         # by itself if it were flagged each time it came.
         is_trusted = np.array([digest in fitted.trusted for digest in measured.digests])
         is_trusted &= worst[0] <= (np.inf if policy.trusted_up_to is None else policy.trusted_up_to)
+        if fitted.familiar is not None:
+            classes = measured.arrays["predictions"][rows[0], 0]
+            is_trusted |= fitted.familiar.excuse(measured.sketches[rows[0]], classes, worst[0], fitted.radius)
         judged = np.where(is_trusted, -np.inf, worst)
         judgements = calibration.judge_images(judged)
         verdicts = np.array([judgement.verdict(alpha) for judgement in judgements])

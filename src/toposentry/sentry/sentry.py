@@ -72,8 +72,8 @@ class Sentry:
         The papers' detectors can also train on `attacked` examples, made from other images than these.
         Near copies count once, here and in every scan, unless the images are declared `independent`.
 
-        Images that score far above the rest, as attacks do, are set aside and named in `summary.set_aside`,
-        and the fit is refused if there are many. `screen=False` keeps them all.
+        The default detector sets aside images that score as attacks do, names them in `summary.set_aside`,
+        and refuses the fit if there are many. `screen=False` keeps them all.
         """
         key = secrets.token_bytes(32) if self._key is None else self._key
         examples = None if attacked is None else as_stream(attacked)

@@ -10,7 +10,6 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from toposentry.arrays import Array
 from toposentry.attacks.folder import MANIFEST
-from toposentry.attacks.run import predict
 from toposentry.errors import ToposentryError
 from toposentry.experiments.datasets import as_dataset
 from toposentry.experiments.plan import FEWEST_IN_CELL
@@ -43,7 +42,8 @@ def read_attacked(title: str, images: Images, model: Model, downloads: Path) -> 
     )
     if successes:
         recorded, pixels = list(successes.values()), channels_first(np.stack([image for _, image in found]))
-        now = [name for part in pixels.split(model.batch_size) for name in predict(model, part.unbind())]
+        with torch.no_grad():
+            now = [model.labels[index] for index in model(pixels).logits.argmax(dim=1).tolist()]
         found = [(row, image) for (row, image), name in zip(found, now, strict=True) if name == recorded[row]]
         if 2 * len(found) < len(now):
             raise ToposentryError(
