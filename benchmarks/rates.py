@@ -25,7 +25,8 @@ INTRODUCTION = f"""# Tables for false alarms and batches
 
 `python benchmarks/rates.py DATA` writes this page, and [Results](results.md) explains it. Alpha is 0.05
 unless stated. A percentage over refits is their mean, with their 5th and 95th percentiles in brackets. Other
-brackets hold 95% intervals. Each attack has {ATTACKED} successes, and each harmless change as many images.
+brackets hold 95% intervals. The attack is PGD with 10 steps, at 4/255 or on LeNet 0.1. Refits use {ATTACKED}
+successes.
 """
 
 
@@ -112,7 +113,7 @@ def small_fits(subject: Subject, clean: Arrays, attacked: Arrays) -> Table:
                 else []
             )
         rows.append([size, f"{bad} of {total}", spread(np.array(rates))])
-    title = f"Batches under the usual PGD, over {FITS // 2} fits"
+    title = f"Batches with PGD images, over {FITS // 2} fits"
     return Table(title, ["Fit on", "Attacked images", "Batch called attacked"], rows, digits=1, scale=100)
 
 
@@ -136,10 +137,10 @@ def poisoned_fits(subject: Subject, clean: Arrays, attacked: Arrays) -> Table:
 
 
 def batches(subject: Subject) -> Table:
-    pgd = own_size("pgd", subject.levels)
-    found = subject.evaluate(detectors="default", attacks=pgd, count=ATTACKED, batch_sizes=[50], shares=[0.1])
+    pgd, count = own_size("pgd", subject.levels), subject.count if subject.is_lenet else ATTACKED
+    found = subject.evaluate(detectors="default", attacks=pgd, count=count, batch_sizes=[50], shares=[0.1])
     rows = [[row.images, row.changed, row.attacked, row.flagged] for row in found.batches]
-    title = f"Batches of 50, after one fit on {subject.holdout:,} images"
+    title = f"Batches of 50, drawn from {count} changed images, after one fit on {subject.holdout:,}"
     return Table(title, ["Images", "Changed", "Attacked", "Not clean"], rows, digits=0, scale=100)
 
 

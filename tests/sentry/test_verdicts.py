@@ -161,7 +161,7 @@ def test_attacked_images_in_the_fit_are_set_aside(small, guard, plain, photograp
 
 
 def test_a_fit_with_many_attacked_images_is_refused(small, plain, photographs):
-    images = [plain, photographs[:100]]
+    images = [plain, photographs[:200]]
     with pytest.raises(ToposentryError, match=r"as attacks do \(such as images\[0\].*--no-screen"):
         Sentry(small).fit(images)
     assert not Sentry(small).fit(images, screen=False).summary.set_aside
