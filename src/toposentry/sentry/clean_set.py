@@ -17,6 +17,7 @@ FEWEST_IMAGES = 25
 _FEWEST_EXAMPLES = 5
 # A fit is refused if more than this share of its images are outliers, unless they are this few.
 _MOST_SET_ASIDE, _FEW = 0.05, 6
+_ORDINARY = 0.98
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,8 @@ def calibrate(
     without them. A few attacked images would otherwise raise the threshold above most other attacks.
     """
     layout = layout or CleanSet.of_independent(len(clean["predictions"]))
-    counts, is_kept = (
-        np.diff(layout.starts, append=len(clean["predictions"])),
-        np.ones(len(layout.starts), bool),
-    )
+    counts = np.diff(layout.starts, append=len(clean["predictions"]))
+    is_kept = np.ones(len(layout.starts), bool)
 
     def fit_and_score(*, scores_reference: bool) -> tuple[Integers, Integers, Scores, Floats]:
         scenes = layout.scenes[is_kept[layout.scenes]]
@@ -84,7 +83,10 @@ def calibrate(
     screen &= detector.has_light_tail
     reference, left, found, scores = fit_and_score(scores_reference=screen)
     if screen:
-        is_kept = scores[0] <= outlier_limit(scores[0, layout.scenes])
+        limit = outlier_limit(of_scenes := scores[0, layout.scenes])
+        # The many rows of a common scene could raise the threshold without being outliers.
+        limits = np.where(layout.is_harmless, min(limit, float(np.quantile(of_scenes, _ORDINARY))), limit)
+        is_kept = scores[0] <= limits
     set_aside = tuple(np.flatnonzero(~is_kept & ~layout.is_harmless).tolist())
     if are_too_many(len(set_aside), len(is_kept)):
         raise TooManyOutliersError(set_aside, len(is_kept))

@@ -90,7 +90,7 @@ def first_frames(paths: Sequence[str], frames: Sequence[int]) -> Mask:
 
 @dataclass(frozen=True)
 class Familiar:
-    """Clean images that score as attacks do although they are harmless, such as a source's blank forms.
+    """Clean images that score high although they are harmless, such as a source's blank forms.
 
     In the calibration they would raise the threshold for every image. They are kept apart instead, and excuse
     only their own near copies: those with one of their `predictions` and a score of at most their highest.
