@@ -137,7 +137,7 @@ def poisoned_fits(subject: Subject, clean: Arrays, attacked: Arrays) -> Table:
 
 
 def batches(subject: Subject) -> Table:
-    pgd, count = own_size("pgd", subject.levels), subject.count if subject.is_lenet else ATTACKED
+    pgd, count = own_size("pgd", subject.levels), subject.count
     found = subject.evaluate(detectors="default", attacks=pgd, count=count, batch_sizes=[50], shares=[0.1])
     rows = [[row.images, row.changed, row.attacked, row.flagged] for row in found.batches]
     title = f"Batches of 50, drawn from {count} changed images, after one fit on {subject.holdout:,}"

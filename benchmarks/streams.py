@@ -47,7 +47,7 @@ def tables(subject: Subject) -> Iterator[Table]:
     clean = join([measure(study, subject.detector(), group) for group in (study.holdout, study.pool)])
     attacks = {
         settings.title: measure(study, subject.detector(), study.cell(settings, ATTACKED).changed)
-        for settings in own_size("pgd", *[3] * subject.is_lenet, subject.levels)
+        for settings in own_size("pgd", 3 if subject.is_lenet else 1, subject.levels)
     }
     false_alarms, delays = {"The fit's": [], "Drawn from the 600": []}, {title: [] for title in attacks}
     for seed in range(FITS):

@@ -1,4 +1,5 @@
 import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from toposentry.experiments.photographs import MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+# A shell ignores SIGINT in its background jobs, and some tests stop a command with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Workers that each took every core would spend their time waiting for one another.
 torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
 
