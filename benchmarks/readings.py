@@ -122,12 +122,25 @@ def tables(subject: Subject) -> Iterator[Table]:
             to_pil(preprocess.with_margin(pixels)) for pixels in channels_first(cell.changed["pixels"])
         ]
         ways, rows = [disguises(cover) for cover in photographs(subject.holdout, ATTACKED)], []
+        wanted = predictions(ordinary, attacked)
         for title in ways[0]:
-            report = ordinary.scan(saved(f"attacked {title}", [way[title] for way in ways], attacked))
-            verdicts = np.array([image.verdict for image in report.images if image.frame == 0])
-            rows.append([title, share(verdicts == "attacked"), share(verdicts != "clean")])
-        columns = ["Disguise", "Attacked", "Not clean"]
+            paths = saved(f"attacked {title}", [way[title] for way in ways], attacked)
+            survives = predictions(ordinary, list(map(hidden_picture, paths, attacked))) == wanted
+            verdicts = np.array([image.verdict for image in ordinary.scan(paths).images if image.frame == 0])
+            caught = verdicts == "attacked"
+            rows.append([title, share(caught), int(survives.sum()), share(caught[survives])])
+        columns = ["Disguise", "Attacked", "Files that keep the attacker's label", "Attacked, of those"]
         yield Table(f"{ATTACKED} images under {cell.title}, ordinary fit", columns, rows, digits=0, scale=100)
+
+
+def hidden_picture(path: Path, attacked: Image.Image) -> Image.Image:
+    """What the reader that a disguise aims at gets from the file."""
+    with Image.open(path) as image:
+        return image.resize(attacked.size, Image.Resampling.NEAREST).convert("RGB")
+
+
+def predictions(sentry: Sentry, images: list[Image.Image]) -> np.ndarray:
+    return np.array([image.prediction for image in sentry.scan(images).images])
 
 
 def flagged(sentry: Sentry, paths: list[Path]) -> list[bool]:
