@@ -16,13 +16,13 @@ from subjects import HARMLESS, Subject, spread, write_tables
 from toposentry.arrays import Arrays, join, take
 from toposentry.attacks.task import as_saved
 from toposentry.detectors.default import WEIGHTS, DefaultDetector
-from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, rough_views, with_views
-from toposentry.experiments.code import code_digest
-from toposentry.experiments.evaluation.protocol import harmless_cells
-from toposentry.experiments.plan import Plan
-from toposentry.experiments.scoring import measure
-from toposentry.experiments.study import Study
-from toposentry.experiments.tables import Table
+from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, view_features, with_views
+from toposentry.evaluation.code_hash import code_digest
+from toposentry.evaluation.plan import Plan
+from toposentry.evaluation.protocol import harmless_sets
+from toposentry.evaluation.scoring import measure_group
+from toposentry.evaluation.study import Study
+from toposentry.report.tables import Table
 from toposentry.sentry.calibration import DEFAULT_ALPHA
 from toposentry.sentry.clean_set import calibrate
 
@@ -112,7 +112,7 @@ def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arr
         inputs = (images / 255).requires_grad_()
         pixels = torch.stack([as_saved(model, image) for image in inputs])
         own = model(pixels)
-        views = rough_views(model, detector.views, pixels, [random.bytes(8) for _ in pixels])
+        views = view_features(model, detector.views, pixels, [random.bytes(8) for _ in pixels])
         observed, logits = (
             detector.observe(pixels, own, views),
             with_views(own.logits, views.logits).flatten(0, 1),
@@ -129,12 +129,12 @@ def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arr
     return {"pixels": study.resized(iter(images.round().byte()))}
 
 
-def oddities(study: Study) -> Table:
+def altered_evidence(study: Study) -> Table:
     """What the evidence for `altered` adds, against attackers who overlook it."""
     fits = {}
     for title, group in (("clean", study.holdout), ("mixed", study.mixed(at_input_size=False))):
         detector = Variant(study.model)
-        fits[title] = detector, calibrate(detector, measure(study, detector, group), 0)
+        fits[title] = detector, calibrate(detector, measure_group(study, detector, group), 0)
     originals, rows = study.originals(AIMED), []
     for aim in ("score", "distance"):
         parts = (take(originals, slice(start, start + 8)) for start in range(0, AIMED, 8))
@@ -144,8 +144,10 @@ def oddities(study: Study) -> Table:
         made = study.group("", made["pixels"], 0)
         fooling = take(made, study.predictions(made) != study.predictions(originals))
         for title, (detector, calibration) in fits.items():
-            scores = detector.score(measure(study, detector, fooling))
-            odd = detector.oddities({name: torch.tensor(values) for name, values in scores.evidence.items()})
+            scores = detector.score(measure_group(study, detector, fooling))
+            odd = detector.altered_evidence(
+                {name: torch.tensor(values) for name, values in scores.evidence.items()}
+            )
             over = odd.numpy() > calibration.threshold(DEFAULT_ALPHA, "altered")
             over = np.vstack([scores.attacked > calibration.threshold(DEFAULT_ALPHA), over])
             rows.append(
@@ -159,13 +161,15 @@ def oddities(study: Study) -> Table:
 
 def tables(subject: Subject) -> Iterator[Table]:
     study = subject.study()
-    measured = partial(measure, study, Variant(subject.model))
-    attacks = [measured(study.cell(settings, subject.count).changed) for settings in subject.attacks]
-    cells = harmless_cells(study, Plan(subject.attacks, subject.count), at_input_size=False)
-    harmless = [measured(cell.changed) for cell in cells if cell.title.startswith(HARMLESS)]
+    measured = partial(measure_group, study, Variant(subject.model))
+    attacks = [measured(study.image_set(settings, subject.count).changed) for settings in subject.attacks]
+    image_sets = harmless_sets(study, Plan(subject.attacks, subject.count), at_input_size=False)
+    harmless = [
+        measured(image_set.changed) for image_set in image_sets if image_set.title.startswith(HARMLESS)
+    ]
     yield ablation(subject, measured(study.holdout), attacks, harmless)
     if not subject.is_lenet:
-        yield oddities(study)
+        yield altered_evidence(study)
 
 
 if __name__ == "__main__":

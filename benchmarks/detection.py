@@ -11,9 +11,9 @@ import numpy as np
 
 from subjects import CLIP, HARMLESS, Subject, own_size, write_tables
 from toposentry.detectors import View
-from toposentry.detectors.rivals import PaddingDrift
-from toposentry.experiments.evaluation import Evaluation
-from toposentry.experiments.tables import Table
+from toposentry.detectors.baselines.simple import PaddingDrift
+from toposentry.evaluation import Evaluation
+from toposentry.report.tables import Table
 from toposentry.stats.intervals import Estimate
 
 INTRODUCTION = """# Tables for the default detector and its rivals

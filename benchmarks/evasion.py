@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from subjects import CLIP, RESNET, Subject, own_size, write_tables
 from toposentry import Evader, load_model
-from toposentry.experiments.evaluation import Evaluation
-from toposentry.experiments.tables import Table
+from toposentry.evaluation import Evaluation
+from toposentry.report.tables import Table
 
 INTRODUCTION = """# Tables for attackers who know the detector
 

@@ -13,13 +13,13 @@ import torch
 
 import splits
 from pages import Run, attacks, parse_arguments, write_page, write_section
-from toposentry.experiments.cache import Cache
-from toposentry.experiments.goibert.subject import Subject
-from toposentry.experiments.goibert.training import EPOCHS, Trainer
-from toposentry.experiments.plan import Plan
-from toposentry.experiments.reproduce import GOIBERT
-from toposentry.experiments.study import Splits
+from toposentry.evaluation.cache import Cache
+from toposentry.evaluation.plan import Plan
+from toposentry.evaluation.study import Splits
 from toposentry.images.convert import channels_first
+from toposentry.papers.goibert.subject import Subject
+from toposentry.papers.goibert.training import EPOCHS, Trainer
+from toposentry.papers.registry import GOIBERT
 
 INTRODUCTION = """# Tables for Goibert et al.
 

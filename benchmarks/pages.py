@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from toposentry.attacks.run import AttackSettings
-from toposentry.experiments.plan import Plan
-from toposentry.experiments.tables import Outcome
+from toposentry.evaluation.plan import Plan
+from toposentry.report.tables import ExperimentResult
 
 DOCS = Path(__file__).parents[1] / "docs"
 # A heading, the experiment, its plan, and the name of its picture if the docs show it.
@@ -24,7 +24,10 @@ def attacks(
 
 
 def write_section(
-    title: str, experiments: Mapping[str, Callable[..., Outcome]], subject: object, runs: Iterable[Run]
+    title: str,
+    experiments: Mapping[str, Callable[..., ExperimentResult]],
+    subject: object,
+    runs: Iterable[Run],
 ) -> str:
     """Saves the pictures, and gives the text."""
     text = f"\n## {title}\n"

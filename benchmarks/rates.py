@@ -13,8 +13,8 @@ import splits
 from subjects import Subject, own_size, spread, write_tables
 from toposentry.arrays import Arrays, join, take
 from toposentry.detectors.default import DefaultDetector
-from toposentry.experiments.scoring import measure
-from toposentry.experiments.tables import Table
+from toposentry.evaluation.scoring import measure_group
+from toposentry.report.tables import Table
 from toposentry.sentry.batch_test import judge_batches
 from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration
 from toposentry.sentry.clean_set import TooManyOutliersError, calibrate
@@ -146,16 +146,16 @@ def batches(subject: Subject) -> Table:
 
 def tables(subject: Subject) -> Iterator[Table]:
     study = subject.study()
-    clean = join([measure(study, subject.detector(), group) for group in (study.holdout, study.pool)])
+    clean = join([measure_group(study, subject.detector(), group) for group in (study.holdout, study.pool)])
     yield false_alarms(subject, clean)
     many = clean
     if subject.is_lenet:
         # The tail needs many images from one source. That the network was trained on them does not matter.
         pixels = splits.training_set(subject.data, subject.images)[0][:LENET_IMAGES]
-        many = measure(study, subject.detector(), {"pixels": pixels})
+        many = measure_group(study, subject.detector(), {"pixels": pixels})
     yield fitted_tail(subject, many)
-    cell = study.cell(own_size("pgd", subject.levels)[0], ATTACKED)
-    attacked = measure(study, subject.detector(), cell.changed)
+    image_set = study.image_set(own_size("pgd", subject.levels)[0], ATTACKED)
+    attacked = measure_group(study, subject.detector(), image_set.changed)
     yield small_fits(subject, clean, attacked)
     yield poisoned_fits(subject, clean, attacked)
     yield batches(subject)

@@ -16,9 +16,9 @@ from PIL import ExifTags, Image, ImageDraw, ImageFilter
 
 from subjects import Subject, own_size, write_tables
 from toposentry import Sentry
-from toposentry.experiments.scoring import KEY
-from toposentry.experiments.tables import Table
+from toposentry.evaluation.scoring import KEY
 from toposentry.images.convert import channels_first, to_pil
+from toposentry.report.tables import Table
 from toposentry.stats.intervals import share
 
 FITTED, CLEAN, ATTACKED, ENLARGED = 400, 100, 40, 4
@@ -98,13 +98,13 @@ def tables(subject: Subject) -> Iterator[Table]:
         fitted = photographs(0, FITTED // shrunk)
         clean = photographs(subject.holdout, CLEAN // shrunk)
         harmless = {title: saved(title, [save] * len(clean), clean) for title, save in HARMLESS.items()}
-        ordinary = Sentry(study.remembering, key=KEY).fit(fitted)
+        ordinary = Sentry(study.cached_model, key=KEY).fit(fitted)
         if subject.tuning:
             yield margins_table(ordinary, harmless)
             return
         flags = {title: [] for title in harmless}
         for half in (0, 1):
-            mixed = Sentry(study.remembering, key=KEY)
+            mixed = Sentry(study.cached_model, key=KEY)
             # One form of each photograph, since near copies would count once.
             forms = list(harmless.values())[1:]
             mixed.fit([fitted, [forms[row // 2 % len(forms)][row] for row in range(half, len(clean), 2)]])
@@ -117,20 +117,24 @@ def tables(subject: Subject) -> Iterator[Table]:
         columns = ["File", "Flagged, ordinary fit", "Flagged, mixed fit"]
         yield Table(f"{CLEAN} clean photographs", columns, rows, digits=0, scale=100)
 
-        cell = study.cell(own_size("pgd", subject.levels)[0], ATTACKED)
+        image_set = study.image_set(own_size("pgd", subject.levels)[0], ATTACKED)
         attacked = [
-            to_pil(preprocess.with_margin(pixels)) for pixels in channels_first(cell.changed["pixels"])
+            to_pil(preprocess.with_margin(pixels)) for pixels in channels_first(image_set.changed["pixels"])
         ]
         ways, rows = [disguises(cover) for cover in photographs(subject.holdout, ATTACKED)], []
         wanted = predictions(ordinary, attacked)
         for title in ways[0]:
             paths = saved(f"attacked {title}", [way[title] for way in ways], attacked)
-            survives = predictions(ordinary, list(map(hidden_picture, paths, attacked))) == wanted
+            survives = (
+                predictions(ordinary, list(map(hidden_picture, paths, attacked, strict=True))) == wanted
+            )
             verdicts = np.array([image.verdict for image in ordinary.scan(paths).images if image.frame == 0])
             caught = verdicts == "attacked"
             rows.append([title, share(caught), int(survives.sum()), share(caught[survives])])
         columns = ["Disguise", "Attacked", "Files that keep the attacker's label", "Attacked, of those"]
-        yield Table(f"{ATTACKED} images under {cell.title}, ordinary fit", columns, rows, digits=0, scale=100)
+        yield Table(
+            f"{ATTACKED} images under {image_set.title}, ordinary fit", columns, rows, digits=0, scale=100
+        )
 
 
 def hidden_picture(path: Path, attacked: Image.Image) -> Image.Image:

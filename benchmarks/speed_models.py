@@ -14,9 +14,9 @@ from torch.nn.functional import normalize
 import peers
 from timing import Pair
 from toposentry import Model, Sentry, attack, load_model
+from toposentry.compute.hardware import has_native_bfloat16
+from toposentry.demo.photographs import MODEL, random_crops
 from toposentry.detectors import BatchDetector
-from toposentry.experiments.photographs import MODEL, random_crops
-from toposentry.models.hardware import has_native_bfloat16
 from toposentry.sentry.reference import fit_reference
 
 LABELS = [

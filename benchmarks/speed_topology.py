@@ -13,8 +13,8 @@ from gudhi.representations import SlicedWassersteinDistance
 import peers
 from timing import Pair, median_seconds
 from toposentry import induced_graph, wrap
-from toposentry.experiments.digits import digit_images
-from toposentry.experiments.goibert.networks import lenet
+from toposentry.demo.digits import digit_images
+from toposentry.papers.goibert.networks import lenet
 from toposentry.stats import mmd_test
 from toposentry.topology import (
     ReferenceCloud,

@@ -18,9 +18,9 @@ from speed_models import LABELS, save_photographs
 from speed_topology import TEXTS, embeddings, with_gradient
 from timing import AVX2, duration, median_seconds, print_heading, print_row, with_memory
 from toposentry import Monitor, Sentry, induced_graph, load_model, prune, stats, topology, wrap
-from toposentry.experiments.digits import digit_images, trained_model
-from toposentry.experiments.goibert.networks import lenet
-from toposentry.experiments.photographs import MODEL
+from toposentry.demo.digits import digit_images, trained_model
+from toposentry.demo.photographs import MODEL
+from toposentry.papers.goibert.networks import lenet
 from toposentry.report.html import render_html
 
 LOAD = "import open_clip, toposentry.sentry; open_clip.create_model('local-dir:%s')"

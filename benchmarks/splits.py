@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from toposentry.experiments.datasets import Dataset
+from toposentry.evaluation.datasets import Dataset
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 # LeNet trains on these, and the training set's other 5,000 are for tuning.

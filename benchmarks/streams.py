@@ -12,10 +12,10 @@ import numpy as np
 
 from subjects import Subject, own_size, write_tables
 from toposentry.arrays import join, take
-from toposentry.experiments.scoring import measure
-from toposentry.experiments.tables import Table
-from toposentry.sentry.alarm import Alarm
+from toposentry.evaluation.scoring import measure_group
+from toposentry.report.tables import Table
 from toposentry.sentry.clean_set import calibrate
+from toposentry.serving.alarm import Alarm
 
 FITS, CLEAN, ONSETS, BEFORE, AFTER, ATTACKED = 20, 50_000, 10, 300, 1_000, 32
 INTRODUCTION = f"""# Tables for streams
@@ -44,9 +44,9 @@ def delay(alarm: Alarm, clean: np.ndarray, attacked: np.ndarray, random: np.rand
 
 def tables(subject: Subject) -> Iterator[Table]:
     study, random = subject.study(), np.random.default_rng(0)
-    clean = join([measure(study, subject.detector(), group) for group in (study.holdout, study.pool)])
+    clean = join([measure_group(study, subject.detector(), group) for group in (study.holdout, study.pool)])
     attacks = {
-        settings.title: measure(study, subject.detector(), study.cell(settings, ATTACKED).changed)
+        settings.title: measure_group(study, subject.detector(), study.image_set(settings, ATTACKED).changed)
         for settings in own_size("pgd", 3 if subject.is_lenet else 1, subject.levels)
     }
     false_alarms, delays = {"The fit's": [], "Drawn from the 600": []}, {title: [] for title in attacks}

@@ -13,11 +13,11 @@ from pages import attacks, parse_arguments, write_page
 from toposentry import Model, evaluate, load_model
 from toposentry.attacks.run import AttackSettings
 from toposentry.detectors.default import DefaultDetector
-from toposentry.experiments.cache import Cache
-from toposentry.experiments.datasets import Dataset
-from toposentry.experiments.evaluation import Evaluation
-from toposentry.experiments.study import Splits, Study
-from toposentry.experiments.tables import Table
+from toposentry.evaluation import Evaluation
+from toposentry.evaluation.cache import Cache
+from toposentry.evaluation.datasets import Dataset
+from toposentry.evaluation.study import Splits, Study
+from toposentry.report.tables import Table
 from toposentry.stats.intervals import Estimate
 
 CLIP, RESNET = "timm/vit_base_patch32_clip_224.openai", "timm/resnet18.a1_in1k"

@@ -9,7 +9,7 @@ from detection import summary
 from pages import parse_arguments
 from subjects import SUBJECTS, Subject
 from toposentry.detectors import View
-from toposentry.detectors.rivals import FeatureSqueezing, PaddingDrift
+from toposentry.detectors.baselines.simple import FeatureSqueezing, PaddingDrift
 
 ZOOMS = ((0.6, 0.7), (0.75, 0.85), (0.88, 0.95))
 SQUEEZERS = {

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from pages import Run, attacks, parse_arguments, write_page, write_section
 from toposentry import load_model
-from toposentry.experiments.cache import Cache
-from toposentry.experiments.datasets import open_dataset
-from toposentry.experiments.plan import Plan
-from toposentry.experiments.reproduce import VU
-from toposentry.experiments.study import Splits, Study
+from toposentry.evaluation.cache import Cache
+from toposentry.evaluation.datasets import open_dataset
+from toposentry.evaluation.plan import Plan
+from toposentry.evaluation.study import Splits, Study
+from toposentry.papers.registry import VU
 
 VIT, RN50 = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
 SIGLIP = "google/siglip-base-patch16-224"

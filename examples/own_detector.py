@@ -41,9 +41,9 @@ class BlurDrift(ImageDetector):
 
 
 if __name__ == "__main__":
-    from toposentry.experiments.digits import digit_scene
+    from toposentry.demo.digits import digit_setup
 
-    scene = digit_scene(597)
+    scene = digit_setup(597)
     found = evaluate(scene.model, scene.images, detectors=["default", BlurDrift()], attacks=["pgd:32/255"])
     for row in found.images:
         print(f"{row.images:18} {row.detector:10} attacked: {row.attacked.value:.0%}")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import toposentry
-from toposentry.experiments.digits import digit_images
+from toposentry.demo.digits import digit_images
 
 torch.manual_seed(0)
 images, labels = digit_images()  # uint8, (1797, 1, 32, 32)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
-from toposentry.experiments.digits import digit_images
+from toposentry.demo.digits import digit_images
 from toposentry.topology import total_persistence_loss
 
 images, labels = digit_images()

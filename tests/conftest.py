@@ -10,8 +10,8 @@ from torch.nn.functional import normalize
 
 import helpers
 from toposentry import Model, Sentry, attack, load_model
-from toposentry.experiments.digits import digit_scene
-from toposentry.experiments.photographs import MODEL
+from toposentry.demo.digits import digit_setup
+from toposentry.demo.photographs import MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -33,7 +33,7 @@ def data():
 @pytest.fixture(scope="session")
 def digits():
     """A trained CNN, and 597 digits that it has not seen."""
-    return digit_scene(597)
+    return digit_setup(597)
 
 
 @pytest.fixture(scope="session")

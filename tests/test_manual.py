@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 from helpers import RESNET, save_images
 from toposentry import Sentry, load_model
 from toposentry.cli.app import app
-from toposentry.experiments.photographs import MODEL, random_crops
+from toposentry.demo.photographs import MODEL, random_crops
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,36 +8,36 @@ if TYPE_CHECKING:
     from toposentry import topology as topology
     from toposentry.attacks import attack as attack
     from toposentry.errors import ToposentryError as ToposentryError
-    from toposentry.experiments.evaluation import Evader as Evader
-    from toposentry.experiments.evaluation import evaluate as evaluate
+    from toposentry.evaluation import Evader as Evader
+    from toposentry.evaluation import evaluate as evaluate
+    from toposentry.graphs import induced_graph as induced_graph
+    from toposentry.graphs import prune as prune
     from toposentry.models import Model as Model
-    from toposentry.models import induced_graph as induced_graph
     from toposentry.models import load_model as load_model
-    from toposentry.models import prune as prune
     from toposentry.models import wrap as wrap
     from toposentry.results import Arrival as Arrival
     from toposentry.results import ImageResult as ImageResult
     from toposentry.results import Report as Report
-    from toposentry.sentry import Monitor as Monitor
     from toposentry.sentry import Sentry as Sentry
-    from toposentry.sentry.cluster import scan_on_ray as scan_on_ray
+    from toposentry.serving.cluster import scan_on_ray as scan_on_ray
+    from toposentry.serving.monitor import Monitor as Monitor
 
 # Names load on first use, so that `toposentry --help` never imports torch.
 _HOMES = {
     "Arrival": "results",
-    "Evader": "experiments.evaluation",
+    "Evader": "evaluation",
     "ImageResult": "results",
     "Model": "models",
-    "Monitor": "sentry",
+    "Monitor": "serving.monitor",
     "Report": "results",
     "Sentry": "sentry",
     "ToposentryError": "errors",
     "attack": "attacks",
-    "evaluate": "experiments.evaluation",
-    "induced_graph": "models",
+    "evaluate": "evaluation",
+    "induced_graph": "graphs",
     "load_model": "models",
-    "prune": "models",
-    "scan_on_ray": "sentry.cluster",
+    "prune": "graphs",
+    "scan_on_ray": "serving.cluster",
     "wrap": "models",
 }
 __all__ = [*_HOMES, "stats", "topology"]

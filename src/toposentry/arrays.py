@@ -24,12 +24,12 @@ def join(parts: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
-def prefixed(prefix: str, arrays: Arrays) -> dict[str, Array]:
+def add_prefix(prefix: str, arrays: Arrays) -> dict[str, Array]:
     return {f"{prefix}.{name}": values for name, values in arrays.items()}
 
 
-def under(prefix: str, arrays: Arrays) -> dict[str, Array]:
-    """The arrays that were `prefixed`."""
+def strip_prefix(prefix: str, arrays: Arrays) -> dict[str, Array]:
+    """The arrays that were `add_prefix`."""
     start = f"{prefix}."
     return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}
 

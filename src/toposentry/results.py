@@ -91,7 +91,7 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class ImageCard:
     """Material for the HTML page on `Report.images[index]`.
 
     `thumbnail` is H x W x 3. `cloud` holds the image's embedding and then its views', one a row, if it has
@@ -111,7 +111,7 @@ class Report:
     Without `tells_attacks` the detector also flags harmless changes, and so says `altered` and never
     `attacked`. An image is flagged when its score is above `threshold`. `distinct` is the number of
     independent scenes, and `flagged_scenes` of those with a flagged image. `too_small` says that so few could
-    not have been called attacked whatever their scores. `exhibits` covers the most suspicious images only.
+    not have been called attacked whatever their scores. `cards` covers the most suspicious images only.
 
     A batch detector has a `statistic` and no `threshold`, and its `clean_scores` are the permuted statistics.
     """
@@ -131,7 +131,7 @@ class Report:
     skipped: tuple[str, ...]
     images: tuple[ImageResult, ...] = field(repr=False)
     clean_scores: Floats = field(repr=False, compare=False)
-    exhibits: tuple[Exhibit, ...] = field(repr=False, compare=False)
+    cards: tuple[ImageCard, ...] = field(repr=False, compare=False)
 
     @property
     def judges_images(self) -> bool:

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 from helpers import RESNET, noise_images, save_images
 from toposentry import Sentry
 from toposentry.cli.app import app
-from toposentry.experiments import digits as digits_module
-from toposentry.experiments.photographs import MODEL, random_crops
+from toposentry.demo import digits as digits_module
+from toposentry.demo.photographs import MODEL, random_crops
 
-DIGITS = "--model toposentry.experiments.digits:trained_model"
+DIGITS = "--model toposentry.demo.digits:trained_model"
 TINY = "--model helpers:tiny_network --size 16 --mean 0.5,0.5,0.5 --std 0.25,0.25,0.25"
 
 
@@ -49,7 +49,9 @@ def test_exit_status_is_the_verdict(clean):
 
 def test_fail_on_image_acts_on_one_image(sentry, attacked):
     """The flagged image is a mild one, since a plain attack would convict the batch by itself."""
-    save_images(Path("mild"), [min(attacked, key=lambda image: abs(sentry.check(image).attacked_p_value - 0.02))])
+    save_images(
+        Path("mild"), [min(attacked, key=lambda image: abs(sentry.check(image).attacked_p_value - 0.02))]
+    )
     line = f"scan a.sentry clean mild {DIGITS}"
     assert (run(line).exit_code, run(f"{line} --fail-on image").exit_code) == (0, 1)
 

@@ -45,7 +45,7 @@ def test_the_level_holds_on_clean_embeddings(zero_shot, digits, fooling, name):
         detector.measure(zero_shot, channels_first(np.array(each)), [])
         for each in (digits.images[:480], fooling[:30])
     )
-    detector.anchor(take(clean, slice(100)), zero_shot.class_vectors.numpy())
+    detector.set_holdout(take(clean, slice(100)), zero_shot.class_vectors.numpy())
     detector.train(detector.describe(take(clean, slice(100, 130))), detector.describe(attacked), 0)
     pool, alarms = detector.describe(take(clean, slice(130, None))), 0
     for trial in range(400):
@@ -61,7 +61,7 @@ def test_the_level_holds_on_clean_embeddings(zero_shot, digits, fooling, name):
 def test_the_level_holds_from_clean_images_alone(zero_shot, digits, name, settings):
     detector, random = BATCH_DETECTORS[name](**settings), np.random.default_rng(0)
     clean = detector.measure(zero_shot, channels_first(digits.images), [])
-    pool = detector.anchor(take(clean, slice(40)), zero_shot.class_vectors.numpy()).describe(clean)
+    pool = detector.set_holdout(take(clean, slice(40)), zero_shot.class_vectors.numpy()).describe(clean)
     samples = (np.split(40 + random.permutation(550)[:32], [20]) for _ in range(80))
     tests = [
         detector.test(take(pool, x), take(pool, y), permutations=99, seed=seed)

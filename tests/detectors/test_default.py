@@ -8,9 +8,9 @@ from sklearn.covariance import ledoit_wolf
 
 from helpers import gudhi_deaths, noise_images
 from toposentry import Sentry, attack
-from toposentry.detectors.changes import divergence, leading_classes, odds_drop
-from toposentry.detectors.novelty import Novelty
-from toposentry.detectors.opinion import PixelOpinion, outline
+from toposentry.detectors.default.novelty import Novelty
+from toposentry.detectors.default.second_opinion import PixelOpinion, outline
+from toposentry.detectors.log_probabilities import divergence, leading_classes, odds_drop
 from toposentry.detectors.views import CROP, JPEG, View
 from toposentry.images.convert import channels_first
 from toposentry.report.html import render_html
@@ -80,7 +80,7 @@ def test_pixels_that_say_nothing_of_the_class_give_no_opinion(classes):
 def test_fit_drops_the_views_that_digits_do_not_survive(sentry, clean):
     kept = sentry.fitted.detector.views
     assert (CROP in kept, JPEG in kept) == (False, True)
-    assert len(sentry.scan(clean[:1]).exhibits[0].view_predictions) == len(kept)
+    assert len(sentry.scan(clean[:1]).cards[0].view_predictions) == len(kept)
     assert "second_opinion" in sentry.check(clean[0]).evidence
 
 

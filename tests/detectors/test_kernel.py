@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, ToposentryError, attack, wrap
 from toposentry.cli.app import app
-from toposentry.detectors.graphs import PersistenceDiagram, RawGraph
-from toposentry.detectors.layerwise import LID, Mahalanobis
+from toposentry.detectors.baselines.graphs import PersistenceDiagram, RawGraph
+from toposentry.detectors.baselines.layerwise import LID, Mahalanobis
 from toposentry.images.convert import channels_first
 from toposentry.report.html import render_html
 from toposentry.stats.machines import one_class, second_opinion
@@ -142,7 +142,7 @@ def test_matching_infinite_bars_only_cuts_some_pairs_off(digits):
     detectors = [
         PersistenceDiagram(layers=["10"], share=0.01, infinite_bars=rule) for rule in ("close", "match")
     ]
-    closed, matched = (one._ruler(measured_by(one, digits)["activations"])(None) for one in detectors)
+    closed, matched = (one._distances_to(measured_by(one, digits)["activations"])(None) for one in detectors)
     assert 0 < np.isinf(matched).mean() < 0.97
     np.testing.assert_allclose(matched[np.isfinite(matched)], closed[np.isfinite(matched)])
 

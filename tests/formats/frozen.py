@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from toposentry import Model, Sentry, load_model, wrap
+from toposentry.demo.photographs import MODEL, random_crops
 from toposentry.detectors import BATCH_DETECTORS, DETECTORS
-from toposentry.experiments.photographs import MODEL, random_crops
 from toposentry.sentry.file import FORMAT_VERSION
 
 

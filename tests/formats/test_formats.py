@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from formats import frozen
 from toposentry import Sentry, ToposentryError
 from toposentry.arrays import checksum
-from toposentry.topology.distances import has_onednn
+from toposentry.compute.hardware import has_onednn
 
 FILES = sorted(Path(__file__).parent.glob("*/*.sentry"))
 SMALL = [path for path in FILES if path.stem != "clip"]

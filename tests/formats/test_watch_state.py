@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from formats import frozen
 from toposentry.cli.app import app
-from toposentry.sentry.journal import open_journal
+from toposentry.serving.watch.journal import open_journal
 
 FOLDER = Path(__file__).parent / "1"
 

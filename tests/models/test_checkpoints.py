@@ -14,7 +14,7 @@ from timm.models._hub import save_for_hf
 
 from helpers import CIFAR_CLASSES, RESNET, noise_images
 from toposentry import Model, Sentry, ToposentryError, load_model
-from toposentry.experiments.photographs import MODEL
+from toposentry.demo.photographs import MODEL
 
 PHOTOGRAPHS = [photographs.chelsea(), photographs.rocket(), photographs.astronaut()[::16, ::16].copy()]
 
@@ -139,7 +139,9 @@ def test_open_clips_own_tower_gives_the_fitted_scores_and_is_left_alone(folder, 
     assert Sentry.load(tmp_path / "a.sentry", visual).scan(incoming) == sentry.scan(incoming)
     assert state() == before
     with pytest.raises(ToposentryError, match="corner"):
-        Model(visual, sentry.model.recipe, sentry.model.class_vectors).rough(torch.rand(1, 3, 56, 56), 6 / 7)
+        Model(visual, sentry.model.recipe, sentry.model.class_vectors).embed_views(
+            torch.rand(1, 3, 56, 56), 6 / 7
+        )
 
 
 def save_timm(folder, classes, **config):

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 from toposentry import Model, prune
-from toposentry.experiments.photographs import random_crops
-from toposentry.models import int8
-from toposentry.models.elementwise import gate_, softmax_
-from toposentry.models.operators import FastOperators
-from toposentry.topology.distances import has_onednn
+from toposentry.compute.hardware import has_onednn
+from toposentry.demo.photographs import random_crops
+from toposentry.models.backends.fast_cpu import int8
+from toposentry.models.backends.fast_cpu.elementwise import gate_, softmax_
+from toposentry.models.backends.fast_cpu.operators import FastOperators
 
 pytestmark = pytest.mark.skipif(not has_onednn(), reason="needs an x86 processor")
 PHOTOGRAPHS = torch.from_numpy(random_crops(6)[0]).permute(0, 3, 1, 2)
@@ -108,10 +108,13 @@ def test_changed_and_pruned_weights_are_not_stale():
 
 @torch.no_grad()
 def test_clip_in_int8_is_near_float32_and_alike_in_any_batch(clip):
-    exact, rough = clip(PHOTOGRAPHS).embedding, variant(clip, precision="bfloat16", int8_views=True).rough
-    together = rough(PHOTOGRAPHS).embedding
+    exact, embed_views = (
+        clip(PHOTOGRAPHS).embedding,
+        variant(clip, precision="bfloat16", int8_views=True).embed_views,
+    )
+    together = embed_views(PHOTOGRAPHS).embedding
     assert 0.005 < (together - exact).norm(dim=1).max() < 0.08
-    assert (rough(PHOTOGRAPHS[2:3]).embedding - together[2]).norm() < 1e-4
+    assert (embed_views(PHOTOGRAPHS[2:3]).embedding - together[2]).norm() < 1e-4
 
 
 @torch.no_grad()
@@ -121,14 +124,17 @@ def test_a_corner_is_the_whole_image_without_its_other_patches(clip):
     tokens = super(type(tower), tower)._embeds(clip.inputs(PHOTOGRAPHS[:2]))[:, kept]
     expected = tower._pool(tower.transformer(tokens))[0] @ tower.proj
     torch.testing.assert_close(
-        clip.rough(PHOTOGRAPHS[:2], 6 / 7).embedding, nn.functional.normalize(expected), atol=1e-4, rtol=0
+        clip.embed_views(PHOTOGRAPHS[:2], 6 / 7).embedding,
+        nn.functional.normalize(expected),
+        atol=1e-4,
+        rtol=0,
     )
 
 
 def test_a_gradient_passes_straight_through_int8(clip):
     pixels, model = (PHOTOGRAPHS[:1] / 255).requires_grad_(), variant(clip, int8_views=True)
-    found = model.rough(pixels).logits
-    assert torch.equal(found, model.rough(pixels.detach()).logits)
+    found = model.embed_views(pixels).logits
+    assert torch.equal(found, model.embed_views(pixels.detach()).logits)
     gradients = (torch.autograd.grad(logits[0, 0], pixels)[0] for logits in (found, clip(pixels).logits))
     assert error(*gradients) < 1e-4
 

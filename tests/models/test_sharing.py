@@ -14,7 +14,7 @@ from torch import nn
 
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, wrap
-from toposentry.models import elementwise
+from toposentry.models.backends.fast_cpu import elementwise
 from toposentry.topology import spanning_tree
 
 IMAGE = noise_images(1, seed=1)[0]

@@ -7,9 +7,9 @@ from torch.nn.functional import normalize
 
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, ToposentryError, attack, wrap
-from toposentry.experiments.goibert.networks import lenet
-from toposentry.models import hardware
-from toposentry.models.hardware import choose_precision
+from toposentry.compute import hardware
+from toposentry.compute.hardware import choose_precision
+from toposentry.papers.goibert.networks import lenet
 
 PIXELS = torch.from_numpy(noise_images(5)).permute(0, 3, 1, 2) / 255
 OPTIONS = {"size": 16, "mean": 0.5, "std": 0.25, "precision": "float32"}

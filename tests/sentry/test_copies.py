@@ -12,7 +12,7 @@ from helpers import bursts, clouds
 from toposentry import Sentry, ToposentryError
 from toposentry.images import ImageStream
 from toposentry.sentry.copies import choose_radius, find_scenes, sketch
-from toposentry.sentry.scanning import Judged, gather, judge
+from toposentry.sentry.scanning import ScoredImages, gather, judge
 
 
 @given(clouds(2), st.sampled_from([0.5, 1.2, 300.1]))
@@ -52,7 +52,7 @@ def test_grouping_that_leaves_the_unusual_images_over_convicts_nothing(sentry, c
     scores[:, :8], sketches[:8] = sentry.fitted.calibration.scores.max(1)[:, None] + 0.01, np.eye(8)
     names = list(map(str, range(20_000)))
     images = [replace(part.images[0], path=name) for name in names]
-    judged = Judged(images, scores, [name.encode() for name in names], sketches + noise(20_000), [])
+    judged = ScoredImages(images, scores, [name.encode() for name in names], sketches + noise(20_000), [])
     report = gather(sentry.fitted, [judged], ImageStream.part([]), 0.05)
     assert (report.distinct, report.verdict) == (9, "clean")
 

@@ -10,9 +10,9 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from helpers import noise_images, tiny_network
 from toposentry import Model, Sentry, ToposentryError, attack, wrap
-from toposentry.models import loading
-from toposentry.models.hardware import without_tf32
-from toposentry.models.layers import summarise
+from toposentry.compute.hardware import without_tf32
+from toposentry.models.backends.layers import summarise
+from toposentry.models.loaders import loading
 from toposentry.stats import fit_dirichlet, mmd_test
 from toposentry.topology import total_persistence_loss
 

@@ -15,8 +15,8 @@ from timm.data import create_transform, resolve_data_config
 from helpers import bursts, noise_images, save_images, tiny_network
 from toposentry import Model, Monitor, Sentry, ToposentryError, attack, wrap
 from toposentry.arrays import checksum
+from toposentry.demo.photographs import random_crops
 from toposentry.detectors import View
-from toposentry.experiments.photographs import random_crops
 from toposentry.report.wording import headline
 
 

@@ -11,13 +11,13 @@ from toposentry.topology.distances import Distances
 @given(clouds(3, most=40))
 def test_a_tree_built_in_blocks_is_the_whole_cloud_s(points):
     queries = np.array([[0.3, 0.1, 0.7], [5.0, -2.0, 1.0]])
-    expected, whole = ReferenceCloud(points).insert(queries).change, spanning_tree._MOST_AT_ONCE
-    spanning_tree._MOST_AT_ONCE = 8
+    expected, whole = ReferenceCloud(points).insert(queries).change, spanning_tree._MAX_AT_ONCE
+    spanning_tree._MAX_AT_ONCE = 8
     try:
         np.testing.assert_allclose(rips_diagrams(points)[0][:, 1], gudhi_deaths(points), atol=1e-9)
         np.testing.assert_allclose(ReferenceCloud(points).insert(queries).change, expected, atol=1e-8)
     finally:
-        spanning_tree._MOST_AT_ONCE = whole
+        spanning_tree._MAX_AT_ONCE = whole
 
 
 def test_the_distances_of_a_gpu_keep_close_pairs():

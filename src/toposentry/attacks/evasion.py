@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from toposentry.attacks.task import Task, as_saved, gradients_of, lead
+from toposentry.attacks.task import AttackTask, as_saved, gradients_of, lead
 from toposentry.detectors.default import DefaultDetector
-from toposentry.detectors.views import rough_views
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
@@ -77,7 +76,7 @@ class Evasion:
         calibration.check_alpha(alpha, detector)
         return cls(detector, calibration, sentry.fitted.key if with_key else None, alpha)
 
-    def __call__(self, task: Task) -> list[Tensor]:
+    def __call__(self, task: AttackTask) -> list[Tensor]:
         found, key = list[Tensor](), self.key or torch.rand(8, generator=task.generator).numpy().tobytes()
         size = evasion_batch_size(task.model, self.detector)
         for start in range(0, len(task.originals), size):
@@ -89,7 +88,7 @@ class Evasion:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def search(self, task: Task, submissions: int) -> Iterator[Sequence[Attempts]]:
+    def search(self, task: AttackTask, submissions: int) -> Iterator[Sequence[Attempts]]:
         """The attempts at each image so far, after 0 steps and then after each."""
         bounds = [task.bounds(original) for original in task.originals]
         images = [original.to(task.model.device, torch.float32) for original in task.originals]
@@ -115,15 +114,15 @@ class Evasion:
                 momenta[row] = _MOMENTUM * momenta[row] + direction
                 images[row] = (images[row] - stride * momenta[row].sign()).clamp(low, high)
 
-    def _standing(self, task: Task, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The right class's (n,) lead, and (4, n) excesses over the thresholds, in standard deviations."""
+    def _standing(self, task: AttackTask, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The right class's (n,) lead, and a row of excesses for each threshold, in standard deviations."""
         model, detector, calibration = task.model, self.detector, self.calibration
         pixels = torch.stack([as_saved(model, image) for image in inputs])
         seeds = [keyed_digest(self.key or b"", to_levels(image.detach()).cpu()) for image in pixels]
-        own, views = model(pixels), rough_views(model, detector.views, pixels, seeds)
-        evidence = detector.evidence(detector.observe(pixels, own, views))
+        own = model(pixels)
+        evidence = detector.standardised_evidence(detector.measure_tensors(model, pixels, own, seeds))
         attacked = detector.attacked_score(evidence) - calibration.threshold(self.alpha, "attacked")
-        altered = detector.oddities(evidence) - calibration.threshold(self.alpha, "altered")
+        altered = detector.altered_evidence(evidence) - calibration.threshold(self.alpha, "altered")
         spread = float(calibration.scores[0].std()) or 1
         return lead(own.logits, task.own_classes), torch.stack([attacked / spread, *altered])
 

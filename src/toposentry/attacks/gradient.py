@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from toposentry.attacks.task import MARGIN, Task, as_saved, features_of, gradients_of, lead, log_odds
+from toposentry.attacks.task import MARGIN, AttackTask, as_saved, features_of, gradients_of, lead, log_odds
 from toposentry.models import Features
 
 # What an attack raises, a number an image.
@@ -16,18 +16,18 @@ _SMALL_STEP = 0.15
 _STEP_GROWTH = 1.1
 
 
-def any_other_class(task: Task) -> Aim:
+def any_other_class(task: AttackTask) -> Aim:
     return lambda features: -log_odds(features.logits, task.own_classes)
 
 
-def random_class(task: Task) -> Aim:
+def random_class(task: AttackTask) -> Aim:
     draws = torch.rand(task.own_classes.shape, generator=task.generator).to(task.own_classes.device)
     draws = draws.masked_fill(task.own_classes, -1)
     target = draws == draws.amax(dim=1, keepdim=True)
     return lambda features: log_odds(features.logits, target)
 
 
-def other_embedding(task: Task) -> Aim:
+def other_embedding(task: AttackTask) -> Aim:
     """Away from the image's own embedding, for an attacker who does not know the classes."""
     with torch.no_grad():
         own = features_of(task.model, task.originals).embedding
@@ -38,13 +38,13 @@ def other_embedding(task: Task) -> Aim:
 class GradientAttack:
     default_steps: int
     random_start: bool
-    aim: Callable[[Task], Aim] = any_other_class
+    aim: Callable[[AttackTask], Aim] = any_other_class
     can_spare_black = True
     is_minimal = False
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def __call__(self, task: Task) -> list[Tensor]:
+    def __call__(self, task: AttackTask) -> list[Tensor]:
         # Enough to cross the whole budget and come back a little (Madry et al., 2018).
         stride = min(task.levels, 2.5 * task.levels / task.steps)
         bounds = [task.bounds(original) for original in task.originals]
@@ -76,7 +76,7 @@ class FirstFlip:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def __call__(self, task: Task) -> list[Tensor]:
+    def __call__(self, task: AttackTask) -> list[Tensor]:
         model, attacked = task.model, list(task.originals)
         left = {row: image.to(model.device, torch.float32) for row, image in enumerate(task.originals)}
         for step in range(task.steps + 1):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from toposentry.attacks.task import MARGIN, Task, as_saved, gradients_of
+from toposentry.attacks.task import MARGIN, AttackTask, as_saved, gradients_of
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
 
@@ -86,7 +86,7 @@ class LibraryAttack:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def __call__(self, task: Task) -> list[Tensor]:
+    def __call__(self, task: AttackTask) -> list[Tensor]:
         judge, attacked = AsSaved(task.model), list(task.originals)
         classes = judge.name_of[task.own_classes.int().argmax(dim=1)]
         for shape in dict.fromkeys(image.shape for image in task.originals):

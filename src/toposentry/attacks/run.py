@@ -14,7 +14,7 @@ from torch import Tensor
 from toposentry.arrays import Array
 from toposentry.attacks.evasion import Evasion, evasion_steps
 from toposentry.attacks.registry import find_attack
-from toposentry.attacks.task import Task, features_of
+from toposentry.attacks.task import AttackTask, features_of
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
@@ -205,7 +205,7 @@ def perturb(
 ) -> list[Tensor]:
     """One batch of uint8 (C, H, W) images, each moved away from its prediction."""
     own = classes_named(model, predictions)
-    task = Task(model, originals, own, settings.levels, settings.steps, settings.spare_black, generator)
+    task = AttackTask(model, originals, own, settings.levels, settings.steps, settings.spare_black, generator)
     return (evasion or find_attack(settings.attack))(task)
 
 

@@ -15,7 +15,7 @@ MARGIN = 0.02
 
 
 @dataclass(frozen=True)
-class Task:
+class AttackTask:
     """Move uint8 (C, H, W) `originals` of any sizes by at most `levels`, away from their classes.
 
     `own_classes` (n, classes) marks every class that bears an image's predicted name.

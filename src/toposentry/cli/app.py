@@ -51,7 +51,7 @@ def demo(
     ] = False,
 ) -> int:
     """Fit, attack and scan on built-in images, and write an HTML report."""
-    from toposentry.experiments.demo import run_demo
+    from toposentry.demo.run import run_demo
     from toposentry.report.terminal import Terminal
 
     run_demo(output.expanduser(), offline=offline, terminal=Terminal())
@@ -71,7 +71,8 @@ def fit(
         str,
         typer.Option(
             metavar="NAME",
-            help=f"{options.IMAGE_DETECTOR_NAMES}, or a batch test: {options.BATCH_DETECTOR_NAMES}.",
+            help=f"{options.IMAGE_DETECTOR_NAMES}, a batch test ({options.BATCH_DETECTOR_NAMES}), "
+            "or package.module:Class for your own.",
         ),
     ] = "default",
     attacked: Annotated[

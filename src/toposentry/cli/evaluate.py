@@ -92,9 +92,9 @@ def evaluate(
     """
     arguments = dict(locals())
     check_outputs([json, html, str(cache / "entry")], [*data, *attacked, labels])
-    from toposentry.experiments import evaluation
-    from toposentry.experiments.datasets import as_dataset
-    from toposentry.experiments.evaluation.evading import Evader
+    from toposentry import evaluation
+    from toposentry.evaluation.datasets import as_dataset
+    from toposentry.evaluation.evading import Evader
     from toposentry.models import load_model
     from toposentry.report.terminal import Terminal
 

@@ -12,8 +12,8 @@ from toposentry.cli.studies import items, numbers, option
 from toposentry.errors import ToposentryError
 
 if TYPE_CHECKING:
-    from toposentry.experiments.plan import Plan
-    from toposentry.experiments.tables import Outcome
+    from toposentry.evaluation.plan import Plan
+    from toposentry.report.tables import ExperimentResult
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -69,11 +69,11 @@ def vu(
 ) -> int:
     arguments = dict(locals())
     folder = Path(options.destination(arguments, str(_RESULTS)))
-    from toposentry.experiments.cache import Cache
-    from toposentry.experiments.datasets import open_dataset
-    from toposentry.experiments.reproduce import VU
-    from toposentry.experiments.study import Splits, Study
-    from toposentry.experiments.vu import clusters
+    from toposentry.evaluation.cache import Cache
+    from toposentry.evaluation.datasets import open_dataset
+    from toposentry.evaluation.study import Splits, Study
+    from toposentry.papers.registry import VU
+    from toposentry.papers.vu import clusters
 
     name, cache, splits = str(context.info_name), cache.expanduser(), Splits(holdout, pool, seed)
     plan = _plan(
@@ -128,12 +128,12 @@ def goibert(
     device: options.Device = "auto",
 ) -> int:
     arguments = dict(locals())
-    from toposentry.experiments.cache import Cache
-    from toposentry.experiments.datasets import open_dataset
-    from toposentry.experiments.goibert.subject import Subject, trainer_for
-    from toposentry.experiments.reproduce import GOIBERT
-    from toposentry.experiments.study import Splits
-    from toposentry.models.hardware import choose_device
+    from toposentry.compute.hardware import choose_device
+    from toposentry.evaluation.cache import Cache
+    from toposentry.evaluation.datasets import open_dataset
+    from toposentry.evaluation.study import Splits
+    from toposentry.papers.goibert.subject import Subject, trainer_for
+    from toposentry.papers.registry import GOIBERT
 
     name, cache, splits = str(context.info_name), cache.expanduser(), Splits(holdout, pool, seed)
     shares = numbers("pruned", pruned, float)
@@ -149,8 +149,8 @@ def goibert(
 
 def _plan(arguments: dict[str, Any], folder: Path, **settings: Any) -> Plan:
     """Also refuses outputs that cannot be written."""
-    from toposentry.experiments.plan import Plan, attack_grid
-    from toposentry.experiments.tables import SUFFIXES
+    from toposentry.evaluation.plan import Plan, attack_grid
+    from toposentry.report.tables import SUFFIXES
 
     files = [f"{folder / arguments['context'].info_name}{suffix}" for suffix in SUFFIXES]
     check_outputs([*files, str(arguments["cache"] / "entry")], [arguments.get("labels")])
@@ -159,7 +159,7 @@ def _plan(arguments: dict[str, Any], folder: Path, **settings: Any) -> Plan:
     return Plan(attacks, arguments["images"], training=arguments["training"], **settings)
 
 
-def _write(outcome: Outcome, output: Path, name: str) -> int:
+def _write(outcome: ExperimentResult, output: Path, name: str) -> int:
     from toposentry.report.terminal import Terminal
 
     outcome.save(stem := output.expanduser() / name)

@@ -24,6 +24,10 @@ FittedModel = Annotated[
     str | None,
     typer.Option("--model", metavar="MODEL", help="The fitted model, if it is your own code or has moved."),
 ]
+FittedDetector = Annotated[
+    str | None,
+    typer.Option(metavar="CLASS", help="The fitted detector as package.module:Class, if it is your own."),
+]
 
 
 class FailOn(StrEnum):
@@ -35,6 +39,7 @@ def scan(
     file: SentryFile,
     images: options.Images,
     model: FittedModel = None,
+    detector: FittedDetector = None,
     alpha: options.Alpha = 0.05,
     fail_on: Annotated[
         FailOn,
@@ -66,14 +71,17 @@ def scan(
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
     from toposentry.sentry import Sentry
-    from toposentry.sentry.cluster import scan_on_ray
 
     stream = ImageStream(images)
     with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no part of the report.
         if ray:
-            report = scan_on_ray(file, stream, ray, model=model, alpha=alpha, device=device, progress=True)
+            from toposentry.serving.cluster import scan_on_ray
+
+            report = scan_on_ray(
+                file, stream, ray, model=model, detector=detector, alpha=alpha, device=device, progress=True
+            )
         else:
-            sentry = Sentry.load(file, model, device=device)
+            sentry = Sentry.load(file, model, detector=detector, device=device)
             if fail_on is FailOn.IMAGE:
                 sentry.fitted.per_image()
             report = sentry.scan(stream, alpha=alpha, progress=True)
@@ -96,6 +104,7 @@ def watch(
     file: SentryFile,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that images arrive in.")],
     model: FittedModel = None,
+    detector: FittedDetector = None,
     alpha: options.Alpha = 0.05,
     run_length: Annotated[
         float, typer.Option(metavar="N", help="The least mean number of images between false alarms.")
@@ -137,13 +146,15 @@ def watch(
             stack.enter_context(_handling(signal.SIGHUP, signal.SIG_IGN))
         from toposentry.report.terminal import Terminal
         from toposentry.results import outcome
-        from toposentry.sentry import Monitor, Sentry
-        from toposentry.sentry.journal import open_journal
-        from toposentry.sentry.log import Log
-        from toposentry.sentry.watching import Watch
+        from toposentry.sentry import Sentry
+        from toposentry.serving.monitor import Monitor
+        from toposentry.serving.watch.journal import open_journal
+        from toposentry.serving.watch.log import Log
+        from toposentry.serving.watch.watching import Watch
 
         terminal, seen = Terminal(stderr=True), set[str | None]()
-        monitor = Monitor(Sentry.load(file, model, device=device), alpha=alpha, run_length=run_length)
+        sentry = Sentry.load(file, model, detector=detector, device=device)
+        monitor = Monitor(sentry, alpha=alpha, run_length=run_length)
         journal = stack.enter_context(open_journal(Path(state).expanduser()))
         log = stack.enter_context(closing(Log(target)))
         names = log.path or output, state, f"{state}-journal", "/dev/stderr"

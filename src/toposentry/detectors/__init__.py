@@ -1,19 +1,26 @@
 """Detectors, which turn model passes into scores, and their registry."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from inspect import signature
-from typing import Any
+from typing import Any, TypeGuard
 
-from toposentry.detectors.default import DefaultDetector
-from toposentry.detectors.graphs import PersistenceDiagram, RawGraph
-from toposentry.detectors.layerwise import LID, Mahalanobis
-from toposentry.detectors.mmd import MMD, SAMMD
+from toposentry.detectors.baselines.graphs import PersistenceDiagram, RawGraph
+from toposentry.detectors.baselines.layerwise import LID, Mahalanobis
+from toposentry.detectors.baselines.simple import (
+    FeatureSqueezing,
+    LowConfidence,
+    NearestNeighbour,
+    PaddingDrift,
+)
+from toposentry.detectors.batch.mmd import MMD, SAMMD
+from toposentry.detectors.batch.topological import MKSAMMD, TPSAMMD
+from toposentry.detectors.batch.witnesses import C2ST, ME, SCF
+from toposentry.detectors.default import DefaultDetector, Evidence, Observations
 from toposentry.detectors.protocol import BatchDetector, Detector, ImageDetector, Scores
-from toposentry.detectors.rivals import FeatureSqueezing, LowConfidence, NearestNeighbour, PaddingDrift
-from toposentry.detectors.topological import MKSAMMD, TPSAMMD
 from toposentry.detectors.views import View
-from toposentry.detectors.witnesses import C2ST, ME, SCF
 from toposentry.errors import ToposentryError, check_choice
+from toposentry.importing import import_named
 
 BATCH_DETECTORS: dict[str, type[BatchDetector]] = {
     "tpsammd": TPSAMMD,
@@ -38,26 +45,41 @@ IMAGE_DETECTORS: dict[str, type[ImageDetector]] = {
 DETECTORS: dict[str, type[Detector]] = {**IMAGE_DETECTORS, **BATCH_DETECTORS}
 
 __all__ = [
-    "BATCH_DETECTORS",
-    "DETECTORS",
-    "IMAGE_DETECTORS",
     "BatchDetector",
+    "DefaultDetector",
     "Detector",
+    "Evidence",
     "ImageDetector",
+    "Observations",
     "Scores",
     "View",
-    "detector_class",
-    "make_detector",
 ]
 
 
 def detector_class(name: str) -> type[Detector]:
+    """Return the built-in detector of that name. This never imports anything, so a file may give the name."""
     check_choice("detector", name, DETECTORS)
     return DETECTORS[name]
 
 
-def make_detector(name: str, settings: Mapping[str, Any]) -> Detector:
-    kind = detector_class(name)
-    if unknown := [setting for setting in settings if setting not in signature(kind).parameters]:
-        raise ToposentryError(f"{', '.join(unknown)} cannot be set for the detector '{name}'; leave that out")
-    return kind(**settings)
+def make_detector(given: str | ImageDetector, settings: Mapping[str, Any]) -> Detector:
+    """Return a new detector, for a built-in name, for `package.module:Class`, or as a copy of an instance."""
+    kind = detector_class(given) if is_built_in(given) else None
+    if unknown := [name for name in settings if kind is None or name not in signature(kind).parameters]:
+        raise ToposentryError(
+            f"{', '.join(unknown)} cannot be set for the detector {given!r}; leave that out"
+        )
+    if kind is not None:
+        return kind(**settings)
+    own = import_named(given, "a detector") if isinstance(given, str) else deepcopy(given)
+    if not isinstance(own, ImageDetector):
+        raise ToposentryError(
+            f"cannot use {given!r} as a detector; give a name, or an instance of a subclass of "
+            "toposentry.detectors.ImageDetector"
+        )
+    return own
+
+
+def is_built_in(given: object) -> TypeGuard[str]:
+    """Return whether `given` is a plain name, and not the user's own detector or the path to its class."""
+    return isinstance(given, str) and ":" not in given

@@ -1,15 +1,16 @@
 """What a sentry asks of a detector, which scores single images or tests whole batches."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, Floats
+from toposentry.detectors.saving import Saveable
 from toposentry.errors import ToposentryError
 from toposentry.models import Model
 from toposentry.stats import TwoSampleTest
@@ -17,10 +18,21 @@ from toposentry.stats import TwoSampleTest
 
 @dataclass(frozen=True)
 class Scores:
-    """A number an image for one verdict or both, and the `evidence` behind them. Higher is more suspicious.
+    """What a detector's `score` returns for N images. Higher is always more suspicious.
 
-    A detector that cannot tell an attack from a harmless change gives `altered` alone. `clouds` is for the
-    report: (N, points, d), for each image its own point and then those it was compared with.
+    Give `attacked`, `altered` or both. A detector that cannot tell an attack from a harmless change, such as
+    noise, gives `altered` alone.
+
+    Attributes:
+        attacked: The score for the verdict `attacked`, of shape (N,).
+        altered: The score for the verdict `altered`, of shape (N,).
+        evidence: The measurements behind the scores, by name. Reports list them for each image.
+        clouds: Points for the HTML report to plot, of shape (N, points, d). Each image's own point comes
+            first, followed by those that it was compared with.
+
+    Example:
+        >>> Scores(attacked=np.array([0.5, 7.0])).main
+        array([0.5, 7. ])
     """
 
     attacked: Floats | None = None
@@ -30,99 +42,140 @@ class Scores:
 
     @property
     def main(self) -> Floats:
-        """The score for `attacked` if there is one."""
+        """The scores that reports show: those for `attacked` or, without any, those for `altered`."""
         if (scores := self.altered if self.attacked is None else self.attacked) is None:
             raise ToposentryError("the detector gave no scores; set attacked, altered or both")
         return scores
 
     def both(self) -> Floats:
-        """(2, N), with zeros for a verdict that is never given."""
+        """Return the scores for `attacked` and for `altered` as a (2, N) array. A missing row is zero."""
         kinds = self.attacked, self.altered
         return np.array([np.zeros(len(self.main)) if scores is None else scores for scores in kinds], float)
 
 
-class _Common(Protocol):
-    """Model passes happen in `measure` alone, so that measurements can be cached, split and fitted again.
-
-    `passes` counts them for an image. With `keeps_pixels`, reference images can be read from the state.
-    """
+class _Detector(Saveable, ABC):
+    """All model passes happen in `measure`, so that measurements can be cached, split and fitted again."""
 
     passes: int = 1
     keeps_pixels: bool = False
 
+    def prepare(self, model: Model, seed: int) -> None:
+        """Choose whatever depends on the model alone, or refuse the model. This runs before any `measure`.
+
+        Args:
+            model: The model to guard.
+            seed: The seed for any random choice.
+        """
+        return
+
     @abstractmethod
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        """Arrays with a row for each of the (N, C, H, W) `pixels`, which have the model's size.
+        """Run the model on a batch of images, and keep what the detector needs of them.
 
-        `predictions` (N, passes) is required, with the image's own class first. Anything random comes from
-        the image's entry in `seeds`.
+        Args:
+            model: The model to guard.
+            pixels: Images of shape (N, C, H, W), at the model's input size. They are uint8, unless the user
+                gave finer values, which come as floats in [0, 1].
+            seeds: A secret seed for each image. Draw any random choice about an image from its seed.
+
+        Returns:
+            Named arrays with one row per image. They must include `predictions`, which has one column of
+            class indices per model pass, with the image's own class first.
         """
 
-    def state(self) -> tuple[dict[str, Any], Arrays]:
-        """JSON settings and arrays that decide all that the fitted detector does. Only saving needs them."""
-        return {}, {}
 
-    @classmethod
-    def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
-        return cls(**settings)
+class ImageDetector(_Detector):
+    """A detector that scores each image by itself. Subclass it, and write `measure` and `score`.
 
+    A sentry saves the detector's attributes, as `state` describes.
 
-class ImageDetector(_Common, Protocol):
-    """Subclass this, and write `measure` and `score`.
+    Attributes:
+        passes: The number of model passes per image.
+        keeps_pixels: Whether clean images can be read back from the saved state. `fit` then says so.
+        reference_every: One in this many clean images goes to `fit`. The others calibrate the scores.
+        max_reference: The largest number of images that go to `fit`.
+        is_trainable: Whether `fit` can learn from attacked examples.
+        has_light_tail: Whether high scores for `attacked` become rarer about exponentially on clean images.
+            Set it only if you have measured that. The size of a score then counts as well as its rank, and
+            `Sentry.fit` sets far outliers aside.
+        reading_margins: What to subtract from the two scores of an image's further readings, such as the one
+            that ignores its EXIF orientation.
 
-    One in `reference_every` clean images goes to `fit`, up to `most_reference`, and the rest calibrate.
-
-    Set `has_light_tail` only if you have measured that the clean scores for `attacked` thin out about
-    exponentially. The size of a score then counts as well as its rank, and `fit` sets far outliers aside.
-    `reading_margins` is taken off the two scores of each reading of an image but its usual one.
+    Example:
+        >>> class SmallMargin(ImageDetector):
+        ...     @torch.no_grad()
+        ...     def measure(self, model, pixels, seeds):
+        ...         best = model(pixels).logits.cpu().topk(2)
+        ...         return {"predictions": best.indices[:, :1].numpy(), "logits": best.values.numpy()}
+        ...     def score(self, measured):
+        ...         return Scores(altered=measured["logits"][:, 1] - measured["logits"][:, 0])
+        >>> SmallMargin().score({"logits": np.array([[4.0, 1.0]])}).altered
+        array([-3.])
     """
 
     reference_every: int = 5
-    most_reference: int = 2_000
+    max_reference: int = 2_000
     is_trainable: bool = False
     has_light_tail: bool = False
     reading_margins: tuple[float, float] = (0.0, 0.0)
 
-    def prepare(self, model: Model, seed: int) -> None:
-        """Choose what depends on the model alone, before any `measure`."""
-        return
-
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
-        """Learn from the measurements of clean images and, if `is_trainable`, of attacked ones."""
+        """Learn what clean images are like. It may be called again, and must then start afresh.
+
+        Args:
+            reference: What `measure` gave for the clean reference images.
+            attacked: What it gave for attacked examples, if the detector `is_trainable` and there are any.
+
+        Returns:
+            The detector itself.
+        """
         return self
 
     @abstractmethod
-    def score(self, measured: Arrays) -> Scores: ...
+    def score(self, measured: Arrays) -> Scores:
+        """Score images, without running the model.
+
+        Args:
+            measured: What `measure` gave for the images.
+
+        Returns:
+            One score per image, for one verdict or both.
+        """
 
 
-@runtime_checkable
-class BatchDetector(_Common, Protocol):
-    """A two-sample test. It can use up to `holdout_size` clean images, and pool up to `most_images`."""
+class BatchDetector(_Detector):
+    """A two-sample test of whether a batch comes from the same source as the clean images.
 
-    holdout_size: int
-    most_images: int
+    Attributes:
+        holdout_size: The largest number of clean images that `set_holdout` can use.
+        max_images: The largest number of images in both samples together.
+    """
 
-    def check_model(self, model: Model) -> None:
-        """Refuse a model that lacks what the detector needs."""
+    holdout_size = 0
+    max_images = 6_000
 
-    def anchor(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
-        """Take the measurements of clean images that will be in neither sample."""
+    def set_holdout(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
+        """Take the measurements of clean images that will be in neither sample, and the model's prompts."""
+        return self
 
+    @abstractmethod
     def describe(self, measured: Arrays) -> Arrays:
-        """What `train` and `test` read, with `embeddings` among it. Each row depends on its image alone."""
+        """Return what `train` and `test` read, `embeddings` included. Each row depends on its image alone."""
 
+    @abstractmethod
     def train(self, clean: Arrays, attacked: Arrays, seed: int) -> Self:
-        """Tune the test on as many clean as attacked images, none of which is tested later."""
+        """Tune the test on equal numbers of clean and attacked images, none of which is tested later."""
 
+    @abstractmethod
     def test(self, reference: Arrays, batch: Arrays, *, permutations: int, seed: int) -> TwoSampleTest:
-        """Both samples are in random order."""
+        """Run a permutation test of `batch` against `reference`. Both must be in random order."""
 
 
 Detector = ImageDetector | BatchDetector
 
 
 def checked_scores(detector: ImageDetector, measured: Arrays) -> Scores:
-    """`detector.score`, for a detector that may be the user's own."""
+    """Return `detector.score(measured)` after checking its form, as the detector may be the user's own."""
     scores, shape = detector.score(measured), (len(measured["predictions"]),)
     kinds = [scores.attacked, scores.altered] if isinstance(scores, Scores) else [np.nan]
     if any(kind is not None and (np.shape(kind) != shape or np.isnan(kind).any()) for kind in kinds):
@@ -133,13 +186,13 @@ def checked_scores(detector: ImageDetector, measured: Arrays) -> Scores:
 
 
 def predicted(logits: Tensor) -> dict[str, Array]:
-    """The `predictions` of one pass, and their logit, whose NaN keeps an image from being scored."""
+    """Return one pass's `predictions` and their logits. A logit that is NaN marks its image as unscored."""
     best = logits.max(dim=1, keepdim=True)
     return {"predictions": best.indices.cpu().numpy(), "confidence": best.values[:, 0].cpu().numpy()}
 
 
 @torch.no_grad()
 def embedded(model: Model, pixels: Tensor) -> Arrays:
-    """What is `predicted` in one pass, and the `embeddings`."""
+    """Run the model once, and return what `predicted` does together with the `embeddings`."""
     features = model(pixels)
     return {**predicted(features.logits), "embeddings": features.embedding.cpu().numpy()}

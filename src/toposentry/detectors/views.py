@@ -11,13 +11,13 @@ from PIL import Image, ImageFilter
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
+from toposentry.compute.threads import map_in_threads
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import encode, from_pil, rescale, to_levels, to_pil, to_unit_range
 from toposentry.models import Features, Model
-from toposentry.topology.threads import in_parts
 
 _SMALL_SIDE = 64
-_MOST_VIEWS = 32
+_MAX_VIEWS = 32
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ def check_views(views: object) -> tuple[View, ...]:
         raise ToposentryError(
             f"cannot use these views ({error.errors()[0]['msg']}); give a list of View"
         ) from None
-    if not 1 <= len(found) <= _MOST_VIEWS:
-        raise ToposentryError(f"got {len(found)} views; give from 1 to {_MOST_VIEWS}")
+    if not 1 <= len(found) <= _MAX_VIEWS:
+        raise ToposentryError(f"got {len(found)} views; give from 1 to {_MAX_VIEWS}")
     return found
 
 
@@ -100,22 +100,23 @@ def draw_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) ->
             view, row, seed = jobs[place]
             drawn[place] = view(levels[row], seed)
 
-    in_parts(draw, len(jobs))
+    map_in_threads(draw, len(jobs))
     if not pixels.requires_grad:
         return drawn
     moved = torch.stack([view.moved(pixels[row], seed) for view, row, seed in jobs])
     return to_unit_range(drawn.to(pixels.device)) + (moved - moved.detach())
 
 
-def rough_views(model: Model, views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Features:
+def view_features(model: Model, views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Features:
     """The features of `draw_views`, in the model's cheaper pass."""
-    drawn, corners = (
-        draw_views(views, pixels, seeds),
-        torch.tensor([view.corner for view in views] * len(pixels), dtype=torch.float64),
-    )
-    parts = [model.rough(drawn[corners == corner], corner) for corner in corners.unique().tolist()]
+    drawn = draw_views(views, pixels, seeds)
+    corners = torch.tensor([view.corner for view in views] * len(pixels), dtype=torch.float64)
+    parts = [model.embed_views(drawn[corners == corner], corner) for corner in corners.unique().tolist()]
     order = corners.argsort(stable=True).argsort()
-    return Features.combined(lambda *values: torch.cat(values)[order], *parts)
+    logits, embedding = (
+        torch.cat([getattr(part, name) for part in parts]) for name in ("logits", "embedding")
+    )
+    return Features(logits[order], embedding[order], embedding[:, :0])
 
 
 def with_views(own: Tensor, views: Tensor) -> Tensor:
@@ -125,6 +126,19 @@ def with_views(own: Tensor, views: Tensor) -> Tensor:
 
 CROP, PAD, JPEG = View(zoom=(1.11, 1.25), mirror=True), View(zoom=(0.75, 0.85)), View(jpeg_quality=40)
 CORNER_PAD = replace(PAD, corner=6 / 7)
+
+
+def default_views(model: Model) -> tuple[View, ...]:
+    """Return the views that the default detector tries on `model`. Small inputs get four more."""
+    for_small_images = View(bits=1), View(bits=2), View(bits=4), View(median=3)
+    pad = CORNER_PAD if model.backend.skips_patches else PAD
+    return CROP, pad, JPEG, *for_small_images * is_small(model.preprocess.size)
+
+
+def view_distances(embeddings: Tensor) -> Tensor:
+    """Return the (N, views) distances from each image to its views, given (N, passes, d) `embeddings`."""
+    distances: Tensor = torch.linalg.vector_norm(embeddings[:, 1:] - embeddings[:, :1], dim=2)
+    return distances
 
 
 def recompress(pixels: Tensor, quality: int) -> Tensor:

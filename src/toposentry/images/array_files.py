@@ -20,7 +20,7 @@ _MORE_DATA = "more data follows its first array; save each array in a file of it
 
 
 @dataclass(frozen=True)
-class Batch:
+class ImageArray:
     """N x C x H x W images, with their class indices and the names of the classes where known."""
 
     images: Array | Tensor
@@ -41,7 +41,7 @@ def is_array_file(path: Path) -> bool:
     return True
 
 
-def read_array_file(path: Path) -> Batch:
+def read_array_file(path: Path) -> ImageArray:
     """An `.npy` file is mapped, not loaded. An `.npz` holds `images`, and may hold `labels` and `classes`."""
     if not path.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
@@ -51,7 +51,7 @@ def read_array_file(path: Path) -> Batch:
             if path.stat().st_size > content.offset + content.nbytes:
                 raise ToposentryError(_MORE_DATA)
             images = _images(content)
-            return Batch(images, [None] * len(images))
+            return ImageArray(images, [None] * len(images))
         with content:
             return _unpack(content.zip)
     except ToposentryError:
@@ -72,7 +72,7 @@ def _images(array: Array) -> Array | Tensor:
     return images
 
 
-def _unpack(archive: ZipFile) -> Batch:
+def _unpack(archive: ZipFile) -> ImageArray:
     members = [(member.filename.removesuffix(".npy"), member) for member in archive.infolist()]
     if "images" not in (keys := [key for key, _ in members]):
         raise ToposentryError(f"it has no key 'images', only {keys}; use np.savez(path, images=...)")
@@ -84,9 +84,9 @@ def _unpack(archive: ZipFile) -> Batch:
     notes = {key: _note(archive, member, key, len(images)) for key, member in members if key != "images"}
     labels, classes = _of_kind(notes.get("labels"), "iu"), _of_kind(notes.get("classes"), "U")
     if labels is None or labels.size != len(images):
-        return Batch(images, [None] * len(images))
+        return ImageArray(images, [None] * len(images))
     named = classes is not None and ((labels >= 0) & (labels < classes.size)).all()
-    return Batch(images, labels.tolist(), classes.tolist() if classes is not None and named else None)
+    return ImageArray(images, labels.tolist(), classes.tolist() if classes is not None and named else None)
 
 
 def _member(archive: ZipFile, member: ZipInfo) -> Array:

@@ -38,7 +38,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Held:
+class DecodedImage:
     """A private copy of an image in memory, since the caller may reuse its buffer."""
 
     path: str
@@ -49,7 +49,7 @@ class Held:
 
 def hold(
     path: str, image: Image.Image | Array | Tensor, class_index: int | None, class_name: str | None = None
-) -> Held:
+) -> DecodedImage:
     """Copy a Pillow image's current frame, or a C x H x W array."""
     if isinstance(image, Image.Image):
         picture = _decode(image, copy=True)
@@ -59,7 +59,7 @@ def hold(
         picture = Picture(
             to_pixels(image), came_as="floats" if is_float else "tensor" if is_tensor else "array"
         )
-    return Held(path, picture, class_index, class_name)
+    return DecodedImage(path, picture, class_index, class_name)
 
 
 def decode_file(path: Path) -> Iterator[Picture]:

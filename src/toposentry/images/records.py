@@ -21,7 +21,7 @@ from toposentry.images.tensors import as_batch
 _ARRAY = np.ndarray | Tensor
 _PATH = str, os.PathLike
 # Boxes and key points have up to this many columns.
-_MOST_COORDINATES = 4
+_MAX_COORDINATES = 4
 
 
 def is_labelled(parts: Sequence[Any]) -> bool:
@@ -133,7 +133,7 @@ def _is_note(part: Any, first: Any) -> bool:
         if part.ndim == 2 and len(part) in (_count(first), _count(image)):
             return not (_is_bytes(part) and part.max() > 1)
         sides = part.shape if (shape := _shape(part)) is None else shape[1:]
-        if part.ndim < 2 or sorted(sides)[-2] <= _MOST_COORDINATES:
+        if part.ndim < 2 or sorted(sides)[-2] <= _MAX_COORDINATES:
             return True
         if not _may_be_pixels(part):
             # Wide integers are class numbers, unless they have the shape and range of a colour image.

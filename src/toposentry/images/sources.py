@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
-from toposentry.images.array_files import Batch, is_array_file, read_array_file
+from toposentry.images.array_files import ImageArray, is_array_file, read_array_file
 from toposentry.images.contents import POSTSCRIPT
-from toposentry.images.decode import Held, hold
+from toposentry.images.decode import DecodedImage, hold
 from toposentry.images.folders import walk
 from toposentry.images.records import is_labelled, records, require_clear_count
 from toposentry.images.tensors import as_batch
@@ -25,7 +25,7 @@ _ARRAY = np.ndarray | Tensor
 
 
 @dataclass(frozen=True)
-class Single:
+class SingleImage:
     """One image file or PIL image."""
 
     image: Path | Image.Image
@@ -41,21 +41,21 @@ class _ArrayFile:
     in_folder: bool
 
 
-Source = Single | Batch | _ArrayFile | Unreadable | Iterable[Any]
-Entry = Single | Held | Unreadable
+ImageSource = SingleImage | ImageArray | _ArrayFile | Unreadable | Iterable[Any]
+Entry = SingleImage | DecodedImage | Unreadable
 
 
-def survey(images: Any, labels: Any = None) -> Iterator[Source]:
+def survey(images: Any, labels: Any = None) -> Iterator[ImageSource]:
     """Flatten lists and folders into sources. Iterators and loaders are left unread."""
     if isinstance(images, str | os.PathLike):
         yield from _survey_path(images, _class_indices(labels, 1)[0])
     elif isinstance(images, Image.Image):
-        yield Single(images, _class_indices(labels, 1)[0])
+        yield SingleImage(images, _class_indices(labels, 1)[0])
     elif isinstance(images, np.ndarray) and images.dtype.kind in "OU":
         yield from survey(images.tolist(), labels)
     elif isinstance(images, _ARRAY):
         batch = as_batch(images)
-        yield Batch(batch, _class_indices(labels, len(batch)))
+        yield ImageArray(batch, _class_indices(labels, len(batch)))
     elif isinstance(images, list | tuple) and is_labelled(images):
         require_clear_count(*images[:2])
         yield from survey(*images[:2])
@@ -73,17 +73,17 @@ def survey(images: Any, labels: Any = None) -> Iterator[Source]:
         )
 
 
-def size_of(source: Source) -> int | None:
-    if isinstance(source, Batch):
+def size_of(source: ImageSource) -> int | None:
+    if isinstance(source, ImageArray):
         return len(source.images)
     if isinstance(source, _ArrayFile):
         return len(source.rows)
-    return 1 if isinstance(source, Single | Unreadable) else None
+    return 1 if isinstance(source, SingleImage | Unreadable) else None
 
 
-def in_groups(sources: Iterable[Source], size: int) -> Iterator[list[Source]]:
+def in_groups(sources: Iterable[ImageSource], size: int) -> Iterator[list[ImageSource]]:
     """Files, as lists of `size` entries each. Large array files are cut."""
-    group, room = list[Source](), size
+    group, room = list[ImageSource](), size
     for source in sources:
         if not isinstance(source, _ArrayFile | Unreadable) and not isinstance(
             getattr(source, "image", None), Path
@@ -100,10 +100,10 @@ def in_groups(sources: Iterable[Source], size: int) -> Iterator[list[Source]]:
         yield group
 
 
-def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry]:
+def entries(sources: Iterable[ImageSource], numbers: Iterator[int]) -> Iterator[Entry]:
     """Files are left to be decoded. Images in memory are copied now, as the caller may reuse buffers."""
     for source in sources:
-        if isinstance(source, Single) and isinstance(source.image, Image.Image):
+        if isinstance(source, SingleImage) and isinstance(source.image, Image.Image):
             name = f"images[{next(numbers)}]"
             try:
                 if source.image.format == "EPS" and getattr(source.image, "tile", None):
@@ -111,17 +111,17 @@ def entries(sources: Iterable[Source], numbers: Iterator[int]) -> Iterator[Entry
                 yield hold(name, source.image, source.class_index)
             except Exception as error:  # PIL images are lazy, so a damaged file first fails here.
                 yield Unreadable(name, first_line(error))
-        elif isinstance(source, Single | Unreadable):
+        elif isinstance(source, SingleImage | Unreadable):
             yield source
         elif isinstance(source, _ArrayFile):
             yield from _file_rows(source)
-        elif isinstance(source, Batch):
+        elif isinstance(source, ImageArray):
             yield from _rows(source, range(len(source.images)), "images", numbers, in_folder=False)
         else:
             yield from entries(source, numbers)
 
 
-def _survey_path(given: PathLike, class_index: int | None) -> Iterator[Source]:
+def _survey_path(given: PathLike, class_index: int | None) -> Iterator[ImageSource]:
     root = Path(given).expanduser()
     if not os.fspath(given) or not os.path.lexists(root):
         raise ToposentryError(f"'{given}' does not exist; check the path")
@@ -137,9 +137,9 @@ def _survey_path(given: PathLike, class_index: int | None) -> Iterator[Source]:
         yield source
 
 
-def survey_file(path: Path, class_index: int | None = None, *, in_folder: bool = True) -> Source:
+def survey_file(path: Path, class_index: int | None = None, *, in_folder: bool = True) -> ImageSource:
     if not is_array_file(path):
-        return Single(path, class_index)
+        return SingleImage(path, class_index)
     try:
         return _ArrayFile(path, range(len(read_array_file(path).images)), in_folder)
     except ToposentryError as error:
@@ -155,7 +155,7 @@ def _class_indices(labels: Any, size: int) -> list[int | None]:
     return [None] * size
 
 
-def _file_rows(file: _ArrayFile) -> Iterator[Held | Unreadable]:
+def _file_rows(file: _ArrayFile) -> Iterator[DecodedImage | Unreadable]:
     try:
         if len((batch := read_array_file(file.path)).images) < file.rows.stop:
             raise ToposentryError("it changed during the scan")
@@ -166,8 +166,8 @@ def _file_rows(file: _ArrayFile) -> Iterator[Held | Unreadable]:
 
 
 def _rows(
-    batch: Batch, rows: range, name: str, numbers: Iterator[int], in_folder: bool
-) -> Iterator[Held | Unreadable]:
+    batch: ImageArray, rows: range, name: str, numbers: Iterator[int], in_folder: bool
+) -> Iterator[DecodedImage | Unreadable]:
     for row in rows:
         path, index = f"{name}[{next(numbers)}]", batch.labels[row]
         class_name = batch.classes[index] if batch.classes and index is not None else None

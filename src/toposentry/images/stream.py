@@ -15,10 +15,10 @@ from torch.utils.data import Dataset
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
-from toposentry.images.decode import Held, Picture, decode_file
+from toposentry.images.decode import DecodedImage, Picture, decode_file
 from toposentry.images.frames import Frame
 from toposentry.images.readings import Resizer, distinct_readings, usual_reading
-from toposentry.images.sources import Entry, Source, entries, size_of, survey
+from toposentry.images.sources import Entry, ImageSource, entries, size_of, survey
 from toposentry.results import Unreadable
 
 Images = PathLike | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
@@ -39,7 +39,7 @@ class ImageStream:
         if self.total == 0:
             raise ToposentryError("no images were given; give files, folders or arrays that hold some")
 
-    def _start(self, sources: list[Source], *, is_whole: bool) -> None:
+    def _start(self, sources: list[ImageSource], *, is_whole: bool) -> None:
         self.unreadable: list[Unreadable] = []
         self.skipped: list[str] = []
         self.done = 0
@@ -48,7 +48,7 @@ class ImageStream:
         self.total = None if None in sizes else sum(size or 0 for size in sizes)
 
     @classmethod
-    def part(cls, sources: list[Source]) -> Self:
+    def part(cls, sources: list[ImageSource]) -> Self:
         """A piece of a larger job, which need hold no image."""
         stream = cls.__new__(cls)
         stream._start(sources, is_whole=False)
@@ -97,7 +97,7 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
     """The entry's frames, or its path if it is skipped."""
     if isinstance(entry, Unreadable):
         return entry
-    if isinstance(entry, Held):
+    if isinstance(entry, DecodedImage):
         name, pictures, class_name = entry.path, iter([entry.picture]), entry.class_name
     else:
         assert isinstance(entry.image, Path)

@@ -1,20 +1,9 @@
 """Vision models behind one wrapper, which owns resizing and normalisation."""
 
-from toposentry.models.graph import InducedGraph, induced_graph
-from toposentry.models.loading import load_model, restore_model
+from toposentry.models.backends.protocol import Backend, PassRequest
+from toposentry.models.loaders.loading import load_model
 from toposentry.models.model import Features, Model
-from toposentry.models.pruning import prune
 from toposentry.models.recipe import ModelRecipe
 from toposentry.models.wrapping import wrap
 
-__all__ = [
-    "Features",
-    "InducedGraph",
-    "Model",
-    "ModelRecipe",
-    "induced_graph",
-    "load_model",
-    "prune",
-    "restore_model",
-    "wrap",
-]
+__all__ = ["Backend", "Features", "Model", "ModelRecipe", "PassRequest", "load_model", "wrap"]

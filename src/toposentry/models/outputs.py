@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from toposentry.errors import ToposentryError, check_choice
-from toposentry.models.layers import evaluating, first_tensor
-from toposentry.models.probing import Recorder, Step
+from toposentry.models.backends.layers import evaluating, first_tensor
+from toposentry.models.backends.layouts import Recorder, Step
 from toposentry.models.recipe import ModelRecipe
 
 Outputs = Literal["logits", "probabilities", "multi-label", "embedding"]
@@ -28,15 +28,14 @@ _FEATURE_NAMES = re.compile("(?!.*logit).*(emb|feat|hidden|pool)", re.IGNORECASE
 
 
 @dataclass(frozen=True)
-class Reading:
+class OutputFormat:
     """Which of a model's tensors holds the classes' scores, and whether they are probabilities."""
 
     output: str | None
     probabilities: bool
-    classes: int
 
 
-class Trial:
+class OutputProbe:
     """One pass of `network` over a few `inputs`, with a record of what its layers computed."""
 
     def __init__(self, network: nn.Module, inputs: Tensor) -> None:
@@ -45,28 +44,28 @@ class Trial:
         self._network, self._images = network, len(inputs)
         self._steps: list[Step] = [step for step in recorder.steps if step.is_weighted]
 
-    def reading(
+    def output_format(
         self, outputs: Outputs | None, output: str | int | None, *, labels: int, is_checkpoint: bool
-    ) -> Reading:
+    ) -> OutputFormat:
         """From what the user stated, or else from the model. `labels` counts the class names given."""
         if is_checkpoint:
             _refuse_headless(self._network)
         name = self._choose() if output is None else self._find(output)
-        scores = _scores(self.result, name, self._images)
+        scores = class_scores(self.result, name, self._images)
         kind = outputs or self.kind(name, labels)
         if kind is None:
             raise ToposentryError(
                 f"cannot tell what the model's {scores.shape[1]} output(s) mean; say so with --outputs, or "
                 f"outputs= in Python, as one of {', '.join(get_args(Outputs))}"
             )
-        _refuse_unsupported(kind, is_stated=outputs is not None)
+        refuse_unsupported(kind, is_stated=outputs is not None)
         if kind == "probabilities":
-            _check_probabilities(scores)
-        return Reading(name or None, kind == "probabilities", max(2, scores.shape[1]))
+            check_probabilities(scores)
+        return OutputFormat(name or None, kind == "probabilities")
 
     def kind(self, name: str, labels: int = 0) -> str | None:
         """What the named tensor is, or None if that is in doubt."""
-        scores = _scores(self.result, name, self._images)
+        scores = class_scores(self.result, name, self._images)
         width, config = scores.shape[1], getattr(self._network, "config", None)
         declared = _PROBLEM_TYPES.get(str(getattr(config, "problem_type", None)))
         # A single label that is on or off is a choice between two classes.
@@ -119,7 +118,9 @@ class Trial:
         if names and set(kinds) <= {"logits", "probabilities"}:
             # Logits beside their own softmax are one answer.
             first, *others = (
-                as_logits(self.result, name, probabilities=kind == "probabilities").softmax(dim=1)
+                as_logits(class_scores(self.result, name), probabilities=kind == "probabilities").softmax(
+                    dim=1
+                )
                 for name, kind in zip(names, kinds, strict=True)
             )
             if all(other.shape == first.shape and other.allclose(first, atol=1e-5) for other in others):
@@ -151,14 +152,14 @@ class Trial:
 def check_outputs_kind(outputs: object) -> None:
     if outputs is not None:
         check_choice("outputs", outputs, get_args(Outputs))
-        _refuse_unsupported(str(outputs), is_stated=True)
+        refuse_unsupported(str(outputs), is_stated=True)
 
 
 def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecipe) -> None:
     """Refuse a recipe from a file of format 1, where the network shows that its guess was wrong."""
     if recipe.source.kind != "code":
         _refuse_headless(network)
-    trial = Trial(network, inputs)
+    trial = OutputProbe(network, inputs)
     tensors, guessed = named_tensors(trial.result), first_tensor(trial.result)
     name = next(name for name, tensor in tensors.items() if tensor is guessed)
     kind, assumed = trial.kind(name), "probabilities" if recipe.probabilities else "logits"
@@ -166,7 +167,7 @@ def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecip
         # Sigmoids and rectified features are never negative, and logits nearly always are somewhere.
         kind = assumed if recipe.probabilities or (tensors[name] < 0).any() else None
     if kind != assumed:
-        _refuse_unsupported(str(kind), is_stated=False)
+        refuse_unsupported(str(kind), is_stated=False)
         raise ToposentryError(
             f"this sentry was fitted with the model's first output read as {assumed}, which it does not seem "
             f"to be; fit again with --outputs or --output, or give wrap(module, outputs='{assumed}', ...) "
@@ -174,9 +175,9 @@ def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecip
         )
 
 
-def as_logits(result: Any, output: str | None, *, probabilities: bool) -> Tensor:
-    """A classifier's result as (n, classes) logits. A single output becomes the second of two classes."""
-    scores = _scores(result, output).float()
+def as_logits(scores: Tensor, *, probabilities: bool) -> Tensor:
+    """Return a classifier's (N, outputs) `scores` as logits. A single output is the second of two classes."""
+    scores = scores.float()
     if probabilities:
         scores = torch.cat([1 - scores, scores], dim=1) if scores.shape[1] == 1 else scores
         return (scores + 1e-30).log()
@@ -212,7 +213,7 @@ def _is_scores(tensor: Tensor, images: int | None) -> bool:
     return has_rows and tensor.is_floating_point() and tensor.shape[2:].numel() == 1
 
 
-def _scores(result: Any, output: str | None, images: int | None = None) -> Tensor:
+def class_scores(result: Any, output: str | None, images: int | None = None) -> Tensor:
     """The named tensor as (n, outputs). Without a name it is the first, or the one called logits."""
     scores = named_tensors(result).get(output) if output else first_tensor(result)
     if scores is None or not _is_scores(scores, images):
@@ -221,7 +222,7 @@ def _scores(result: Any, output: str | None, images: int | None = None) -> Tenso
     return scores.reshape(len(scores), -1)
 
 
-def _check_probabilities(scores: Tensor) -> None:
+def check_probabilities(scores: Tensor) -> None:
     if ((scores < 0) | (scores > 1)).any():
         raise ToposentryError("the model's outputs leave 0 to 1, so are no probabilities; check outputs")
     if scores.shape[1] > 1 and ((scores.float().sum(dim=1) - 1).abs() > 0.02).any():
@@ -235,10 +236,10 @@ def _refuse_headless(network: nn.Module) -> None:
     """timm and transformers both declare a checkpoint without a classifier as having no classes."""
     config = getattr(network, "config", None)
     if 0 in (getattr(network, "num_classes", None), getattr(config, "num_labels", None)):
-        _refuse_unsupported("embedding", is_stated=True)
+        refuse_unsupported("embedding", is_stated=True)
 
 
-def _refuse_unsupported(kind: str, *, is_stated: bool) -> None:
+def refuse_unsupported(kind: str, *, is_stated: bool) -> None:
     if kind in _UNSUPPORTED:
         other = "" if is_stated else ", or --outputs logits (outputs= in Python) if this one does"
         raise ToposentryError(

@@ -97,6 +97,12 @@ class Preprocess:
         scaled = image.resize((columns, rows), Image.Resampling[self.interpolation.upper()])
         return scaled.crop((left, top, left + self.size[1], top + self.size[0]))
 
+    def probe_images(self) -> Tensor:
+        """Return two fixed patterns at the input size, to check that a model runs and has not changed."""
+        rows, columns = (torch.linspace(0, 1, side) for side in self.size)
+        phases = torch.arange(1, 1 + 2 * self.channels).view(2, -1, 1, 1)
+        return 0.5 + 0.5 * torch.sin(3 * phases * rows[:, None] + 11 * columns**2 + phases)
+
     @property
     def _scaled_size(self) -> tuple[int, int]:
         rows, columns = (math.floor(side / self.crop_fraction) for side in self.size)

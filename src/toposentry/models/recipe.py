@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from toposentry.compute.hardware import Precision
 from toposentry.models.preprocess import Preprocess
-
-Precision = Literal["float32", "bfloat16"]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Where a model came from. For `code`, `name` is only ever shown, never imported."""
 
     kind: Literal["hub", "folder", "code"]
@@ -29,15 +28,15 @@ class Layers:
 class ModelRecipe:
     """All that decides a model's features, but its weights.
 
-    Only zero-shot models have a `template` and a `logit_bias`. With `int8_views`, `Model.rough` multiplies in
-    8-bit integers.
+    Only zero-shot models have a `template` and a `logit_bias`. With `int8_views`, `Model.embed_views`
+    multiplies in 8-bit integers.
 
     Where a classifier returns several tensors, `output` names the one with the classes' scores.
     `probabilities` says that those come from a softmax or a sigmoid. `is_settled` is false only for a file of
     format 1, which guessed both and read its labels file as plain lines.
     """
 
-    source: Source
+    source: ModelSource
     preprocess: Preprocess
     layers: Layers
     labels: tuple[str, ...]

@@ -13,28 +13,28 @@ from toposentry.report import wording
 from toposentry.report.plots import COLOURS, permutation_plot, persistence_plot, score_plot, svg
 from toposentry.results import Report, printable, suspicion
 
-_MOST_ROWS = 1_000
+_MAX_ROWS = 1_000
 
 
 def render_html(report: Report) -> str:
     """The page for `report`. It loads nothing from elsewhere and runs no script."""
-    exhibits = [(report.images[exhibit.index], exhibit) for exhibit in report.exhibits]
+    cards = [(report.images[card.index], card) for card in report.cards]
     figures = None
-    if exhibits:
-        image, exhibit = exhibits[0]
+    if cards:
+        image, card = cards[0]
         figures = {"scores": _embed(score_plot(report), "svg+xml"), "subject": image, "persistence": None}
-        if exhibit.cloud is not None:
-            plot = persistence_plot(exhibit.cloud, COLOURS[str(image.verdict)])
+        if card.cloud is not None:
+            plot = persistence_plot(card.cloud, COLOURS[str(image.verdict)])
             figures["persistence"] = _embed(plot, "svg+xml")
     return _render(
         "page",
         report=report,
         wording=wording,
         flagged=len(report.flagged()),
-        cards=[(image, exhibit) for image, exhibit in exhibits if image.verdict != "clean"],
+        cards=[(image, card) for image, card in cards if image.verdict != "clean"],
         figures=figures,
         permutations=None if report.statistic is None else _embed(permutation_plot(report), "svg+xml"),
-        rows=sorted(report.images, key=suspicion)[:_MOST_ROWS],
+        rows=sorted(report.images, key=suspicion)[:_MAX_ROWS],
     )
 
 

@@ -12,7 +12,7 @@ from toposentry.topology import rips_diagrams
 
 COLOURS = {"attacked": "#c22f2f", "altered": "#b26a00", "clean": "#2b7a4b", "incomplete": "#b26a00"}
 _GREY = "#8a94a0"
-_MOST_DOTS = 2_000
+_MAX_DOTS = 2_000
 
 
 def score_plot(report: Report) -> bytes:
@@ -26,7 +26,7 @@ def score_plot(report: Report) -> bytes:
         if scores := [image.score for image in report.images if image.verdict == verdict]:
             bottom.scatter(
                 scores, heights.random(len(scores)), s=22, color=COLOURS[verdict], alpha=0.8, linewidths=0,
-                label=f"{verdict} ({len(scores):,})", rasterized=len(scores) > _MOST_DOTS,
+                label=f"{verdict} ({len(scores):,})", rasterized=len(scores) > _MAX_DOTS,
             )  # fmt: skip
     bottom.set(ylabel="this batch", yticks=[], ylim=(-0.15, 1.15), xlabel="score (higher is more suspicious)")
     for axes, label in (

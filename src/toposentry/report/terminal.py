@@ -19,7 +19,7 @@ _STYLES = {
     "clean": "bold green",
     "incomplete": "bold yellow",
 }
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 
 
 class Terminal:
@@ -41,7 +41,7 @@ class Terminal:
             numbers = (Column(title, justify="right", no_wrap=True) for title in ("p-value", "score"))
             texts = (Column(title, overflow="fold") for title in ("prediction", "image"))
             table = Table(Column("verdict", no_wrap=True), *numbers, *texts, box=None, pad_edge=False)
-            for image in flagged[:_MOST_ROWS]:
+            for image in flagged[:_MAX_ROWS]:
                 table.add_row(
                     Text(str(image.verdict), _STYLES[str(image.verdict)]),
                     f"{image.p_value:.2g}",
@@ -51,8 +51,8 @@ class Terminal:
                 )
             self.say()
             self._console.print(table)
-            if len(flagged) > _MOST_ROWS:
-                self.say(f"... and {len(flagged) - _MOST_ROWS:,} more; --csv or --json lists every image.")
+            if len(flagged) > _MAX_ROWS:
+                self.say(f"... and {len(flagged) - _MAX_ROWS:,} more; --csv or --json lists every image.")
         self._left_out(report.unreadable, report.skipped)
 
     def arrival(self, arrival: Arrival) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from toposentry.arrays import Floats, Integers, Mask
-from toposentry.sentry.calibration import Calibration, Judgement
+from toposentry.sentry.calibration import Calibration, PValues
 from toposentry.stats.conformal import conformal_p_values, simes
 from toposentry.stats.tail import Tail
 
@@ -53,7 +53,7 @@ class Grouping:
 
 def judge_batches(
     calibration: Calibration, scores: Floats, groupings: Sequence[Grouping] = ()
-) -> list[Judgement]:
+) -> list[PValues]:
     """From (2, batches, m) `scores`. Without `groupings`, the images of a batch are independent.
 
     Where it is unclear which of several groupings is right, the count must be too high under each.
@@ -82,7 +82,7 @@ def judge_batches(
     # Any excess still counts against `clean`, so the leeway changes neither the level nor the p-value.
     excess = tested(0)
     p_values = np.maximum(excess, tested(0, lenient=True)), np.minimum(excess, tested(1))
-    return [Judgement(*pair) for pair in np.transpose(p_values).tolist()]
+    return [PValues(*pair) for pair in np.transpose(p_values).tolist()]
 
 
 def _row_chances(calibration: Calibration, kind: int, tail: Tail, scores: Floats) -> Floats:

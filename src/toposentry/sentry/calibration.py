@@ -53,7 +53,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class PValues:
     """p-values of an image or a batch. Each kind's is divided by its share, and so compares with alpha."""
 
     attacked_p_value: float
@@ -115,7 +115,7 @@ class Calibration:
     def check_alpha(self, alpha: float, detector: ImageDetector) -> None:
         if alpha * _SLACK < self.smallest_alpha:
             size = math.ceil((self.size + 1) * self.smallest_alpha / alpha / _SLACK) - 1
-            needed = size + min((size - 1) // (detector.reference_every - 1), detector.most_reference)
+            needed = size + min((size - 1) // (detector.reference_every - 1), detector.max_reference)
             raise ToposentryError(
                 f"too few clean images for alpha {alpha:g}; fit on at least {needed:,} "
                 f"distinct ones, or use an alpha of {round_up(self.smallest_alpha):g} or more"
@@ -142,10 +142,10 @@ class Calibration:
             )
         return np.reshape(p_values, scores.shape)
 
-    def judge_images(self, scores: Floats) -> list[Judgement]:
+    def judge_images(self, scores: Floats) -> list[PValues]:
         """From (2, m) `scores`."""
         p_values = [self.per_share(kind, self.p_values(kind, scores[kind])) for kind in (0, 1)]
-        return [Judgement(*pair) for pair in np.transpose(p_values).tolist()]
+        return [PValues(*pair) for pair in np.transpose(p_values).tolist()]
 
     def per_share(self, kind: int, p_values: Floats) -> Floats:
         """`p_values` divided by their kind's share of alpha."""

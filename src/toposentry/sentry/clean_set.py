@@ -13,10 +13,10 @@ from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration, Policy
 from toposentry.sentry.measuring import worst_readings
 from toposentry.stats.extremes import outlier_limit
 
-FEWEST_IMAGES = 25
-_FEWEST_EXAMPLES = 5
+MIN_IMAGES = 25
+_MIN_EXAMPLES = 5
 # A fit is refused if more than this share of its images are outliers, unless they are this few.
-_MOST_SET_ASIDE, _FEW = 0.05, 6
+_MAX_SET_ASIDE, _FEW = 0.05, 6
 _ORDINARY = 0.98
 
 
@@ -109,26 +109,26 @@ def calibrate(
 
 
 def are_too_many(outliers: int, images: int) -> bool:
-    return outliers > max(_FEW, _MOST_SET_ASIDE * images)
+    return outliers > max(_FEW, _MAX_SET_ASIDE * images)
 
 
 def split(detector: ImageDetector, count: int, seed: int) -> list[Integers]:
     """Which of `count` independent images the detector is fitted on, and which calibrate it."""
     check_enough(count)
     shuffled = np.random.default_rng(seed).permutation(count)
-    return np.split(shuffled, [min(count // detector.reference_every, detector.most_reference)])
+    return np.split(shuffled, [min(count // detector.reference_every, detector.max_reference)])
 
 
 def check_examples(attacked: Arrays | None) -> None:
-    if attacked is not None and (count := len(attacked["predictions"])) < _FEWEST_EXAMPLES:
+    if attacked is not None and (count := len(attacked["predictions"])) < _MIN_EXAMPLES:
         raise ToposentryError(
             f"too few attacked examples: {count} that are distinct and not among the clean images; "
-            f"give at least {_FEWEST_EXAMPLES}, and better 50 or more"
+            f"give at least {_MIN_EXAMPLES}, and better 50 or more"
         )
 
 
 def check_enough(count: int) -> None:
-    if count < FEWEST_IMAGES:
+    if count < MIN_IMAGES:
         raise ToposentryError(
             f"too few clean images: at most {count} distinct ones; "
             f"give at least 100 for alpha {DEFAULT_ALPHA}, and better 1,000 or more"

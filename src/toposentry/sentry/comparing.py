@@ -11,22 +11,24 @@ from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
 from toposentry.sentry.copies import find_scenes, first_frames, lowest_of_each
-from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import measure
-from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
+from toposentry.sentry.file import FittedSentry
+from toposentry.sentry.measuring import measure_stream
+from toposentry.sentry.reference import MIN_BATCH_SIZE, Reference
 from toposentry.stats import TwoSampleTest
 
 
-def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
+def compare(
+    model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool
+) -> Report:
     detector, reference = fitted.detector, fitted.calibration
     assert isinstance(detector, BatchDetector)
     assert isinstance(reference, Reference)
     reference.check_alpha(alpha)
     fitted.fingerprint.check_device(model)
-    limit = detector.most_images - reference.size
+    limit = detector.max_images - reference.size
     _check_limit(stream.total or 0, limit)
     images, digests, sketches, parts = list[ImageResult](), list[bytes](), list[Floats](), []
-    for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
+    for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", progress=progress):
         pairs = zip(measured.frames, measured.arrays["predictions"][measured.starts, 0], strict=True)
         images += [ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in pairs]
         digests += measured.digests
@@ -55,7 +57,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
         return detector.test(sample, batch, permutations=reference.permutations, seed=seed)
 
     test = None
-    if len(distinct) >= FEWEST_IN_BATCH:
+    if len(distinct) >= MIN_BATCH_SIZE:
         test = tested(distinct)
         # As with the batch test of single images, it must fail with near copies both grouped and apart.
         if test.p_value <= alpha and len(distinct) < len(apart):
@@ -63,7 +65,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
     elif distinct:
         unread = "".join(f"; cannot read {file.path}: {file.reason}" for file in stream.unreadable)
         raise ToposentryError(
-            f"{fitted.detector_name} tests whole batches, of at least {FEWEST_IN_BATCH} distinct images "
+            f"{fitted.detector_name} tests whole batches, of at least {MIN_BATCH_SIZE} distinct images "
             f"that were not fitted on, and got {len(distinct)}; for single images, fit the default "
             f"detector{unread}"
         )
@@ -86,7 +88,7 @@ def compare(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, 
         skipped=tuple(stream.skipped),
         images=tuple(images),
         clean_scores=test.null if test else np.empty(0),
-        exhibits=(),
+        cards=(),
     )
 
 

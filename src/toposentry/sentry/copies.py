@@ -20,8 +20,8 @@ from toposentry.topology.spanning_tree import spanning_tree
 _SIDE = 8
 # Below this contrast an image is flat, and its noise must not be scaled up into a picture.
 _FLAT = 2 / 255
-_MOST_COMPARED = 50_000
-_LEAST_FAMILIAR_RADIUS, _ROUNDING = 0.05, 0.05
+_MAX_COMPARED = 50_000
+_MIN_FAMILIAR_RADIUS, _ROUNDING = 0.05, 0.05
 # As shares of the distance between unlike images. The first covers a shift by 2% of a photograph's side.
 _RADII = 0.25 * 0.8 ** np.arange(16)
 
@@ -42,7 +42,7 @@ def choose_radius(sketches: Floats) -> float:
     if len(sketches) < 2:
         return 0.0
     unlike = float(torch.pdist(torch.from_numpy(sketches[:1_000])).quantile(0.9))
-    tree = _Tree(sketches[:_MOST_COMPARED])
+    tree = _Tree(sketches[:_MAX_COMPARED])
     radii = (unlike * _RADII).tolist()
     sizes = [np.unique(tree.groups(radius), return_counts=True)[1] for radius in radii]
     steps = range(len(radii) - 1)
@@ -67,8 +67,8 @@ def find_scenes(
         return copies
     groups = np.concatenate(
         [
-            start + _Tree(sketches[firsts[start : start + _MOST_COMPARED]]).groups(radius)
-            for start in range(0, len(firsts), _MOST_COMPARED)
+            start + _Tree(sketches[firsts[start : start + _MAX_COMPARED]]).groups(radius)
+            for start in range(0, len(firsts), _MAX_COMPARED)
         ]
     )
     return _numbered(list(zip(groups.tolist(), (predictions[row] for row in firsts), strict=True)))[copies]
@@ -89,7 +89,7 @@ def first_frames(paths: Sequence[str], frames: Sequence[int]) -> Mask:
 
 
 @dataclass(frozen=True)
-class Familiar:
+class HarmlessOutliers:
     """Clean images that score high although they are harmless, such as a source's blank forms.
 
     In the calibration they would raise the threshold for every image. They are kept apart instead, and excuse
@@ -101,7 +101,7 @@ class Familiar:
     scores: Floats
 
     def excuse(self, sketches: Floats, predictions: Integers, scores: Floats, radius: float) -> Mask:
-        is_near = cdist(sketches, self.sketches) <= max(radius, _LEAST_FAMILIAR_RADIUS)
+        is_near = cdist(sketches, self.sketches) <= max(radius, _MIN_FAMILIAR_RADIUS)
         is_alike = (is_near & (predictions[:, None] == self.predictions)).any(axis=1)
         excused: Mask = is_alike & (scores <= self.scores.max() + _ROUNDING)
         return excused

@@ -10,13 +10,14 @@ from pydantic import Field, TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from toposentry.arrays import Arrays, Floats, checksum, prefixed, under
+from toposentry.arrays import Arrays, Floats, add_prefix, checksum, strip_prefix
 from toposentry.detectors import BatchDetector, Detector, ImageDetector, detector_class
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
+from toposentry.importing import import_named
 from toposentry.models import ModelRecipe
 from toposentry.sentry.calibration import Calibration, Policy, check_rate
-from toposentry.sentry.copies import Familiar
+from toposentry.sentry.copies import HarmlessOutliers
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.migration import from_version_1
 from toposentry.sentry.reference import Reference
@@ -26,13 +27,22 @@ MAX_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """Everything that a scan needs but the network itself.
+class FittedSentry:
+    """Everything that a scan needs, except the network itself.
 
-    `chosen` holds the settings that the user gave, for a later fit to use again.
-
-    `trusted` holds the keyed digests of the clean images that a scan never holds against a batch: those that
-    made up much of the source or, for a batch detector, all. Images within the `radius` are near copies.
+    Attributes:
+        detector_name: A built-in detector's name, or the class name of the user's own.
+        chosen: The detector's settings that the user gave, which a later fit uses again.
+        detector: The fitted detector.
+        calibration: The clean images' scores or, for a batch detector, its reference sample.
+        fingerprint: What identifies the fitted model.
+        class_vectors: A zero-shot model's prompt embeddings.
+        trusted: The keyed digests of the clean images that never count against a batch. They are the images
+            that made up much of the source or, for a batch detector, all of them.
+        radius: The distance between sketches up to which two images are near copies.
+        key: The secret from which each image's views are drawn.
+        familiar: The clean images that score high although they are harmless.
+        probe_scores: For the user's own detector, its scores on the probe images. Otherwise None.
     """
 
     detector_name: str
@@ -44,7 +54,8 @@ class Fitted:
     trusted: frozenset[bytes]
     radius: float
     key: bytes = field(repr=False)
-    familiar: Familiar | None = None
+    familiar: HarmlessOutliers | None = None
+    probe_scores: Floats | None = None
 
     def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
         """For work that needs a verdict on each image, if given at `alpha`."""
@@ -75,7 +86,7 @@ class _Header:
     permutations: int = 0
 
 
-def write_sentry(path: PathLike, fitted: Fitted) -> None:
+def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
     settings, learnt = fitted.detector.state()
     fingerprint, calibration = fitted.fingerprint, fitted.calibration
     header = _Header(
@@ -95,16 +106,17 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
         clean |= {} if calibration.rows is None else {"calibration_rows": calibration.rows}
     else:
         header = replace(header, permutations=calibration.permutations)
-        clean = prefixed("reference", calibration.sample)
+        clean = add_prefix("reference", calibration.sample)
     arrays = {
         **clean,
         "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
         "model.probe": fingerprint.probe,
         **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
-        **prefixed("familiar", asdict(fitted.familiar) if fitted.familiar else {}),
-        **prefixed("detector", learnt),
+        **({} if fitted.probe_scores is None else {"probe_scores": fitted.probe_scores}),
+        **add_prefix("familiar", asdict(fitted.familiar) if fitted.familiar else {}),
+        **add_prefix("detector", learnt),
     }
-    arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
+    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
     text = json.dumps(TypeAdapter(_Header).dump_python(header))
     content = save(arrays, {"toposentry": text, "sha256": checksum(text, arrays)})
     if len(content) > MAX_BYTES:
@@ -112,7 +124,8 @@ def write_sentry(path: PathLike, fitted: Fitted) -> None:
     write_atomically(path, content, private=True)
 
 
-def read_sentry(path: PathLike) -> Fitted:
+def read_sentry(path: PathLike, own_class: type[ImageDetector] | str | None = None) -> FittedSentry:
+    """Read and check a `.sentry` file. One with the user's own detector needs that class, or its path."""
     text, arrays = _read(path)
     try:
         content = json.loads(text)
@@ -121,8 +134,9 @@ def read_sentry(path: PathLike) -> Fitted:
         if version == 1:
             content, arrays = from_version_1(content, arrays)
         header = TypeAdapter(_Header).validate_python(content)
-        detector = detector_class(header.detector).restore(header.settings, under("detector", arrays))
-        return Fitted(
+        kind = _detector_class(header.detector, "probe_scores" in arrays, own_class)
+        detector = kind.restore(header.settings, strip_prefix("detector", arrays))
+        return FittedSentry(
             header.detector,
             header.chosen,
             detector,
@@ -132,7 +146,8 @@ def read_sentry(path: PathLike) -> Fitted:
             frozenset(row.tobytes() for row in arrays["trusted"]),
             header.radius,
             bytes.fromhex(header.key),
-            Familiar(**familiar) if (familiar := under("familiar", arrays)) else None,
+            HarmlessOutliers(**familiar) if (familiar := strip_prefix("familiar", arrays)) else None,
+            arrays.get("probe_scores"),
         )
     except ToposentryError as error:
         raise ToposentryError(f"cannot use {path}: {error}") from error
@@ -141,9 +156,23 @@ def read_sentry(path: PathLike) -> Fitted:
         raise ToposentryError(f"{path} holds an invalid recipe; fit again") from None
 
 
+def _detector_class(name: str, is_own: bool, given: type[ImageDetector] | str | None) -> type[Detector]:
+    if not is_own:
+        if given is not None:
+            raise ToposentryError(f"it holds the built-in detector '{name}'; leave the detector's class out")
+        return detector_class(name)
+    kind = import_named(given, "a detector's class", call=False) if isinstance(given, str) else given
+    if not (isinstance(kind, type) and issubclass(kind, ImageDetector)):
+        raise ToposentryError(
+            f"it was fitted with your own detector ({name}), which a file never imports; give that class "
+            "with --detector package.module:Class, or detector= in Python"
+        )
+    return kind
+
+
 def _calibration(detector: Detector, header: _Header, arrays: Arrays) -> Calibration | Reference:
     if isinstance(detector, BatchDetector):
-        return Reference(under("reference", arrays), header.permutations)
+        return Reference(strip_prefix("reference", arrays), header.permutations)
     if header.policy is None:
         raise KeyError("policy")
     return Calibration(arrays["calibration"], header.policy, arrays.get("calibration_rows"))

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from toposentry.arrays import Floats
+from toposentry.compute.hardware import device_kind
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models import Model, ModelRecipe
-from toposentry.models.hardware import device_kind
 from toposentry.models.labels import check_guessed_labels
-from toposentry.models.model import probe_images
 from toposentry.models.outputs import check_guessed_reading
 
 # Far above what devices differ by in float32, and far below what another activation function changes.
@@ -32,13 +31,13 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        model.reread_weights()
+        model.backend.clear_caches()
         probe = _probe(model)
         if np.abs(_probe(model) - probe).max() > _TOLERANCE:
             raise ToposentryError(
                 "the model gives other outputs each time; make its dropout or noise depend on self.training"
             )
-        return cls(model.recipe, model.weights_digest(), probe, device_kind(model.device))
+        return cls(model.recipe, model.backend.weights_digest(), probe, device_kind(model.device))
 
     def default_device(self) -> str:
         if self.recipe.precision == "float32":
@@ -55,7 +54,7 @@ class Fingerprint:
 
     def verify(self, model: Model) -> None:
         self.check_device(model)
-        model.reread_weights()
+        model.backend.clear_caches()
         if difference := self._difference(model):
             raise ToposentryError(
                 f"this is another model than the fitted one ({self.recipe.source.name}): {difference}; "
@@ -66,11 +65,11 @@ class Fingerprint:
         if model.class_vectors is not None:
             check_guessed_labels(model.labels)
             return
-        with model.borrowed():
-            check_guessed_reading(model.network, model.inputs(probe_images(model.preprocess)), model.recipe)
+        with model.torch_backend.exclusive_eval_mode():
+            check_guessed_reading(model.network, model.probe_inputs(), model.recipe)
 
     def _difference(self, model: Model) -> str | None:
-        if model.weights_digest() != self.weights:
+        if model.backend.weights_digest() != self.weights:
             return "its weights differ"
         # A classifier's labels only name its outputs, so one given without any takes the saved names.
         unnamed = tuple(map(str, range(len(self.recipe.labels)))) in (model.labels, self.recipe.labels)
@@ -91,7 +90,9 @@ class Fingerprint:
 
 @torch.no_grad()
 def _probe(model: Model) -> Floats:
-    exact = Model(model.network, replace(model.recipe, precision="float32"), model.class_vectors)
-    features = exact(probe_images(model.preprocess))
+    exact = Model(model.backend, replace(model.recipe, precision="float32"), model.class_vectors)
+    features = exact(model.preprocess.probe_images())
     parts = (part.nan_to_num(0, 0, 0) for part in (features.logits, features.embedding, features.hidden))
-    return torch.cat([part / (part.abs().max() + 1e-12) for part in parts], dim=1).cpu().numpy()
+    return (
+        torch.cat([part / (part.abs().max() + 1e-12) for part in parts if part.numel()], dim=1).cpu().numpy()
+    )

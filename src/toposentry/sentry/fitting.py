@@ -8,25 +8,32 @@ from typing import Any
 import numpy as np
 
 from toposentry.arrays import Arrays, Floats, Integers, join, take
-from toposentry.detectors import BatchDetector, Detector, make_detector
+from toposentry.detectors import BatchDetector, Detector, ImageDetector, is_built_in, make_detector
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
 from toposentry.images.readings import is_blank
 from toposentry.models import Model
 from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration
-from toposentry.sentry.clean_set import FEWEST_IMAGES, CleanSet, TooManyOutliersError, calibrate, check_enough
-from toposentry.sentry.copies import Familiar, choose_radius, find_scenes, first_frames, lowest_of_each
-from toposentry.sentry.file import Fitted
+from toposentry.sentry.clean_set import MIN_IMAGES, CleanSet, TooManyOutliersError, calibrate, check_enough
+from toposentry.sentry.copies import (
+    HarmlessOutliers,
+    choose_radius,
+    find_scenes,
+    first_frames,
+    lowest_of_each,
+)
+from toposentry.sentry.file import FittedSentry
 from toposentry.sentry.fingerprint import Fingerprint
-from toposentry.sentry.measuring import content_digest, joined_digest, measure
+from toposentry.sentry.measuring import content_digest, joined_digest, measure_stream
+from toposentry.sentry.own_detector import probe_scores
 from toposentry.sentry.reference import Reference, fit_reference
 
 # One image must come this often, and make up this share of the clean ones, to be trusted in scans.
-_FEWEST_TRUSTED, _TRUSTED_SHARE = 5, 0.025
+_MIN_TRUSTED, _TRUSTED_SHARE = 5, 0.025
 # A scene that makes up this share of the clean images is what the source is like, however it scores.
 _USUAL_SHARE = 0.2
-_MOST_FAMILIAR = 1_000
+_MAX_FAMILIAR = 1_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class _Sample:
 
 def fit(
     model: Model,
-    name: str,
+    given: str | ImageDetector,
     settings: dict[str, Any],
     key: bytes,
     seed: int,
@@ -68,16 +75,17 @@ def fit(
     independent: bool,
     screen: bool,
     progress: bool,
-) -> tuple[Fitted, FitSummary]:
+) -> tuple[FittedSentry, FitSummary]:
+    """Measure the clean `stream`, and fit and calibrate a new detector on it. `Sentry` explains the rest."""
     if stream.total is not None:
         check_enough(stream.total)
-    detector = make_detector(name, settings)
-    if not isinstance(detector, BatchDetector):
-        if attacked is not None and not detector.is_trainable:
-            raise ToposentryError(
-                f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
-            )
-        detector.prepare(model, seed)
+    detector = make_detector(given, settings)
+    name = given if is_built_in(given) else type(detector).__name__
+    if attacked is not None and isinstance(detector, ImageDetector) and not detector.is_trainable:
+        raise ToposentryError(
+            f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
+        )
+    detector.prepare(model, seed)
     fingerprint = Fingerprint.of(model)
     clean = _measure(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
@@ -86,34 +94,27 @@ def fit(
         found = _measure(model, detector, key, attacked, 0.0, "Attacked examples", progress)
         examples = found.one_of_each_scene(without=digests)
     calibration: Calibration | Reference
-    set_aside, recurring, familiar = list[int](), dict[bytes, str](), None
+    set_aside, recurring, familiar, probe = list[int](), dict[bytes, str](), None, None
     if isinstance(detector, BatchDetector):
         calibration, (holdout, training, reference) = fit_reference(
             detector, clean.one_of_each_scene(), examples, vectors, seed
         )
         scored, trusted = 0, frozenset(digests)
     else:
-        try:
-            calibration = calibrate(
-                detector, clean.arrays, seed, examples, layout=clean.layout, screen=screen
-            )
-        except TooManyOutliersError as error:
-            names = ", ".join(clean.images[image].path for image in error.images[:3])
-            raise ToposentryError(
-                f"{error} (such as {names}); find out where they came from and remove them or, if you know "
-                "them to be harmless, use --no-screen, or screen=False in Python"
-            ) from None
-        set_aside = list(calibration.set_aside)
+        calibration = _calibrate(detector, clean, seed, examples, screen)
+        set_aside, probe = (
+            list(calibration.set_aside),
+            None if is_built_in(given) else probe_scores(model, detector),
+        )
         scenes = np.setdiff1d(scenes, [*set_aside, *calibration.familiar])
         scored, holdout, training, reference = calibration.size, 0, 0, len(scenes) - calibration.size
         for image in np.flatnonzero(clean.layout.is_trusted):
             recurring.setdefault(clean.images[image].digest, clean.images[image].path)
         trusted = frozenset(recurring)
-        if excused := sorted(calibration.familiar, key=calibration.familiar.__getitem__)[-_MOST_FAMILIAR:]:
+        if excused := sorted(calibration.familiar, key=calibration.familiar.__getitem__)[-_MAX_FAMILIAR:]:
             classes = clean.arrays["predictions"][clean.layout.starts[excused], 0]
-            familiar = Familiar(
-                clean.sketches[excused], classes, np.array([calibration.familiar[row] for row in excused])
-            )
+            highest = np.array([calibration.familiar[row] for row in excused])
+            familiar = HarmlessOutliers(clean.sketches[excused], classes, highest)
             recurring.setdefault(clean.images[excused[-1]].digest, clean.images[excused[-1]].path)
     streams = [stream] if attacked is None else [stream, attacked]
     predictions = clean.arrays["predictions"][clean.layout.starts[scenes], 0]
@@ -133,18 +134,24 @@ def fit(
         unreadable=tuple(file for each in streams for file in each.unreadable),
         skipped=tuple(file for each in streams for file in each.skipped),
     )
-    return Fitted(
-        name,
-        _saved(settings),
-        detector,
-        calibration,
-        fingerprint,
-        vectors,
-        trusted,
-        clean.radius,
-        key,
-        familiar,
-    ), summary
+    chosen, radius = _saved(settings), clean.radius
+    fitted = FittedSentry(
+        name, chosen, detector, calibration, fingerprint, vectors, trusted, radius, key, familiar, probe
+    )
+    return fitted, summary
+
+
+def _calibrate(
+    detector: ImageDetector, clean: _Sample, seed: int, examples: Arrays | None, screen: bool
+) -> Calibration:
+    try:
+        return calibrate(detector, clean.arrays, seed, examples, layout=clean.layout, screen=screen)
+    except TooManyOutliersError as error:
+        names = ", ".join(clean.images[image].path for image in error.images[:3])
+        raise ToposentryError(
+            f"{error} (such as {names}); find out where they came from and remove them or, if you know "
+            "them to be harmless, use --no-screen, or screen=False in Python"
+        ) from None
 
 
 def _saved(settings: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +172,7 @@ def _measure(
 ) -> _Sample:
     """Without a `radius`, one is chosen."""
     parts, sketched, images, counts = list[Arrays](), list[Floats](), list[_Clean](), list[int]()
-    for measured in measure(model, detector, key, stream, title=title, progress=progress):
+    for measured in measure_stream(model, detector, key, stream, title=title, progress=progress):
         if isinstance(detector, BatchDetector):
             parts.append(take(measured.arrays, measured.secret_readings()))
             counts += [1] * len(measured.frames)
@@ -188,7 +195,7 @@ def _measure(
     chosen = files[
         sorted(lowest_of_each(scenes.tolist(), range(len(files)), contents), key=contents.__getitem__)
     ]
-    if len(chosen) < min(distinct := len(set(contents)), FEWEST_IMAGES):
+    if len(chosen) < min(distinct := len(set(contents)), MIN_IMAGES):
         raise ToposentryError(
             f"the {distinct:,} clean images are near copies of only {len(chosen)} scenes; give more "
             "varied ones or, if they are independent although alike, use --independent"
@@ -196,7 +203,7 @@ def _measure(
     is_common = (np.bincount(scenes)[scenes] >= _USUAL_SHARE * len(files))[is_first.cumsum() - 1]
     copies, fewest = (
         Counter(images[row].digest for row in files),
-        max(_FEWEST_TRUSTED, _TRUSTED_SHARE * len(files)),
+        max(_MIN_TRUSTED, _TRUSTED_SHARE * len(files)),
     )
     is_trusted = np.array([copies[image.digest] >= fewest for image in images])
     layout = CleanSet(

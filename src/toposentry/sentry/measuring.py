@@ -2,9 +2,9 @@
 
 import hashlib
 import hmac
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import batched, compress
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from toposentry.arrays import Arrays, Floats, Integers, take
 from toposentry.detectors import Detector
+from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Model
@@ -44,40 +45,58 @@ class Measured:
         return self.starts + np.array(drawn, np.int64)
 
 
-def measure(
+def measure_stream(
     model: Model, detector: Detector, key: bytes, stream: ImageStream, *, title: str, progress: bool
 ) -> Iterator[Measured]:
-    """Measure the stream batch by batch. An image that the model cannot score joins `stream.unreadable`."""
-    size = model.scan_size
-    remaining = stream.resized_frames(model.preprocess, ahead=2 * size)
+    """Decode a stream and `measure` it. An image that the model cannot score joins `stream.unreadable`."""
+    frames = stream.resized_frames(model.preprocess, ahead=2 * model.inference_batch_size)
     with progress_bar(title, stream.total, shown=progress) as show:
-        while frames := list(islice(remaining, size)):
-            images = [pixels for frame in frames for pixels in frame.readings]
-            seeds = [keyed_digest(key, image) for image in images]
-            if any(image.is_floating_point() for image in images):
-                images = [to_unit_range(image) for image in images]
-            pixels = torch.stack(images)
-            arrays = detector.measure(model, pixels, seeds)
-            counts = np.array([len(frame.readings) for frame in frames])
-            finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
-            starts = counts.cumsum() - counts
-            is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts)
-            stream.unreadable += [
-                Unreadable(frame.path, "the model gave NaN or infinity for it")
-                for frame in compress(frames, ~is_scored)
-            ]
-            if is_scored.any():
-                rows, counts = np.repeat(is_scored, counts), counts[is_scored]
-                pairs = zip(starts[is_scored], counts, strict=True)
-                yield Measured(
-                    list(compress(frames, is_scored)),
-                    [joined_digest(seeds[start : start + count]) for start, count in pairs],
-                    counts.cumsum() - counts,
-                    sketch(pixels)[rows],
-                    take(arrays, rows),
-                )
+        for measured in measure(model, detector, key, frames, stream.unreadable):
+            yield measured
             show(stream.done)
         show(stream.done)
+
+
+def measure(
+    model: Model, detector: Detector, key: bytes, frames: Iterable[Frame], unscored: list[Unreadable]
+) -> Iterator[Measured]:
+    """Run the detector's model passes, one batch at a time. Fits, scans and evaluations all go through here.
+
+    Args:
+        model: The model to guard.
+        detector: A detector that has been prepared for the model.
+        key: The secret from which each image's seed is derived.
+        frames: Images at the model's input size.
+        unscored: A list to which frames are added if the model gives NaN or infinity for them.
+    """
+    for batch in batched(frames, model.inference_batch_size, strict=False):
+        images = [pixels for frame in batch for pixels in frame.readings]
+        seeds = [keyed_digest(key, image) for image in images]
+        if any(image.is_floating_point() for image in images):
+            images = [to_unit_range(image) for image in images]
+        pixels = torch.stack(images)
+        arrays = detector.measure(model, pixels, seeds)
+        if np.ndim(arrays.get("predictions", 0)) != 2 or any(
+            len(one) != len(images) for one in arrays.values()
+        ):
+            raise ToposentryError(
+                f"{type(detector).__name__}.measure must give arrays with one row per image, and among them "
+                "`predictions`, with one column per model pass"
+            )
+        counts = np.array([len(frame.readings) for frame in batch])
+        finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
+        starts = counts.cumsum() - counts
+        is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts)
+        for frame in compress(batch, ~is_scored):
+            unscored.append(Unreadable(frame.path, "the model gave NaN or infinity for it"))
+        if is_scored.any():
+            rows, counts = np.repeat(is_scored, counts), counts[is_scored]
+            pairs = zip(starts[is_scored], counts, strict=True)
+            digests = [joined_digest(seeds[start : start + count]) for start, count in pairs]
+            scored = list(compress(batch, is_scored))
+            yield Measured(
+                scored, digests, counts.cumsum() - counts, sketch(pixels)[rows], take(arrays, rows)
+            )
 
 
 def worst_readings(scores: Floats, starts: Integers, margins: Sequence[float]) -> tuple[Floats, Integers]:

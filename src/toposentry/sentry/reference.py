@@ -11,9 +11,9 @@ from toposentry.errors import ToposentryError
 from toposentry.sentry.clean_set import check_enough, check_examples
 from toposentry.stats.permutation import PERMUTATIONS
 
-FEWEST_IN_BATCH = 5
-_MOST_REFERENCE = 1_000
-_MOST_TRAINING = 500
+MIN_BATCH_SIZE = 5
+_MAX_REFERENCE = 1_000
+_MAX_TRAINING = 500
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Reference:
 def split_sizes(detector: BatchDetector, clean: int, attacked: int) -> Sequence[int]:
     """How many of the clean images go to the holdout, to training and to the reference."""
     holdout = min(detector.holdout_size, clean // 2)
-    training = min(attacked, _MOST_TRAINING, (clean - holdout) // 2, detector.most_images // 2)
-    return holdout, training, min(clean - holdout - training, _MOST_REFERENCE, detector.most_images // 2)
+    training = min(attacked, _MAX_TRAINING, (clean - holdout) // 2, detector.max_images // 2)
+    return holdout, training, min(clean - holdout - training, _MAX_REFERENCE, detector.max_images // 2)
 
 
 def fit_reference(
@@ -59,7 +59,7 @@ def fit_reference(
     check_examples(attacked)
     random, sizes = np.random.default_rng(seed), split_sizes(detector, count, examples)
     holdout, training, reference, _ = np.split(random.permutation(count), np.cumsum(sizes))
-    detector.anchor(take(clean, holdout), class_vectors)
+    detector.set_holdout(take(clean, holdout), class_vectors)
     if attacked is not None:
         chosen = take(attacked, random.permutation(examples)[: len(training)])
         detector.train(detector.describe(take(clean, training)), detector.describe(chosen), seed)

@@ -13,36 +13,36 @@ from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
 from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
-from toposentry.results import Exhibit, ImageResult, Report, suspicion
+from toposentry.results import ImageCard, ImageResult, Report, suspicion
 from toposentry.sentry.batch_test import Grouping, judge_batches
 from toposentry.sentry.copies import find_scenes, first_frames
-from toposentry.sentry.file import Fitted
-from toposentry.sentry.measuring import Measured, measure, worst_readings
+from toposentry.sentry.file import FittedSentry
+from toposentry.sentry.measuring import Measured, measure_stream, worst_readings
 
-MOST_EXHIBITS = 48
+MAX_CARDS = 48
 _THUMBNAIL_SIDE = 224
 
 
 @dataclass(frozen=True)
-class Judged:
+class ScoredImages:
     """A few `images`, with what a test of many needs: their (2, n) `scores`, `digests` and `sketches`.
 
-    The `exhibits` are of the flagged ones and the most suspicious, and are numbered within these images.
+    The `cards` are of the flagged ones and the most suspicious, and are numbered within these images.
     """
 
     images: list[ImageResult]
     scores: Floats
     digests: list[bytes]
     sketches: Floats
-    exhibits: list[Exhibit]
+    cards: list[ImageCard]
 
 
 def judge(
-    model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool
-) -> Iterator[Judged]:
+    model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool
+) -> Iterator[ScoredImages]:
     detector, calibration = fitted.per_image(alpha)
     fitted.fingerprint.check_device(model)
-    for measured in measure(model, detector, fitted.key, stream, title="Scanning", progress=progress):
+    for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", progress=progress):
         scores, policy, starts = (
             checked_scores(detector, measured.arrays),
             calibration.policy,
@@ -79,32 +79,30 @@ def judge(
             )
         ]
         most_suspicious = min(images, key=suspicion)
-        exhibits = [
-            _exhibit(model, measured, scores, place, shown[place])
+        cards = [
+            _card(model, measured, scores, place, shown[place])
             for place, image in enumerate(images)
             if image.verdict != "clean" or image is most_suspicious
         ]
-        yield Judged(images, judged, measured.digests, measured.sketches[shown], exhibits)
+        yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards)
 
 
-def scan(model: Model, fitted: Fitted, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
+def scan(model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
     return gather(fitted, judge(model, fitted, stream, alpha, progress=progress), stream, alpha)
 
 
-def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: float) -> Report:
+def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStream, alpha: float) -> Report:
     """The report on `parts`, in input order. Once they end, `stream` has listed what was left out."""
     _, calibration = fitted.per_image(alpha)
-    images, exhibits, digests = list[ImageResult](), list[Exhibit](), list[bytes]()
+    images, cards, digests = list[ImageResult](), list[ImageCard](), list[bytes]()
     scores, sketches = list[Floats]([np.empty((2, 0))]), []
     for part in parts:
-        exhibits += [replace(exhibit, index=len(images) + exhibit.index) for exhibit in part.exhibits]
+        cards += [replace(card, index=len(images) + card.index) for card in part.cards]
         images += part.images
         digests += part.digests
         scores.append(part.scores)
         sketches.append(part.sketches)
-        exhibits = heapq.nsmallest(
-            MOST_EXHIBITS, exhibits, key=lambda exhibit: suspicion(images[exhibit.index])
-        )
+        cards = heapq.nsmallest(MAX_CARDS, cards, key=lambda card: suspicion(images[card.index]))
 
     is_first = first_frames([image.path for image in images], [image.frame for image in images])
     files = np.flatnonzero(is_first)
@@ -137,14 +135,14 @@ def gather(fitted: Fitted, parts: Iterable[Judged], stream: ImageStream, alpha: 
         skipped=tuple(stream.skipped),
         images=tuple(images),
         clean_scores=calibration.main_scores,
-        exhibits=tuple(exhibits),
+        cards=tuple(cards),
     )
 
 
-def _exhibit(model: Model, measured: Measured, scores: Scores, place: int, row: int) -> Exhibit:
+def _card(model: Model, measured: Measured, scores: Scores, place: int, row: int) -> ImageCard:
     others = tuple(model.labels[index] for index in measured.arrays["predictions"][row, 1:])
     cloud = None if scores.clouds is None else scores.clouds[row].copy()
-    return Exhibit(
+    return ImageCard(
         place, _thumbnail(measured.frames[place].readings[row - measured.starts[place]]), cloud, others
     )
 

@@ -1,4 +1,4 @@
-"""The public face: fit once, then scan."""
+"""The class that users hold: fit it once, and then scan with it."""
 
 import secrets
 from typing import Any, Self
@@ -8,33 +8,59 @@ import torch
 from torch import nn
 
 from toposentry.arrays import join, take
-from toposentry.detectors import BatchDetector, make_detector
+from toposentry.detectors import BatchDetector, ImageDetector, is_built_in, make_detector
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
-from toposentry.models import Model, restore_model
-from toposentry.models.model import probe_images, require_model
+from toposentry.models import Backend, Model
+from toposentry.models.loaders.loading import restore_model
+from toposentry.models.model import require_model
 from toposentry.results import FitSummary, ImageResult, Report, suspicion
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 from toposentry.sentry.comparing import compare
-from toposentry.sentry.file import Fitted, read_sentry, write_sentry
+from toposentry.sentry.file import FittedSentry, read_sentry, write_sentry
 from toposentry.sentry.fitting import fit
-from toposentry.sentry.reference import FEWEST_IN_BATCH, Reference
+from toposentry.sentry.own_detector import check_restored
+from toposentry.sentry.reference import MIN_BATCH_SIZE, Reference
 from toposentry.sentry.scanning import scan
 
 
 class Sentry:
-    """Guards one model. `summary` describes the latest `fit`.
+    """Guards one model. Fit it on clean images, and it gives a verdict on each new one.
 
-    `seed` splits the clean images. `key` draws each image's views: leave it out, so that it is secret, except
-    in experiments that must repeat. `settings` go to the detector, such as `order` or `layers`.
+    One sentry can scan from several threads. Their model passes take turns.
+
+    Args:
+        model: The model to guard, from `load_model` or `wrap`.
+        detector: The name of a built-in detector, or your own `ImageDetector`. Yours may be an instance, of
+            which the sentry fits a copy, or the text `package.module:Class`.
+        seed: Decides which clean images the detector learns from, and which calibrate it.
+        key: The secret from which each image's views are drawn. Leave it out, so that a random one is made,
+            except in experiments that must give the same result again.
+        **settings: Options of a built-in detector, such as `order` or `layers`.
+
+    Attributes:
+        model: The guarded model.
+        detector: The detector's name.
+        summary: How the latest `fit` used its images, or None before the first.
+
+    Example:
+        >>> from toposentry import attack
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(250)
+        >>> sentry = Sentry(digits.model, key=b"example").fit(digits.images[:200])
+        >>> sentry.scan(digits.images[200:230]).verdict
+        'clean'
+        >>> attacked = attack(digits.model, digits.images[230:], eps="32/255")
+        >>> sentry.scan([one.image for one in attacked if one.success]).verdict
+        'attacked'
     """
 
     def __init__(
         self,
         model: Model,
-        detector: str = "default",
+        detector: str | ImageDetector = "default",
         *,
         seed: int = 0,
         key: bytes | None = None,
@@ -45,18 +71,18 @@ class Sentry:
             raise ToposentryError(f"seed is {seed}; give a whole number from 0 up")
         if key is not None and not isinstance(key, bytes):
             raise ToposentryError(f"key is a {type(key).__name__}; give bytes, or leave it out")
-        # NumPy's scalars, as a sweep gives them, have no JSON.
+        # The settings are saved as JSON, which cannot hold the NumPy scalars that a parameter sweep gives.
         settings = {
             name: value.tolist() if isinstance(value, np.generic | np.ndarray) else value
             for name, value in settings.items()
         }
         if isinstance(made := make_detector(detector, settings), BatchDetector):
-            made.check_model(model)
+            made.prepare(model, seed)
         self.model = model
-        self.detector = detector
+        self.detector = detector if is_built_in(detector) else type(made).__name__
         self.summary: FitSummary | None = None
-        self._seed, self._key, self._settings = seed, key, settings
-        self._fitted: Fitted | None = None
+        self._given, self._seed, self._key, self._settings = detector, seed, key, settings
+        self._fitted: FittedSentry | None = None
 
     def fit(
         self,
@@ -67,41 +93,82 @@ class Sentry:
         screen: bool = True,
         progress: bool = False,
     ) -> Self:
-        """Learn what clean images are like. Give at least 100, drawn as incoming images will be.
+        """Learn what clean images are like.
 
-        The papers' detectors can also train on `attacked` examples, made from other images than these.
-        Near copies count once, here and in every scan, unless the images are declared `independent`.
+        Args:
+            images: At least 100 trusted images, and better 1,000, from the same source as those you will
+                scan. Give paths, folders, PIL images, arrays, tensors, or any list or loader of them.
+            attacked: Attacked examples, for the papers' detectors to train on. They must be made from other
+                images than the clean ones.
+            independent: Whether to count near copies as separate images, here and in every scan. By default a
+                group of near copies, such as a burst of photographs, counts once.
+            screen: Whether the default detector sets aside clean images that score as attacks do. It names
+                them in `summary.set_aside`, and refuses the fit if there are many.
+            progress: Whether to show a progress bar on standard error.
 
-        The default detector sets aside images that score as attacks do, names them in `summary.set_aside`,
-        and refuses the fit if there are many. `screen=False` keeps them all.
+        Returns:
+            The sentry itself.
+
+        Example:
+            >>> from toposentry.demo.digits import digit_setup
+            >>> digits = digit_setup(120)
+            >>> Sentry(digits.model).fit(digits.images).smallest_alpha < 0.05
+            True
         """
         key = secrets.token_bytes(32) if self._key is None else self._key
-        examples = None if attacked is None else as_stream(attacked)
+        clean, examples = as_stream(images), None if attacked is None else as_stream(attacked)
+        options = {"independent": independent, "screen": screen, "progress": progress}
         self._fitted, self.summary = fit(
-            self.model,
-            self.detector,
-            self._settings,
-            key,
-            self._seed,
-            as_stream(images),
-            examples,
-            independent=independent,
-            screen=screen,
-            progress=progress,
+            self.model, self._given, self._settings, key, self._seed, clean, examples, **options
         )
         return self
 
     def scan(
         self, images: Images | ImageStream, *, alpha: float = DEFAULT_ALPHA, progress: bool = False
     ) -> Report:
-        """Judge each image and the batch. `alpha` bounds the chance that a clean one is not called clean."""
+        """Give a verdict on each image, and one on the whole batch.
+
+        Args:
+            images: The images, in any form that `fit` takes.
+            alpha: The false positive rate. A clean image, or a clean batch, gets another verdict than `clean`
+                with at most this probability.
+            progress: Whether to show a progress bar on standard error.
+
+        Returns:
+            The batch's verdict, a row for each image, and a list of the files that could not be read.
+
+        Example:
+            >>> from toposentry.demo.digits import digit_setup
+            >>> digits = digit_setup(130)
+            >>> report = Sentry(digits.model).fit(digits.images[:120]).scan(digits.images[120:])
+            >>> len(report.images)
+            10
+        """
         fitted = self.fitted
         check_rate(alpha)
         judge = scan if self.judges_images else compare
         return judge(self.model, fitted, as_stream(images), float(alpha), progress=progress)
 
     def check(self, image: Images, *, alpha: float = DEFAULT_ALPHA) -> ImageResult:
-        """Judge one image, or the most suspicious frame of an animated file. An unreadable one raises."""
+        """Give a verdict on one image.
+
+        Args:
+            image: A path, a PIL image, an array or a tensor.
+            alpha: The false positive rate, as for `scan`.
+
+        Returns:
+            The image's result. For an animated file it is that of the most suspicious frame.
+
+        Raises:
+            ToposentryError: If the image cannot be read.
+
+        Example:
+            >>> from toposentry.demo.digits import digit_setup
+            >>> digits = digit_setup(121)
+            >>> result = Sentry(digits.model).fit(digits.images[:120]).check(digits.images[120])
+            >>> (result.verdict == "clean") == (result.p_value > 0.05)
+            True
+        """
         self.fitted.per_image()
         report = self.scan(image, alpha=alpha)
         if report.unreadable:
@@ -112,40 +179,76 @@ class Sentry:
 
     @property
     def judges_images(self) -> bool:
-        """False for a batch detector, which leaves each image's verdict, p-value and score None."""
+        """Whether each image gets a verdict. A batch detector leaves an image's verdict and scores None."""
         return not isinstance(self.fitted.detector, BatchDetector)
 
     @property
     def smallest_alpha(self) -> float:
+        """The lowest false positive rate that the number of clean images allows."""
         return self.fitted.calibration.smallest_alpha
 
+    @property
+    def fitted(self) -> FittedSentry:
+        """Everything that the fit learnt, which is what `save` writes."""
+        if self._fitted is None:
+            raise ToposentryError("this sentry is not fitted; call fit(clean_images) or Sentry.load(path)")
+        return self._fitted
+
     def save(self, path: PathLike) -> None:
-        """Write the file atomically, readable by its owner only, since it holds the key."""
+        """Write the sentry to a file. Only its owner can read the file, because it holds the secret key.
+
+        Args:
+            path: Where to write. An existing file is replaced in one step, so a failure leaves it whole.
+        """
+        if (expected := self.fitted.probe_scores) is not None:
+            detector, calibration = self.fitted.per_image()
+            check_restored(self.model, detector.restore(*detector.state()), calibration, expected)
         write_sentry(path, self.fitted)
 
     @classmethod
     def load(
         cls,
         path: PathLike,
-        model: Model | nn.Module | PathLike | None = None,
+        model: Model | Backend | nn.Module | PathLike | None = None,
         *,
+        detector: type[ImageDetector] | str | None = None,
         device: str | torch.device = "auto",
     ) -> Self:
-        """Open a saved sentry, which follows the recipe in its file, precision included.
+        """Open a saved sentry. It follows the settings in its file, precision included.
 
-        Give `model` if it was your own module, or if its folder has moved. It must be the fitted one.
+        Loading never imports code that the file names, so your own model or detector must be given again.
+
+        Args:
+            path: The file that `save` wrote.
+            model: The fitted model, if it is your own code or its folder has moved. Another model is refused.
+            detector: The class of your own detector, or the text `package.module:Class`.
+            device: Where to run the model. By default that is CUDA, if there is one and the file allows it.
+
+        Returns:
+            The sentry, ready to scan.
+
+        Example:
+            >>> from tempfile import TemporaryDirectory
+            >>> from toposentry.demo.digits import digit_setup
+            >>> digits = digit_setup(120)
+            >>> with TemporaryDirectory() as folder:
+            ...     Sentry(digits.model).fit(digits.images).save(f"{folder}/digits.sentry")
+            ...     Sentry.load(f"{folder}/digits.sentry", digits.model).detector
+            'default'
         """
-        fitted = read_sentry(path)
+        fitted = read_sentry(path, detector)
         recipe = fitted.fingerprint.recipe
         vectors = None if fitted.class_vectors is None else torch.tensor(fitted.class_vectors)
-        found = restore_model(
-            recipe, vectors, model, device if device != "auto" else fitted.fingerprint.default_device()
-        )
-        fitted.fingerprint.verify(found)
+        device = fitted.fingerprint.default_device() if device == "auto" else device
+        fitted.fingerprint.verify(found := restore_model(recipe, vectors, model, device))
+        restored, given = Model(found.backend, recipe, vectors), None
+        if fitted.probe_scores is not None:
+            given, calibration = fitted.per_image()
+            check_restored(restored, given, calibration, fitted.probe_scores)
         try:
-            sentry = cls(Model(found.network, recipe, vectors), fitted.detector_name, **fitted.chosen)
+            sentry = cls(restored, fitted.detector_name if given is None else given, **fitted.chosen)
             sentry._fitted = fitted
-            sentry._rehearse()
+            sentry._trial_scan()
         except Exception as error:  # Arrays that do not fit one another fail in many ways.
             raise ToposentryError(
                 f"a trial scan with {path} failed ({type(error).__name__}: {first_line(error)}); "
@@ -153,23 +256,17 @@ class Sentry:
             ) from error
         return sentry
 
-    def _rehearse(self) -> None:
+    def _trial_scan(self) -> None:
         """Find any fault in a loaded file now, and not in the middle of a scan."""
         model, fitted = self.model, self.fitted
-        detector, probe = fitted.detector, probe_images(model.preprocess)[:1]
+        detector, probe = fitted.detector, model.preprocess.probe_images()[:1]
         if not isinstance(detector, BatchDetector):
             self.scan(probe, alpha=(1 + self.smallest_alpha) / 2).to_json()
             return
         assert isinstance(fitted.calibration, Reference)
-        described = join([detector.describe(detector.measure(model, probe, [b""]))] * FEWEST_IN_BATCH)
+        described = join([detector.describe(detector.measure(model, probe, [b""]))] * MIN_BATCH_SIZE)
         detector.test(
-            take(fitted.calibration.sample, slice(FEWEST_IN_BATCH)), described, permutations=1, seed=0
+            take(fitted.calibration.sample, slice(MIN_BATCH_SIZE)), described, permutations=1, seed=0
         )
         if len({len(values) for values in fitted.calibration.sample.values()}) != 1:
             raise ToposentryError("its reference arrays differ in length")
-
-    @property
-    def fitted(self) -> Fitted:
-        if self._fitted is None:
-            raise ToposentryError("this sentry is not fitted; call fit(clean_images) or Sentry.load(path)")
-        return self._fitted

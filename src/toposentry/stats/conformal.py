@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
 
-Scores = ArrayLike | torch.Tensor
+ScoreValues = ArrayLike | torch.Tensor
 
 
-def as_scores(values: Scores, name: str) -> Floats:
+def as_scores(values: ScoreValues, name: str) -> Floats:
     """`values` as a float64 vector without NaN, which no comparison would ever flag."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().double().numpy()
@@ -22,7 +22,7 @@ def as_scores(values: Scores, name: str) -> Floats:
     return scores
 
 
-def conformal_p_values(scores: Scores, calibration: Scores) -> Floats:
+def conformal_p_values(scores: ScoreValues, calibration: ScoreValues) -> Floats:
     """For each of the (m,) `scores`, (1 + clean scores at least as high) / (1 + n).
 
     A score exchangeable with the (n,) `calibration` has P(p <= a) <= a for every a (Vovk et al., 2005).

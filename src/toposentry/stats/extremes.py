@@ -11,7 +11,7 @@ from toposentry.arrays import Floats
 # No smaller chance is ever claimed, because too few clean scores have been seen to check one.
 SMALLEST_CHANCE = 1e-5
 _FITTED_SHARE = 0.2
-_FEWEST_FITTED = 8
+_MIN_FITTED = 8
 # The generalised Pareto shape. An exponential tail has 0, and a larger value makes the tail heavier.
 _SHAPE = 0.05
 _RISK = 0.1
@@ -19,7 +19,7 @@ _RISK = 0.1
 _HIGHEST_CHANCE = 0.05
 # Outliers are so high that at most this share of them would be clean, and each has at most this chance.
 _CLEAN_AMONG_OUTLIERS, _OUTLIER_CHANCE = 0.25, 0.006
-_FEWEST_KEPT = 20
+_MIN_KEPT = 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class FittedTail:
         """
         start = float(np.quantile(clean, min(1 - _FITTED_SHARE, max(0, 1 - 16 / len(clean))), method="lower"))
         excesses = clean[clean > start] - start
-        if len(excesses) < _FEWEST_FITTED or not np.isfinite(excesses).all():
+        if len(excesses) < _MIN_FITTED or not np.isfinite(excesses).all():
             return None
         share = len(excesses) / len(clean)
         # The sum of k exponential excesses, divided by their scale, has a Gamma(k) law.
@@ -70,7 +70,7 @@ def outlier_limit(scores: Floats) -> float:
     by.
     """
     ordered, size = np.sort(scores), len(scores)
-    most = min(size // 2, size - _FEWEST_KEPT)
+    most = min(size // 2, size - _MIN_KEPT)
     for count in np.unique(np.geomspace(1, most, 400).astype(int))[::-1] if most > 0 else ():
         if (tail := FittedTail.of(ordered[:-count])) is not None:
             # A lone outlier does little harm, and many clean samples have one, so it must be further out.

@@ -16,11 +16,11 @@ from toposentry.arrays import Array, Floats, Integers, Mask
 _OUTLIER_SHARE = 0.1
 _SCALES, _PENALTIES, _FOLDS = (1.0, 0.3, 3.0), (1.0, 10.0, 100.0), 3
 _OPINION_WIDTH, _RIDGE = 0.4, 0.1
-_LEAST_DENSITY = 1e-300
+_MIN_DENSITY = 1e-300
 
 
 @dataclass(frozen=True)
-class Machine:
+class KernelMachine:
     """A weighted sum of kernels at the training images numbered in `support`.
 
     `weights` has a column for each of the `classes`, or one column if there are none. Where they are all
@@ -38,7 +38,7 @@ class Machine:
         sums: Floats = np.einsum("ms,sc->mc", np.exp(-distances / self.scale), self.weights)
         if len(self.classes):
             return doubt(torch.from_numpy(sums), self.classes == predictions[:, None]).numpy()
-        return np.arcsinh(-np.log(sums[:, 0] + _LEAST_DENSITY)) if (self.weights > 0).all() else sums[:, 0]
+        return np.arcsinh(-np.log(sums[:, 0] + _MIN_DENSITY)) if (self.weights > 0).all() else sums[:, 0]
 
     def arrays(self) -> dict[str, Array]:
         return asdict(self)
@@ -48,7 +48,7 @@ class Machine:
         return cls(**arrays)
 
 
-def one_class(distances: Floats, width: float) -> Machine:
+def one_class(distances: Floats, width: float) -> KernelMachine:
     """A one-class SVM on the (n, n) `distances` of clean images, its scale `width` times their median."""
     from sklearn.svm import OneClassSVM
 
@@ -58,7 +58,7 @@ def one_class(distances: Floats, width: float) -> Machine:
     )
 
 
-def two_class(distances: Floats, is_attacked: Mask) -> Machine:
+def two_class(distances: Floats, is_attacked: Mask) -> KernelMachine:
     """An SVC of clean against attacked images, its scale and penalty chosen by cross-validated AUC."""
     from sklearn.model_selection import GridSearchCV
     from sklearn.svm import SVC
@@ -74,11 +74,13 @@ def two_class(distances: Floats, is_attacked: Mask) -> Machine:
     return _from_svm(grid.best_estimator_, scale)
 
 
-def second_opinion(distances: Floats, predictions: Integers, is_attacked: Mask) -> tuple[Machine, Floats]:
+def second_opinion(
+    distances: Floats, predictions: Integers, is_attacked: Mask
+) -> tuple[KernelMachine, Floats]:
     """A `ridge` classifier that scores how far it doubts a prediction, and the clean images' own doubts."""
     scale = opinion_scale(distances)
     classes, weights, doubts = ridge(np.exp(-distances / scale), predictions, is_attacked)
-    return Machine(np.arange(len(distances)), weights, scale, classes), doubts[~is_attacked]
+    return KernelMachine(np.arange(len(distances)), weights, scale, classes), doubts[~is_attacked]
 
 
 def opinion_scale(distances: Floats) -> Floats:
@@ -110,6 +112,6 @@ def _median(distances: Floats) -> Floats:
     return np.array([np.median(usable) if len(usable) else 1.0], np.float64)
 
 
-def _from_svm(svm: Any, scale: Floats) -> Machine:
+def _from_svm(svm: Any, scale: Floats) -> KernelMachine:
     # The intercept is left out, as scores are only ever compared with those of clean images.
-    return Machine(svm.support_, svm.dual_coef_.T, scale, np.empty(0, np.int64))
+    return KernelMachine(svm.support_, svm.dual_coef_.T, scale, np.empty(0, np.int64))

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toposentry.compute.products import inner_products
 from toposentry.errors import ToposentryError, check_positive
 from toposentry.stats.permutation import PERMUTATIONS, TwoSampleTest, permutation_test
-from toposentry.topology.distances import Distances, Points, as_cloud, inner_products, to_numpy
+from toposentry.topology.distances import Distances, Points, as_cloud, to_numpy
 
 MAX_POOLED = 20_000
 _LEVELS_AT_ONCE = 1 << 24

@@ -9,7 +9,7 @@ from scipy.special import bdtrc, betaincinv
 
 from toposentry.arrays import Floats, Integers
 from toposentry.errors import ToposentryError
-from toposentry.stats.conformal import Scores, as_scores
+from toposentry.stats.conformal import ScoreValues, as_scores
 from toposentry.stats.extremes import SMALLEST_CHANCE, FittedTail
 
 DEPTHS = (0.0, 0.004, 0.015, 0.05)
@@ -17,7 +17,7 @@ TOLERANCE = 0.0005
 # The bounds of the depths that a fitted tail adds.
 FITTED_BOUNDS = (1e-3, 1e-4, SMALLEST_CHANCE)
 # A fitted depth is left out where more clean scores than this may be expected to pass it.
-_MOST_EXPECTED = 0.25
+_MAX_EXPECTED = 0.25
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Tail:
     @classmethod
     def of(
         cls,
-        calibration: Scores,
+        calibration: ScoreValues,
         *,
         depths: Sequence[float],
         risk: float,
@@ -98,7 +98,7 @@ class Tail:
     def _bounds_for(self, size: int) -> Floats:
         """A fitted depth is for a few high scores. In a large batch, a small error in it would add up."""
         is_fitted = np.arange(len(self.bounds)) >= self.exact_depths
-        return np.where(is_fitted & (size * self.bounds > _MOST_EXPECTED), 1.0, self.bounds)
+        return np.where(is_fitted & (size * self.bounds > _MAX_EXPECTED), 1.0, self.bounds)
 
     def p_values(self, batches: Floats) -> Floats:
         # chances[depth, c] = P(count >= c). Counts are whole, so a depth often cannot come as low as the
@@ -124,8 +124,8 @@ class Tail:
 
 
 def tail_test(
-    scores: Scores,
-    calibration: Scores,
+    scores: ScoreValues,
+    calibration: ScoreValues,
     *,
     depths: Sequence[float] = DEPTHS,
     risk: float = 0.05,

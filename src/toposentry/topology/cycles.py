@@ -6,8 +6,8 @@ from bisect import bisect_right
 import numpy as np
 
 from toposentry.arrays import Floats, Integers
+from toposentry.compute.compiling import compiled
 from toposentry.errors import ToposentryError
-from toposentry.topology.compiling import compiled
 from toposentry.topology.spanning_tree import MAX_POINTS, prim
 
 # Ripser lists every simplex of the top degree. This many take a few gigabytes, and their ranks fit float32.
@@ -15,7 +15,7 @@ MAX_SIMPLICES = 2**24
 MAX_DEGREE = 30
 
 
-def most_points(max_dim: int) -> int:
+def max_points(max_dim: int) -> int:
     """The largest cloud whose diagrams are computed up to degree `max_dim`."""
     if not isinstance(max_dim, int | np.integer) or not 0 <= max_dim <= MAX_DEGREE:
         raise ToposentryError(f"max_dim is {max_dim}; give a whole number from 0 to {MAX_DEGREE}")
@@ -26,7 +26,7 @@ def most_points(max_dim: int) -> int:
 def check_size(count: int, max_dim: int) -> None:
     if count == 0:
         raise ToposentryError("the cloud is empty; give at least one point")
-    if count > (limit := most_points(max_dim)):
+    if count > (limit := max_points(max_dim)):
         raise ToposentryError(
             f"{count:,} points is over the limit of {limit:,} for degree {max_dim}; "
             f"take a sample{', or lower max_dim' if max_dim else ''}"

@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn.functional import linear
 
 from toposentry.arrays import Floats
+from toposentry.compute.compiling import compiled
+from toposentry.compute.products import inner_products
 from toposentry.errors import ToposentryError
-from toposentry.topology.compiling import compiled
 
 Points = ArrayLike | Tensor
 _COLUMNS_AT_ONCE = 144
 _TILE = 48
-_FEWEST_FOR_ONEDNN = 1 << 25
 _VALUES_AT_ONCE = 1 << 24
 _POINTS = "(n, d), one point a row"
 
@@ -114,28 +113,6 @@ class Distances:
         closeness = np.sqrt(np.finfo(matrix.dtype).eps)
         _finish(matrix, norms, self._norms[columns], queries, self.points[columns], closeness)
         return matrix
-
-
-def has_onednn() -> bool:
-    return (
-        torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
-    )
-
-
-def inner_products(first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`first @ second.T + bias` in their own dtype, without a gradient.
-
-    Torch's usual float32 product, from MKL, leaves half of an AMD processor idle. oneDNN's does not, but
-    takes a moment to prepare for each new shape.
-    """
-    with torch.autocast(first.device.type, enabled=False):
-        is_worth_it = second.is_mkldnn or first.numel() * len(second) >= _FEWEST_FOR_ONEDNN
-        if is_worth_it and first.is_cpu and first.dtype != torch.float64 and has_onednn():
-            products: Tensor = torch.ops.mkldnn._linear_pointwise(
-                first.contiguous(), second, bias, "none", [], ""
-            )
-            return products
-        return linear(first, second, bias)
 
 
 def _squared_norms(centred: Tensor) -> Floats:

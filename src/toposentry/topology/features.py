@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from toposentry.errors import ToposentryError, check_positive
-from toposentry.topology.cycles import most_points
+from toposentry.topology.cycles import max_points
 from toposentry.topology.distances import Points, as_cloud, as_queries
 from toposentry.topology.insertion import ReferenceCloud
 from toposentry.topology.losses import kernel_sum, persistence_gap, total_persistence
@@ -30,7 +30,7 @@ class Loss:
         if self.kind not in ("tp", "mk"):
             raise ToposentryError(f"unknown loss '{self.kind}'; choose tp or mk")
         check_positive("order", self.order)
-        most_points(self.max_dim)
+        max_points(self.max_dim)
         if self.sigma is not None:
             check_positive("sigma", self.sigma)
 

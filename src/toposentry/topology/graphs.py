@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Array, Floats, Integers
+from toposentry.compute.compiling import compiled
+from toposentry.compute.threads import map_in_threads
 from toposentry.errors import ToposentryError
-from toposentry.topology.compiling import compiled
 from toposentry.topology.distances import Points, as_reals
-from toposentry.topology.threads import in_parts
 
-_MOST_EDGES = 2**30 - 1
+_MAX_EDGES = 2**30 - 1
 
 
 def graph_diagram(edges: Points, weights: Points) -> Tensor:
@@ -37,7 +37,9 @@ def graph_diagrams(edges: Points, weights: Points) -> list[Tensor]:
         )
     if not np.isfinite(strengths).all():
         raise ToposentryError("weights holds NaN or infinity; remove those edges")
-    parts = in_parts(lambda rows: _forests(ends, strengths[rows.start : rows.stop], vertices), len(strengths))
+    parts = map_in_threads(
+        lambda rows: _forests(ends, strengths[rows.start : rows.stop], vertices), len(strengths)
+    )
     # Sorting all the edges would take most of the time, so only the few that end a bar are ever sorted.
     return [
         torch.from_numpy(_elder_rule(first, second, strength, births, np.argsort(-strength)))
@@ -51,7 +53,7 @@ def _as_edges(edges: Points) -> tuple[Integers, int]:
     ends: Array = edges.cpu().numpy() if isinstance(edges, Tensor) else np.asarray(edges)
     if ends.size == 0:
         return np.empty((0, 2), np.int64), 0
-    if ends.ndim != 2 or ends.shape[1] != 2 or ends.dtype.kind not in "iu" or len(ends) > _MOST_EDGES:
+    if ends.ndim != 2 or ends.shape[1] != 2 or ends.dtype.kind not in "iu" or len(ends) > _MAX_EDGES:
         raise ToposentryError(
             f"edges is {ends.dtype} of shape {ends.shape}; give (E, 2) whole numbers, one pair of vertices "
             "a row"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers, Mask
+from toposentry.compute.compiling import compiled
 from toposentry.errors import check_positive
-from toposentry.topology.compiling import compiled
 from toposentry.topology.cycles import check_size
 from toposentry.topology.distances import Distances, Points, as_cloud, as_queries, squared_distance, to_numpy
 from toposentry.topology.spanning_tree import spanning_tree

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from toposentry.arrays import Floats
+from toposentry.compute.compiling import compiled
+from toposentry.compute.threads import map_in_threads
 from toposentry.errors import check_positive
-from toposentry.topology.compiling import compiled
-from toposentry.topology.threads import in_parts
 
 _PAIRS_AT_ONCE = 1 << 24
-_FEWEST_FOR_THREADS = 1 << 20
+_MIN_FOR_THREADS = 1 << 20
 _SERIES = tuple(1 / math.factorial(degree) for degree in range(11, -1, -1))
 
 
@@ -58,9 +58,9 @@ def _sums_on_device(own: Tensor, others: Tensor) -> Tensor:
 def _sums_on_processor(own: Tensor, others: Tensor) -> Tensor:
     """The same, several times as fast as torch is there."""
     points, (births, deaths) = own.contiguous().numpy(), others.T.contiguous().numpy()
-    if len(own) * len(others) < _FEWEST_FOR_THREADS:
+    if len(own) * len(others) < _MIN_FOR_THREADS:
         return torch.from_numpy(_sums(points, births, deaths))
-    parts = in_parts(lambda rows: _sums(points[rows.start : rows.stop], births, deaths), len(points))
+    parts = map_in_threads(lambda rows: _sums(points[rows.start : rows.stop], births, deaths), len(points))
     return torch.from_numpy(np.concatenate(parts))
 
 

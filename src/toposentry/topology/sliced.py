@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers
+from toposentry.compute.compiling import compiled
+from toposentry.compute.threads import map_in_threads
 from toposentry.errors import ToposentryError, check_positive
-from toposentry.topology.compiling import compiled
 from toposentry.topology.distances import Points, as_reals
-from toposentry.topology.threads import in_parts
 
 DIRECTIONS = 50
 # Sorted projections take 24 bytes a bar and direction.
-_MOST_KEPT = 20_000_000
+_MAX_KEPT = 20_000_000
 
 
 def sliced_wasserstein(
@@ -60,7 +60,7 @@ class Slices:
         owners = np.repeat(np.arange(self.count, dtype=np.uint32), [len(diagram) for diagram in checked])
         # The lowest bit marks a step down.
         self._codes = np.concatenate([2 * owners, 2 * owners + 1])
-        self._steps = cache(self._sort) if keep and len(bars) * directions <= _MOST_KEPT else self._sort
+        self._steps = cache(self._sort) if keep and len(bars) * directions <= _MAX_KEPT else self._sort
 
     def distances(self, other: Slices) -> Floats:
         def sweep(directions: range) -> Floats:
@@ -78,7 +78,9 @@ class Slices:
                 _sweep(other_places, other_codes, after, codes, mirrored)
             return own + mirrored.T
 
-        total: Floats = np.maximum(np.sum(in_parts(sweep, self.directions), axis=0), 0) / self.directions
+        total: Floats = (
+            np.maximum(np.sum(map_in_threads(sweep, self.directions), axis=0), 0) / self.directions
+        )
         if other is self:
             np.fill_diagonal(total, 0)
         return total

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from toposentry.arrays import Floats, Integers
-from toposentry.topology.compiling import compiled
+from toposentry.compute.compiling import compiled
 from toposentry.topology.distances import Distances
 
 MAX_POINTS = 100_000
 # The side of the largest distance matrix that is held.
-_MOST_AT_ONCE = 6_000
+_MAX_AT_ONCE = 6_000
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ def spanning_tree(cloud: Tensor) -> SpanningTree:
     joins, so those trees' edges are the only candidates.
     """
     count = len(cloud)
-    if count <= _MOST_AT_ONCE:
+    if count <= _MAX_AT_ONCE:
         return prim(Distances(cloud).pairwise())
     from scipy.sparse import coo_array, csgraph
 
     edges, lengths = [], []
-    for pair in combinations(np.array_split(np.arange(count), math.ceil(2 * count / _MOST_AT_ONCE)), 2):
+    for pair in combinations(np.array_split(np.arange(count), math.ceil(2 * count / _MAX_AT_ONCE)), 2):
         points = np.concatenate(pair)
         squared = Distances(cloud[points]).pairwise()
         parents = prim(squared).parent_of[1:]

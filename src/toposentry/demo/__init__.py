@@ -1,0 +1,1 @@
+"""The `demo` command, and the built-in models and images that it runs on."""

@@ -1,0 +1,1 @@
+"""Published per-image detectors, which the default detector is measured against."""

@@ -1,0 +1,68 @@
+"""`mmd` and `sammd`: the maximum mean discrepancy between the reference images and a batch."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toposentry.arrays import Arrays
+from toposentry.detectors.batch.base import EmbeddingDetector
+from toposentry.errors import ToposentryError
+from toposentry.images.convert import to_levels
+from toposentry.models import Model
+from toposentry.stats import TwoSampleTest
+from toposentry.stats.kernels import FLOOR, median_parameters, product_kernel, train_kernel
+from toposentry.stats.mmd import kernel_test, squared_distances
+
+
+class MMD(EmbeddingDetector):
+    """A Gaussian kernel on the embeddings: the control for the detectors that multiply it by another.
+
+    Untrained, each bandwidth is the median distance of the pooled images, which is blind to their samples.
+    """
+
+    def __init__(self, floor: float = FLOOR) -> None:
+        super().__init__()
+        if not 0 < floor < 1:
+            raise ToposentryError(f"floor is {floor}; give a number between 0 and 1")
+        self.floor = floor
+
+    def train(self, clean: Arrays, attacked: Arrays, seed: int) -> Self:
+        self._learnt = train_kernel(self._squared(clean, attacked), self.floor)
+        return self
+
+    def test(self, reference: Arrays, batch: Arrays, *, permutations: int, seed: int) -> TwoSampleTest:
+        squared = self._squared(reference, batch)
+        kernel = product_kernel(squared, self._learnt or median_parameters(squared, self.floor))
+        return kernel_test(kernel, len(reference["embeddings"]), permutations=permutations, seed=seed)
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        return {"floor": self.floor}, super().state()[1]
+
+    def _squared(self, first: Arrays, second: Arrays) -> list[Tensor]:
+        return [squared_distances(points) for points in self._spaces(first, second)]
+
+    def _spaces(self, first: Arrays, second: Arrays) -> list[Tensor]:
+        """The pooled points under the kernel's base factor and, if it has one, under its guiding factor."""
+        return [pooled("embeddings", first, second)]
+
+
+class SAMMD(MMD):
+    """A kernel on the pixels, guided by one on the embeddings (Gao et al., 2021)."""
+
+    keeps_pixels = True
+
+    def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
+        return {**super().measure(model, pixels, seeds), "pixels": to_levels(pixels).flatten(1).numpy()}
+
+    def describe(self, measured: Arrays) -> Arrays:
+        return {"embeddings": measured["embeddings"], "pixels": measured["pixels"]}
+
+    def _spaces(self, first: Arrays, second: Arrays) -> list[Tensor]:
+        return [pooled("pixels", first, second), pooled("embeddings", first, second)]
+
+
+def pooled(name: str, first: Arrays, second: Arrays) -> Tensor:
+    return torch.from_numpy(np.concatenate([first[name], second[name]]))

@@ -1,0 +1,187 @@
+"""The default detector: a list of kinds of evidence, and the rule that combines them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toposentry.arrays import Arrays, add_prefix, strip_prefix
+from toposentry.detectors.default.confidence_drop import ConfidenceDrop
+from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.detectors.default.novelty import Novelty
+from toposentry.detectors.default.prediction_change import PredictionChange
+from toposentry.detectors.default.second_opinion import SecondOpinion
+from toposentry.detectors.default.stability import Stability
+from toposentry.detectors.default.view_insertion import ViewInsertion
+from toposentry.detectors.log_probabilities import candidate_classes, narrowed
+from toposentry.detectors.protocol import ImageDetector, Scores
+from toposentry.detectors.views import (
+    View,
+    check_views,
+    default_views,
+    view_distances,
+    view_features,
+    with_views,
+)
+from toposentry.models import Features, Model
+
+# A view is dropped if it changes this share more of the clean predictions than the gentlest view does.
+_MAX_EXTRA_FLIPS = 0.1
+_MIN_SPREAD = 1e-3
+Tensors = Mapping[str, Tensor]
+
+
+class DefaultDetector(ImageDetector):
+    """Compares an image with harmless views of itself, and with the clean images.
+
+    Each kind of evidence is converted to standard deviations from the clean images' mean. The score for
+    `attacked` is the sum of those values times their `weight`. The score for `altered` is the largest of them
+    times its `altered_sign`.
+
+    Args:
+        views: The views to try. `fit` keeps those that the clean predictions survive. By default they are a
+            crop, a shrunk copy and a JPEG, with four more for small inputs.
+
+    Attributes:
+        candidates: The kinds of evidence to try. To add a kind, extend this tuple in a subclass.
+        evidence: The candidates that are in use, because they suit the model and the clean images.
+
+    Example:
+        >>> [kind.name for kind in DefaultDetector.candidates if kind.altered_sign]
+        ['view_insertion', 'novelty', 'stability']
+    """
+
+    candidates: Sequence[Evidence] = (
+        # An attacker who aims at the views tends to overshoot, so a very low insertion is odd too.
+        ViewInsertion(weight=1.0, altered_sign=-1),
+        PredictionChange(weight=0.6),
+        ConfidenceDrop(weight=0.6),
+        SecondOpinion(weight=1.25),
+        Novelty(altered_sign=1),
+        Stability(altered_sign=1),
+    )
+    has_light_tail = True
+    reading_margins = (2.0, 2.0)
+    _offsets: Tensor
+    _view_weights: Tensor
+    _moments: Tensor
+
+    def __init__(self, *, views: Sequence[View] | None = None) -> None:
+        self._chosen_views = None if views is None else check_views(views)
+
+    def prepare(self, model: Model, seed: int) -> None:
+        self._offer(self._chosen_views or default_views(model))
+        self._suitable = self.evidence = [kind for kind in self.candidates if kind.suits(model)]
+
+    def _offer(self, views: tuple[View, ...]) -> None:
+        self._offered = views
+        self._keep_views(range(len(views)))
+
+    def _keep_views(self, numbers: Sequence[int]) -> None:
+        self.views, self.passes = tuple(self._offered[number] for number in numbers), 1 + len(numbers)
+        self._columns = [0, *(1 + number for number in numbers)]
+
+    @torch.no_grad()
+    def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
+        measured = self.measure_tensors(model, pixels, model(pixels), seeds)
+        return {name: values.numpy() for name, values in measured.items()}
+
+    def measure_tensors(
+        self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]
+    ) -> Tensors:
+        """Return what `measure` does, as tensors that keep their gradients. `features` is `model(pixels)`."""
+        views = view_features(model, self.views, pixels, seeds)
+        logits = with_views(features.logits, views.logits)
+        extras = {kind.name: kind.measure(model, pixels, features, seeds) for kind in self.evidence}
+        return {
+            "predictions": logits.argmax(dim=2),
+            "embeddings": with_views(features.embedding, views.embedding),
+            "logs": candidate_classes(logits),
+            **{name: values.cpu() for name, values in extras.items() if values is not None},
+        }
+
+    def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
+        predictions = reference["predictions"]
+        flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
+        self._keep_views(
+            np.flatnonzero(flips <= flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)).tolist()
+        )
+        measured = self._tensors(reference)
+        # A view moves all embeddings in much the same direction, which says nothing about any one image.
+        self._offsets = measured["embeddings"].double().mean(dim=0)
+        weights = 1 / (view_distances(measured["embeddings"] - self._offsets).mean(dim=0) + _MIN_SPREAD)
+        self._view_weights = weights / weights.sum()
+
+        observed = self._observations(measured)
+        fitted = {kind: kind.fit(observed) for kind in deepcopy(self._suitable)}
+        self.evidence = [kind for kind, scores in fitted.items() if scores is not None]
+        raw = torch.stack([scores.double() for scores in fitted.values() if scores is not None])
+        self._moments = torch.stack([raw.mean(dim=1), raw.std(dim=1).clamp(min=_MIN_SPREAD)], dim=1)
+        return self
+
+    def score(self, measured: Arrays) -> Scores:
+        tensors = self._tensors(measured)
+        evidence = self.standardised_evidence(tensors)
+        return Scores(
+            attacked=self.attacked_score(evidence).numpy(),
+            altered=self.altered_evidence(evidence).amax(dim=0).numpy(),
+            evidence={name: values.numpy() for name, values in evidence.items()},
+            clouds=(tensors["embeddings"] - self._offsets).numpy(),
+        )
+
+    def standardised_evidence(self, measured: Tensors) -> Tensors:
+        """Return each kind's score by name, in standard deviations from the clean images' mean."""
+        observed, pairs = (
+            self._observations(measured),
+            zip(self.evidence, self._moments.tolist(), strict=True),
+        )
+        return {kind.name: (kind.score(observed).double() - mean) / spread for kind, (mean, spread) in pairs}
+
+    def attacked_score(self, evidence: Tensors) -> Tensor:
+        """Return the (N,) scores for `attacked`, from the standardised `evidence`."""
+        return torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence]).sum(dim=0)
+
+    def altered_evidence(self, evidence: Tensors) -> Tensor:
+        """Return a row for each kind of evidence for `altered`. An image's score is its largest entry."""
+        return torch.stack(
+            [kind.altered_sign * evidence[kind.name] for kind in self.evidence if kind.altered_sign]
+        )
+
+    def _tensors(self, measured: Arrays) -> Tensors:
+        """The measurements as tensors, without the views that `fit` dropped after they were measured."""
+        tensors = {name: torch.tensor(values) for name, values in measured.items()}
+        if tensors["logs"].shape[1] > self.passes:
+            tensors |= {
+                name: tensors[name][:, self._columns] for name in ("predictions", "embeddings", "logs")
+            }
+        return tensors
+
+    def _observations(self, measured: Tensors) -> Observations:
+        embeddings, logs = measured["embeddings"], narrowed(measured["logs"])
+        centred = embeddings - self._offsets
+        return Observations(measured["predictions"], embeddings, centred, logs, self._view_weights, measured)
+
+    def state(self) -> tuple[dict[str, Any], Arrays]:
+        learnt = {"offsets": self._offsets, "view_weights": self._view_weights, "moments": self._moments}
+        kinds, arrays = {}, {name: values.numpy() for name, values in learnt.items()}
+        for kind in self.evidence:
+            kinds[kind.name], own = kind.state()
+            arrays |= add_prefix(kind.name, own)
+        return {"views": list(map(asdict, self.views)), "evidence": kinds}, arrays
+
+    @classmethod
+    def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
+        detector, known = cls(), {kind.name: kind for kind in cls.candidates}
+        detector._offer(check_views(settings["views"]))
+        detector.evidence = [
+            known[name].restore(own, strip_prefix(name, arrays)) for name, own in settings["evidence"].items()
+        ]
+        detector._offsets, detector._view_weights, detector._moments = (
+            torch.tensor(arrays[name]) for name in ("offsets", "view_weights", "moments")
+        )
+        return detector

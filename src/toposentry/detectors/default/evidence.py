@@ -1,0 +1,116 @@
+"""What the default detector asks of a kind of evidence."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from toposentry.detectors.saving import Saveable
+from toposentry.models import Features, Model
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What is known about N images. Along the axis of passes, the image comes first and its views follow.
+
+    Attributes:
+        predictions: The class indices, of shape (N, passes).
+        embeddings: The unit embeddings, of shape (N, passes, d).
+        centred: The embeddings, minus the clean images' mean embedding under the same view.
+        log_probabilities: Of shape (N, passes, classes), with the image's own class first. Classes past the
+            16 likeliest are merged into the last column.
+        view_weights: A weight for each view. They add up to 1, and favour views that move clean images
+            little.
+        measured: What each kind of evidence returned from `measure`, under that kind's name.
+    """
+
+    predictions: Tensor
+    embeddings: Tensor
+    centred: Tensor
+    log_probabilities: Tensor
+    view_weights: Tensor
+    measured: Mapping[str, Tensor]
+
+
+class Evidence(Saveable, ABC):
+    """One measurement that the default detector takes of each image. Subclass it, and write `score`.
+
+    The detector converts the score to standard deviations from the clean images' mean, and saves the
+    attributes that `fit` sets. Write `measure` and `score` in differentiable PyTorch, so that the evading
+    attacker can aim at them. Otherwise its results will flatter your evidence.
+
+    Args:
+        weight: The weight in the sum that is the score for `attacked`.
+        altered_sign: 1 if high values point to `altered`, -1 if low values do, and 0 if neither.
+
+    Attributes:
+        name: The key under which reports and files hold this evidence.
+
+    Example:
+        >>> from toposentry.detectors import DefaultDetector
+        >>> class ChangedViews(Evidence):
+        ...     name = "changed_views"
+        ...     def score(self, observed):
+        ...         return 1 - observed.log_probabilities[:, 1:, 0].exp().mean(dim=1)
+        >>> class MyDetector(DefaultDetector):
+        ...     candidates = (*DefaultDetector.candidates, ChangedViews(weight=0.5))
+        >>> MyDetector.candidates[-1].name
+        'changed_views'
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, *, weight: float = 0.0, altered_sign: int = 0) -> None:
+        self.weight, self.altered_sign = weight, altered_sign
+
+    def suits(self, model: Model) -> bool:
+        """Say whether this evidence can be taken from a model. If not, the detector goes without it.
+
+        Args:
+            model: The model to guard.
+
+        Returns:
+            True, unless a subclass says otherwise.
+        """
+        return True
+
+    def measure(
+        self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]
+    ) -> Tensor | None:
+        """Compute whatever `score` needs beyond the images' and the views' logits and embeddings.
+
+        Args:
+            model: The model to guard, for any further pass.
+            pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
+            features: The model's pass over those images.
+            seeds: A secret seed for each image.
+
+        Returns:
+            A tensor with one row per image, which `score` finds in `observed.measured[self.name]`, or None.
+        """
+        return None
+
+    def fit(self, reference: Observations) -> Tensor | None:
+        """Learn from the clean reference images.
+
+        Args:
+            reference: The observations of those images.
+
+        Returns:
+            The score that each of them would get as a new image, so from a fit that left it out. None says
+            that this evidence is useless on these images, and the detector then goes without it.
+        """
+        return self.score(reference)
+
+    @abstractmethod
+    def score(self, observed: Observations) -> Tensor:
+        """Score images, on a scale where the clean ones spread about evenly.
+
+        Args:
+            observed: The observations of N images.
+
+        Returns:
+            A tensor of shape (N,).
+        """

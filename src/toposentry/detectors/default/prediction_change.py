@@ -1,0 +1,16 @@
+"""Evidence from how much the class probabilities differ between an image and its views."""
+
+from torch import Tensor
+
+from toposentry.detectors.default.evidence import Evidence, Observations
+
+
+class PredictionChange(Evidence):
+    """The square root of the symmetric Kullback-Leibler divergence between the image and its views' mean."""
+
+    name = "prediction_change"
+
+    def score(self, observed: Observations) -> Tensor:
+        logs = observed.log_probabilities
+        own, views = logs[:, 0], (logs[:, 1:] + observed.view_weights.log()[:, None]).logsumexp(dim=1)
+        return (((own.exp() - views.exp()) * (own - views)).sum(dim=1).clamp(min=0) + 1e-12).sqrt()

@@ -1,0 +1,70 @@
+"""Evidence from a second classifier on the pixels of small images, which an attack seldom moves."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
+
+from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.detectors.views import is_small
+from toposentry.images.convert import to_unit_range
+from toposentry.models import Features, Model
+from toposentry.stats.machines import doubt, opinion_scale, ridge
+from toposentry.topology.distances import Distances
+
+_MAX_VALUES = 1_024
+_FREQUENCIES = 2_048
+# The classifier must get this far from always naming the commonest class to always agreeing with the model.
+_MIN_SKILL = 0.6
+
+
+class SecondOpinion(Evidence):
+    """By how much the second classifier prefers another class to the one that the model predicts.
+
+    The classifier is ridge regression under a Gaussian kernel, fitted to the model's own predictions. It
+    works in random Fourier features (Rahimi and Recht, 2007), and so keeps no image.
+    """
+
+    name = "second_opinion"
+
+    def suits(self, model: Model) -> bool:
+        return is_small(model.preprocess.size)
+
+    def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
+        """Return each image, shrunk to a vector of about a thousand values at most."""
+        side = math.ceil(math.sqrt(pixels[0].numel() / _MAX_VALUES))
+        return avg_pool2d(to_unit_range(pixels), side, ceil_mode=True).flatten(1)
+
+    def fit(self, reference: Observations) -> Tensor | None:
+        vectors, predictions = reference.measured[self.name], reference.predictions[:, 0].numpy()
+        # Each frequency is a vector of random signs, which are saved as one bit each.
+        self.signs = np.packbits(
+            np.random.default_rng(0).random((_FREQUENCIES, vectors.shape[1])) < 0.5, axis=1
+        )
+        self.scale = opinion_scale(Distances(vectors).pairwise())
+        waves = self._fourier_features(vectors).double()
+        self.classes, duals, doubts = ridge(
+            (waves @ waves.T).numpy(), predictions, np.zeros(len(waves), bool)
+        )
+        self.weights = (waves.T @ torch.from_numpy(duals)).float().numpy()
+        commonest = np.bincount(predictions).max() / len(predictions)
+        is_useful = np.mean(doubts < 0) - commonest > _MIN_SKILL * (1 - commonest)
+        return torch.from_numpy(doubts) if is_useful else None
+
+    def score(self, observed: Observations) -> Tensor:
+        votes = self._fourier_features(observed.measured[self.name]) @ torch.from_numpy(self.weights)
+        return doubt(votes, self.classes == observed.predictions[:, :1].numpy())
+
+    def _fourier_features(self, vectors: Tensor) -> Tensor:
+        phases = vectors.float() @ self._frequencies[:, : vectors.shape[1]].T
+        return torch.cat([phases.cos(), phases.sin()], dim=1) / math.sqrt(len(self.signs))
+
+    @cached_property
+    def _frequencies(self) -> Tensor:
+        with torch.inference_mode(False):
+            signs = torch.from_numpy(np.unpackbits(self.signs, axis=1)).float() * 2 - 1
+            return signs * math.sqrt(2 / self.scale.item())

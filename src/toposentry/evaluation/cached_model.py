@@ -1,0 +1,59 @@
+"""A model that keeps its activations on disk, so that one pass serves every detector and every run."""
+
+import hashlib
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toposentry.images.convert import to_unit_range
+from toposentry.models import Model, PassRequest
+from toposentry.models.backends.protocol import Activations
+
+
+class CachedModel(Model):
+    """`model`, with its passes stored under `identity` in the SQLite file `path`.
+
+    Passes that need a gradient are not stored.
+    """
+
+    def __init__(self, model: Model, identity: object, path: Path) -> None:
+        super().__init__(model.backend, model.recipe, model.class_vectors)
+        self._identity, self._path = identity, path
+
+    def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
+        if pixels.requires_grad or request.read:
+            return super()._activations(pixels, request)
+        # A view without a cheaper pass gets an ordinary one, which other detectors can use too.
+        recipe, is_int8 = request.recipe, request.is_view and request.recipe.int8_views
+        request = replace(request, is_view=is_int8 or request.corner < 1)
+        kind = repr(
+            (self._identity, recipe.layers, recipe.precision, is_int8, request.corner, pixels.shape[1:])
+        )
+        names = ["output", "embedding", "hidden", *(f"tap:{name}" for name in request.taps)]
+        digests = (
+            hashlib.sha256(kind.encode() + to_unit_range(one).cpu().numpy().tobytes()) for one in pixels
+        )
+        keys = [[digest.digest() + name.encode() for name in names] for digest in digests]
+        with closing(sqlite3.connect(self._path, timeout=600)) as database, database, torch.no_grad():
+            database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
+            query = "SELECT value FROM features WHERE key = ?"
+            rows = [[database.execute(query, [key]).fetchone() for key in image] for image in keys]
+            if missing := [number for number, row in enumerate(rows) if None in row]:
+                found = super()._activations(pixels[missing], request)
+                for place, number in enumerate(missing):
+                    rows[number] = [(found[name][place].float().cpu().numpy().tobytes(),) for name in names]
+                    pairs = [(key, value) for key, (value,) in zip(keys[number], rows[number], strict=True)]
+                    database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", pairs)
+        columns = (
+            np.stack([np.frombuffer(row[place][0], np.float32) for row in rows])
+            for place in range(len(names))
+        )
+        return {
+            name: torch.from_numpy(values).to(self.device)
+            for name, values in zip(names, columns, strict=True)
+        }

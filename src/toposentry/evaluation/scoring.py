@@ -1,0 +1,38 @@
+"""A detector's measurements of a study's images, from the same loop that `fit` and `scan` use."""
+
+from collections.abc import Callable
+
+from toposentry.arrays import Array, Arrays, join
+from toposentry.detectors import Detector
+from toposentry.errors import ToposentryError
+from toposentry.evaluation.study import Study
+from toposentry.images import Frame
+from toposentry.images.convert import channels_first
+from toposentry.models import Model
+from toposentry.results import Unreadable
+from toposentry.sentry.measuring import measure
+
+KEY = b"experiments"
+
+
+def measure_group(study: Study, detector: Detector, group: Arrays, title: str = "Measuring") -> Arrays:
+    """Return the detector's measurements of a `group` of the study's images, through the study's cache."""
+    with study.progress(title, len(group["pixels"])) as show:
+        return measure_pixels(study.cached_model, detector, group["pixels"], show=show)
+
+
+def measure_pixels(
+    model: Model, detector: Detector, images: Array, key: bytes = KEY, show: Callable[[int], object] = int
+) -> Arrays:
+    """Measure uint8 (N, H, W, C) `images` that have the input size. `show` gets the number done so far."""
+    parts, unscored = list[Arrays](), list[Unreadable]()
+    for measured in measure(
+        model, detector, key, (Frame("", one) for one in channels_first(images)), unscored
+    ):
+        parts.append(measured.arrays)
+        show(sum(len(part["predictions"]) for part in parts))
+    if unscored:
+        raise ToposentryError(
+            "the model or the detector gave NaN or infinity for an image, which cannot be scored"
+        )
+    return join(parts)

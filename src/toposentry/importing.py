@@ -1,0 +1,26 @@
+"""Importing the user's own code, by a name that the user gave. A name from a file must never get here."""
+
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from toposentry.errors import ToposentryError, first_line
+
+
+def import_named(name: str, wanted: str, *, call: bool = True) -> Any:
+    """Import `package.module:function`, and call it without arguments unless `call` is false.
+
+    `wanted` says what the result should be, such as "a model", for the error message.
+    """
+    # An installed command does not have the working folder on its path, where users' modules usually lie.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(name)
+        return found() if call else found
+    except Exception as error:
+        raise ToposentryError(
+            f"cannot get {wanted} from {name} ({type(error).__name__}: {first_line(error)}); "
+            "give package.module:function, for a function or class that takes no arguments"
+        ) from error

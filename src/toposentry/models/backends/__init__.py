@@ -1,0 +1,1 @@
+"""Backends, which turn pixels into a model's outputs and features."""

@@ -1,0 +1,1 @@
+"""A faster engine for transformer checkpoints on x86 processors."""

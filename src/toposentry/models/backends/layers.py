@@ -1,0 +1,164 @@
+"""Finding layers in an unmodified module, and reading them during a pass."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d
+
+from toposentry.errors import ToposentryError
+from toposentry.models.recipe import Layers
+
+# Where a layer's channels are. A sequence of tokens has them last, and may begin with a class token.
+Layout = Literal["channels_first", "channels_last", "class_token"]
+INPUT = ":input"
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+_MAX_STAGES = 6
+_MIN_CHANNELS = 32
+_MAX_STAGE_VALUES = 2_048
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Put `network` in evaluation mode, and afterwards give each of its modules its own mode back."""
+    training = [module for module in network.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def watching(
+    network: nn.Module, names: list[str], images: int, record: Callable[[str, Tensor], None]
+) -> Iterator[None]:
+    """Call `record(name, tensor)` whenever a named layer, run by this thread, gives a row an image."""
+    thread = threading.get_ident()
+
+    def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
+        if threading.get_ident() != thread:
+            return
+        tensor = first_tensor(inputs if name.endswith(INPUT) else output)
+        if tensor is not None and tensor.ndim > 1 and len(tensor) == images:
+            record(name, tensor)
+
+    with ExitStack() as hooks:
+        for name in names:
+            layer = find_layer(network, name.removesuffix(INPUT))
+            add = layer.register_forward_pre_hook if name.endswith(INPUT) else layer.register_forward_hook
+            hooks.enter_context(add(partial(hook, name)))
+        yield
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The tensor in a layer's result, which may be a tuple, or a mapping with `logits`."""
+    if isinstance(value, dict):
+        value = value.get("logits", next(iter(value.values()), None))
+    elif isinstance(value, tuple | list) and value:
+        value = value[0]
+    return value if isinstance(value, Tensor) else None
+
+
+def pool(activations: Tensor, layout: Layout) -> Tensor:
+    """One float32 vector an image: each channel's mean over the positions, or a sequence's class token."""
+    if layout == "class_token":
+        activations = activations[:, 0]
+    elif activations.ndim == 3:
+        return activations.mean(1 if layout == "channels_last" else 2, dtype=torch.float32)
+    elif activations.ndim > 3:
+        return _channels_first(activations, layout).mean((2, 3), dtype=torch.float32).flatten(1)
+    # A copy, because an in-place activation may come next.
+    return activations.to(torch.float32, copy=True)
+
+
+def pool_hidden(activations: Tensor, layout: Layout) -> Tensor:
+    """As `pool`, but a small map is kept whole if its channels are so few that their means say little."""
+    is_thin = activations.ndim == 4 and _channels_first(activations, layout).shape[1] < _MIN_CHANNELS
+    is_kept = is_thin and activations[0].numel() <= _MAX_STAGE_VALUES
+    return pool(activations.flatten(1) if is_kept else activations, layout)
+
+
+def summarise(activations: Tensor, layout: Layout = "channels_first") -> Tensor:
+    """As `pool`, but a feature map keeps as fine a grid of means as about 2,000 values allow."""
+    if activations.ndim != 4:
+        return pool(activations, layout)
+    maps = _channels_first(activations, layout).float()
+    side = max(1, math.isqrt(_MAX_STAGE_VALUES // maps.shape[1]))
+    grid = min(side, maps.shape[2]), min(side, maps.shape[3])
+    # Apple's GPUs pool only to a grid that divides the map.
+    return adaptive_avg_pool2d(maps.cpu() if maps.is_mps else maps, grid).flatten(1).to(maps.device)
+
+
+def _channels_first(maps: Tensor, layout: Layout) -> Tensor:
+    return maps.movedim(3, 1) if layout == "channels_last" else maps
+
+
+def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden: str | None) -> Layers:
+    """Fill in the layers that were not named, from the order in which they run on `probe`.
+
+    The embedding is what the last weighted layer receives. The hidden layer is the block a third of the way
+    in or, in a network without repeated blocks, the weighted layer there. It is not the first of three or
+    more weighted layers, whose output is linear in the pixels.
+    """
+    if embedding is not None and hidden is not None:
+        return Layers(embedding, hidden)
+    weighted, stages = _survey(network, probe)
+    if not weighted:
+        raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
+    third = max(0, round(len(stages) / 3) - 1, int(stages == weighted and len(stages) > 2))
+    return Layers(
+        weighted[-1] + INPUT if embedding is None else embedding,
+        stages[third] if hidden is None else hidden,
+    )
+
+
+def find_stages(network: nn.Module, probe: Tensor) -> tuple[str, ...]:
+    """Up to six blocks or weighted layers, spread evenly and ending with the last."""
+    stages = _survey(network, probe)[1]
+    count = min(len(stages), _MAX_STAGES)
+    return tuple(stages[(place + 1) * len(stages) // count - 1] for place in range(count))
+
+
+def _survey(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str]]:
+    """The weighted layers in the order that they run, and the blocks if there are several, or else those."""
+    modules = {name: module for name, module in network.named_modules() if name}
+    ran: dict[str, None] = {}
+
+    def record(name: str, _: Tensor) -> None:
+        ran[name] = None
+
+    with torch.no_grad(), evaluating(network), watching(network, list(modules), len(probe), record):
+        network(probe)
+    weighted = [name for name in ran if isinstance(modules[name], nn.Linear | nn.Conv2d)]
+    blocks = _blocks(network, list(ran))
+    return weighted, blocks if len(blocks) >= 3 else weighted
+
+
+def _blocks(network: nn.Module, names: list[str]) -> list[str]:
+    """The innermost members of containers that have several weighted layers of their own."""
+
+    def is_block(name: str) -> bool:
+        module, parent = network.get_submodule(name), network.get_submodule(name.rpartition(".")[0])
+        weighted = sum(isinstance(part, nn.Linear | nn.Conv2d) for part in module.modules())
+        return isinstance(parent, _CONTAINERS) and not isinstance(module, _CONTAINERS) and weighted > 1
+
+    blocks = [name for name in names if is_block(name)]
+    return [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
+
+
+def find_layer(network: nn.Module, name: str) -> nn.Module:
+    try:
+        return network.get_submodule(name)
+    except AttributeError:
+        names = [name for name, _ in network.named_modules() if name]
+        close = ", ".join(get_close_matches(name, names, n=5, cutoff=0))
+        raise ToposentryError(f"the model has no layer '{name}'; the closest names are {close}") from None

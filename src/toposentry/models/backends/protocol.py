@@ -1,0 +1,121 @@
+"""What toposentry asks of whatever runs a model."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from toposentry.models.preprocess import Preprocess
+from toposentry.models.recipe import ModelRecipe
+
+Activations = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class PassRequest:
+    """What one forward pass must compute.
+
+    Attributes:
+        recipe: The model's preprocessing, precision and layer names.
+        taps: Names of further layers to read. The layer `name` is returned under the key `tap:name`.
+        read: Turns a tapped layer's activations into one vector per image. By default they are pooled.
+        is_view: Whether the images are views. Views need no `hidden` features, and may take a cheaper pass.
+        corner: The top left share of each side that holds the whole picture. It is below 1 only for a
+            backend that sets `skips_patches`.
+    """
+
+    recipe: ModelRecipe
+    taps: Sequence[str] = ()
+    read: Callable[[Tensor], Tensor] | None = None
+    is_view: bool = False
+    corner: float = 1.0
+
+
+class Backend(ABC):
+    """Runs a model. Subclass it to guard a model that is no `torch.nn.Module`.
+
+    Write `forward` and `weights_digest`, and give an instance to `wrap`. The default detector uses the
+    evidence that the backend's attributes allow.
+
+    Attributes:
+        has_gradients: Whether gradients flow from the activations back to the pixels. Most attacks need that.
+        has_hidden_layers: Whether `forward` returns `hidden` features.
+        skips_patches: Whether a pass can be limited to a corner of the image, and is then cheaper.
+
+    Example:
+        >>> from toposentry import wrap
+        >>> class BrightestChannel(Backend):
+        ...     def forward(self, inputs, request):
+        ...         return {"output": inputs.mean(dim=(2, 3))}
+        ...     def weights_digest(self):
+        ...         return "no weights"
+        >>> model = wrap(BrightestChannel(), size=8, mean=[0, 0, 0], std=[1, 1, 1], outputs="logits")
+        >>> model(torch.rand(5, 3, 8, 8)).logits.shape
+        torch.Size([5, 3])
+    """
+
+    has_gradients = False
+    has_hidden_layers = False
+    skips_patches = False
+
+    @property
+    def device(self) -> torch.device:
+        """The device that `forward` takes its inputs on."""
+        return torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights, and so of the inputs of `forward`."""
+        return torch.float32
+
+    @abstractmethod
+    def forward(self, inputs: Tensor, request: PassRequest) -> Activations:
+        """Run the model on one batch.
+
+        Args:
+            inputs: Normalised images, of shape (N, C, H, W).
+            request: What to compute. A simple backend can ignore it.
+
+        Returns:
+            Tensors of shape (N, values), by name. `output` is the model's own output. `embedding` is
+            optional, and defaults to the output. `hidden` is expected if the backend sets
+            `has_hidden_layers`.
+        """
+
+    @abstractmethod
+    def weights_digest(self) -> str:
+        """Return a text that changes whenever the weights do, such as their SHA-256."""
+
+    def run(self, pixels: Tensor, request: PassRequest) -> Activations:
+        """Return what `forward` does, for any number of `pixels` that are uint8 or in [0, 1]."""
+        preprocess = request.recipe.preprocess
+        batches = pixels.split(self.batch_size(preprocess))
+        return concatenate([self.forward(self.inputs(batch, preprocess), request) for batch in batches])
+
+    def inputs(self, pixels: Tensor, preprocess: Preprocess) -> Tensor:
+        """Return `pixels` as `forward` takes them: resized, normalised, and on the backend's device."""
+        # They must be contiguous, because users' modules call `view` on their activations.
+        return preprocess.normalise(preprocess.conform(pixels).to(self.device).contiguous()).to(self.dtype)
+
+    def batch_size(self, preprocess: Preprocess) -> int:
+        """Return the number of images in one call of `forward`. Smaller images get larger batches."""
+        return min(512, max(4, self._batch_size_at_224() * 224 * 224 // math.prod(preprocess.size)))
+
+    def inference_batch_size(self, preprocess: Preprocess) -> int:
+        """Return the number of images to give `run` at once when no gradient is needed."""
+        return self.batch_size(preprocess)
+
+    def clear_caches(self) -> None:
+        """Forget whatever was derived from the weights, which may have changed since."""
+        return
+
+    def _batch_size_at_224(self) -> int:
+        return 32 if self.device.type == "cpu" else 256
+
+
+def concatenate(parts: Sequence[Activations]) -> Activations:
+    """Join the activations of consecutive batches."""
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

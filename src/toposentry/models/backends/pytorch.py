@@ -1,0 +1,141 @@
+"""The backend that runs a `torch.nn.Module` just as it is written."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from toposentry.compute.hardware import without_tf32
+from toposentry.errors import ToposentryError
+from toposentry.models.backends.layers import Layout, evaluating, pool, pool_hidden, summarise, watching
+from toposentry.models.backends.layouts import find_layouts
+from toposentry.models.backends.protocol import Activations, Backend, PassRequest, concatenate
+from toposentry.models.backends.sharing import shallow_copy, shared_by
+from toposentry.models.outputs import class_scores
+from toposentry.models.preprocess import Preprocess
+
+
+class TorchBackend(Backend):
+    """Reads the layers of `network` through hooks. The network keeps its device, mode and gradients."""
+
+    has_gradients = True
+    has_hidden_layers = True
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network, self._shared = network, shared_by(network)
+        self._is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in network.modules()) > 4
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+        """Pickle or copy the network without the hooks of any pass that another thread is running."""
+        return type(self), (shallow_copy(self.network),)
+
+    @property
+    def device(self) -> torch.device:
+        return first_weight(self.network).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return first_weight(self.network).dtype
+
+    @contextmanager
+    def exclusive_eval_mode(self) -> Iterator[None]:
+        """Put the network in evaluation mode, and make other threads wait for their turn with it."""
+        with self._shared.lock, evaluating(self.network), without_tf32(self.device):
+            yield
+
+    def run(self, pixels: Tensor, request: PassRequest) -> Activations:
+        with self.exclusive_eval_mode():
+            self._learn_layouts(request)
+            if torch.is_grad_enabled():
+                return self.forward(self.inputs(pixels, request.recipe.preprocess), request)
+            # Once glibc has freed a block this large, it reuses smaller ones rather than map them again.
+            torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+            return self._infer(pixels, request, self.batch_size(request.recipe.preprocess))
+
+    def forward(self, inputs: Tensor, request: PassRequest) -> Activations:
+        if len(inputs) > 1:
+            return self._read_layers(inputs, request, request.recipe.precision == "bfloat16")
+        # Users' modules often call a bare `squeeze`, which would remove a batch axis of length one.
+        return {name: pair[:1] for name, pair in self.forward(inputs.repeat(2, 1, 1, 1), request).items()}
+
+    def weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for value in self.network.state_dict().values():
+            if isinstance(value, Tensor):
+                digest.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def clear_caches(self) -> None:
+        with self._shared.lock:
+            self._shared.weights.clear()
+
+    def batch_size(self, preprocess: Preprocess) -> int:
+        return max(4, min(super().batch_size(preprocess), self._shared.max_images))
+
+    def _batch_size_at_224(self) -> int:
+        # Feature maps are large, and on a processor they should stay in the cache.
+        return 8 if self._is_convolutional and self.device.type == "cpu" else super()._batch_size_at_224()
+
+    @torch.no_grad()
+    def _infer(self, pixels: Tensor, request: PassRequest, batch_size: int) -> Activations:
+        """Run equal batches without gradients. If one runs out of memory, halve the batch size for good."""
+        while True:
+            size = min(batch_size, len(pixels), self._shared.max_images)
+            batches = pixels.tensor_split(math.ceil(len(pixels) / size))
+            try:
+                inputs = (self.inputs(batch, request.recipe.preprocess) for batch in batches)
+                return concatenate([self.forward(batch, request) for batch in inputs])
+            except RuntimeError as error:
+                # Apple's GPUs raise a plain RuntimeError.
+                if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+                    raise
+                if size == 1:
+                    raise ToposentryError(
+                        f"{self.device} has too little free memory for one image; "
+                        "free some, or choose another device"
+                    ) from error
+                self._shared.max_images = size // 2
+
+    def _layouts(self, request: PassRequest) -> dict[str, Layout]:
+        return self._shared.layouts.setdefault(request.recipe.preprocess.size, {})
+
+    def _learn_layouts(self, request: PassRequest) -> None:
+        """Find each layer's channel axis once, on the probe images, so that it never depends on a batch."""
+        layers, preprocess, layouts = request.recipe.layers, request.recipe.preprocess, self._layouts(request)
+        names = layers.embedding, layers.hidden, *(() if request.read else request.taps)
+        if unknown := [name for name in names if name not in layouts]:
+            probe = self.inputs(preprocess.probe_images(), preprocess)
+            with torch.autocast(self.device.type, enabled=False):
+                layouts.update(find_layouts(self.network, probe, unknown))
+
+    def _read_layers(self, inputs: Tensor, request: PassRequest, in_bfloat16: bool) -> Activations:
+        layers, layouts, found = request.recipe.layers, self._layouts(request), Activations()
+        wanted = {"embedding": layers.embedding} | {f"tap:{name}": name for name in request.taps}
+        wanted |= {} if request.is_view else {"hidden": layers.hidden}
+        pools = {"embedding": pool, "hidden": pool if layers.hidden == layers.embedding else pool_hidden}
+
+        def keep(name: str, activations: Tensor) -> None:
+            for key in (key for key in wanted if wanted[key] == name):
+                if request.read and key not in pools:
+                    found[key] = request.read(activations)
+                else:
+                    found[key] = pools.get(key, summarise)(activations, layouts[name])
+
+        with (
+            watching(self.network, list(set(wanted.values())), len(inputs), keep),
+            torch.autocast(inputs.device.type, torch.bfloat16, enabled=in_bfloat16),
+        ):
+            output = self.network(inputs)
+        for key in wanted.keys() - found.keys():
+            raise ToposentryError(f"layer '{wanted[key]}' gave no tensor with a row per image; name another")
+        return found | {"output": class_scores(output, request.recipe.output)}
+
+
+def first_weight(network: nn.Module) -> Tensor:
+    """Return a tensor that has the network's device and dtype."""
+    tensors = chain(network.parameters(), network.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))

@@ -1,0 +1,151 @@
+"""Zero-shot image-text models from open_clip."""
+
+import math
+from typing import Any
+
+import open_clip
+import torch
+from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from toposentry.models.backends.fast_cpu.elementwise import can_overwrite, gate_
+from toposentry.models.backends.fast_cpu.operators import Block, fused_block
+from toposentry.models.backends.sharing import shallow_copy
+from toposentry.models.loaders.checkpoints import Checkpoint, building, for_inference
+from toposentry.models.preprocess import Preprocess
+
+
+class OpenClip:
+    """Both towers of a checkpoint. Once the prompts are embedded, only the image `network` is needed."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._name = checkpoint, f"local-dir:{checkpoint.folder}"
+        with building(checkpoint):
+            changes = _without_hub_kernels(checkpoint.config["model_cfg"].get("text_cfg", {}))
+            self._clip = open_clip.create_model(self._name, require_pretrained=True, **changes)
+        for_inference(self._clip)
+        self.network: nn.Module = self._clip.visual
+        self.logit_bias = 0.0 if self._clip.logit_bias is None else float(self._clip.logit_bias)
+        _speed_up(self._clip.visual)
+
+    def preprocess(self) -> Preprocess:
+        config = self._clip.visual.preprocess_cfg
+        size, mode = config["size"], config["resize_mode"]
+        return Preprocess(
+            (size, size) if isinstance(size, int) else tuple(size),
+            tuple(config["mean"]),
+            tuple(config["std"]),
+            config["interpolation"],
+            "crop" if mode == "shortest" else mode,
+        )
+
+    @torch.no_grad()
+    def class_vectors(self, prompts: list[str], device: torch.device) -> Tensor:
+        """The prompts' unit embeddings, times the logit scale."""
+        with building(self._checkpoint):
+            tokens = open_clip.get_tokenizer(self._name)(prompts).to(device)
+        clip = self._clip.to(device)
+        if type(clip) is open_clip.CLIP and clip.attn_mask is not None and clip.text_pool_type == "argmax":
+            # Under a causal mask the padding cannot reach the end token, and it is most of the context.
+            length = int(tokens.argmax(dim=1).max()) + 1
+            tokens = tokens[:, :length]
+            clip.positional_embedding.data = clip.positional_embedding[:length]
+            clip.attn_mask = clip.attn_mask[:length, :length]
+        vectors = torch.cat([clip.encode_text(part, normalize=True) for part in tokens.split(64)])
+        scaled: Tensor = vectors * clip.logit_scale.exp()
+        return scaled
+
+
+def as_loaded(visual: nn.Module) -> nn.Module:
+    """A user's own image tower in the form that `OpenClip` gives it. The user's module stays as it is."""
+    network = for_inference(shallow_copy(visual))
+    _speed_up(network)
+    return network
+
+
+def _without_hub_kernels(text: dict[str, Any]) -> dict[str, Any]:
+    """A text tower from transformers could name an attention kernel, which would come from the Hub."""
+    if not text.get("hf_model_name"):
+        return {}
+    settings = (text.get("hf_model_config") or {}) | {"_attn_implementation": None}
+    return {"text_cfg": text | {"hf_model_config": settings, "hf_model_pretrained": False}}
+
+
+class _QuickGELU(nn.Module):
+    """x * sigmoid(1.702 x), without temporaries when no gradient is wanted."""
+
+    def forward(self, activations: Tensor) -> Tensor:
+        if activations.requires_grad:
+            return silu(activations * 1.702) / 1.702
+        if can_overwrite(activations):
+            return gate_(activations, 1.702)
+        return silu(activations.mul_(1.702), inplace=True).mul_(1 / 1.702)
+
+
+_ACTIVATIONS = {_QuickGELU: (1.702, 0.0), nn.GELU: (1.5957691, 0.0713548)}
+
+
+class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]
+    """Projects queries, keys and values in one product, and offers itself whole to a pass in int8."""
+
+    def forward(self, tokens: Tensor, attn_mask: None = None) -> Any:
+        attention, mlp, fused = self.attn, self.mlp, None
+        if type(mlp.gelu) in _ACTIVATIONS and isinstance(self.ls_1, nn.Identity):
+            layers = (
+                (attention.in_proj_weight, attention.in_proj_bias),
+                *((layer.weight, layer.bias) for layer in (attention.out_proj, mlp.c_fc, mlp.c_proj)),
+            )
+            block = Block((self.ln_1, self.ln_2), layers, attention.num_heads, _ACTIVATIONS[type(mlp.gelu)])
+            fused = fused_block(tokens, block)
+        return super().forward(tokens) if fused is None else fused
+
+    def attention(self, q_x: Tensor, k_x: None = None, v_x: None = None, attn_mask: None = None) -> Any:
+        return self.attn(q_x)
+
+
+class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
+    """A last block that computes only the class token, as nothing reads the others."""
+
+    def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
+        normed = self.ln_1(tokens)
+        token = tokens[:, :1] + self.ls_1(self.attention(normed[:, :1], normed, normed))
+        output: Tensor = token + self.ls_2(self.mlp(self.ln_2(token)))
+        return output
+
+
+class _CornerTransformer(VisionTransformer):  # type: ignore[misc]
+    """Also takes an image's top left corner, whose patches keep the positions that they have in the whole."""
+
+    def corner(self, images: Tensor, share: float) -> Tensor:
+        rows, columns = (
+            math.ceil(share * count - 1e-6) * side
+            for count, side in zip(self.grid_size, self.patch_size, strict=True)
+        )
+        return images[:, :, :rows, :columns]
+
+    def _embeds(self, images: Tensor) -> Any:
+        patches = self.conv1(images).permute(0, 2, 3, 1)
+        places = self.positional_embedding[1:].unflatten(0, self.grid_size)
+        patches = patches + places[: patches.shape[1], : patches.shape[2]].to(patches.dtype)
+        token = (self.class_embedding + self.positional_embedding[0]).to(patches.dtype)
+        return self.ln_pre(torch.cat([token.expand(len(images), 1, -1), patches.flatten(1, 2)], dim=1))
+
+
+def _speed_up(visual: Any) -> None:
+    """Do less work for the same outputs. The weights and their names stay as they are."""
+    if type(visual) is not VisionTransformer:
+        return
+    blocks = visual.transformer.resblocks
+    for block in blocks:
+        if isinstance(block.mlp.gelu, QuickGELU):
+            block.mlp.gelu = _QuickGELU().eval()
+        if type(block) is ResidualAttentionBlock and not isinstance(block.attn, nn.MultiheadAttention):
+            block.__class__ = _SelfAttentionBlock
+    if (
+        isinstance(blocks[-1], ResidualAttentionBlock)
+        and visual.pool_type == "tok"
+        and visual.attn_pool is None
+    ):
+        blocks[-1].__class__ = _ClassTokenBlock
+        visual.__class__ = _CornerTransformer

@@ -1,0 +1,115 @@
+"""Training a small network, with its initial weights kept and every epoch cached."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from toposentry.arrays import Arrays
+from toposentry.evaluation.cache import Cache
+from toposentry.evaluation.code_hash import code_digest
+from toposentry.models import Model, wrap
+from toposentry.papers.goibert.networks import is_lenet_input, lenet, resnet
+from toposentry.progress import progress_bar
+
+EPOCHS = 15
+_BATCH = 128
+_SHIFT = 3
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Trains on uint8 (N, C, H, W) `images`. Their shape decides between LeNet and the ResNet."""
+
+    images: Tensor
+    labels: Tensor
+    cache: Cache
+    device: torch.device
+    seed: int = 0
+    progress: bool = False
+
+    def untrained(self) -> nn.Module:
+        """The network with its initial weights, which the seed decides."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.seed)
+            network = (lenet if is_lenet_input(self.images) else resnet)(int(self.labels.max()) + 1)
+        return network.to(self.device)
+
+    def wrapped(self, network: nn.Module) -> Model:
+        """LeNet takes pixels as they are, as the authors' does, so that a black pixel has no edges."""
+        channels, side = self.images.shape[1:3]
+        mean, std = (0.0, 1.0) if is_lenet_input(self.images) else (0.5, 0.25)
+        return wrap(network, size=side, mean=[mean] * channels, std=[std] * channels, precision="float32")
+
+    def trained(self, start: nn.Module, epochs: int = EPOCHS) -> nn.Module:
+        """`start` after training in place, with any pruning masks held."""
+        optimiser = torch.optim.Adam(start.parameters(), lr=1e-3)
+        normalise = self.wrapped(start).preprocess.normalise
+        weights = [values.cpu().numpy().ravel().view(np.uint8) for values in start.state_dict().values()]
+        inputs = np.concatenate([self.images.numpy().ravel(), self.labels.numpy().view(np.uint8), *weights])
+        code = code_digest(Trainer, normalise, without=[wrap, progress_bar])
+        with progress_bar("Training", epochs, shown=self.progress) as show:
+            for epoch in range(epochs):
+                run = partial(self._epoch, start, optimiser, normalise, epoch, epochs)
+                saved = self.cache.get(("epoch", self.seed, epoch, epochs), inputs, run, code=code)
+                _restore(start, optimiser, saved)
+                show(epoch + 1)
+        return start.eval().requires_grad_(False)
+
+    @torch.enable_grad()
+    def _epoch(
+        self,
+        network: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        normalise: Callable[[Tensor], Tensor],
+        epoch: int,
+        epochs: int,
+    ) -> Arrays:
+        generator = torch.Generator().manual_seed(
+            int(np.random.default_rng([self.seed, epoch]).integers(2**62))
+        )
+        batches = torch.randperm(len(self.images), generator=generator).split(_BATCH)
+        network.train()
+        for step, rows in enumerate(batches):
+            images = self.images[rows]
+            if not is_lenet_input(images):
+                images = _shifted_and_mirrored(images, generator)
+                done = (epoch + (step + 1) / len(batches)) / epochs
+                optimiser.param_groups[0]["lr"] = 5e-3 * min(10 * done, (1 + math.cos(math.pi * done)) / 2)
+            inputs = normalise(images.to(self.device) / 255).contiguous(memory_format=torch.channels_last)
+            optimiser.zero_grad()
+            cross_entropy(network(inputs), self.labels[rows].to(self.device)).backward()
+            optimiser.step()
+        moments = {
+            f"{number} {name}": values
+            for number, state in optimiser.state_dict()["state"].items()
+            for name, values in state.items()
+        }
+        return {name: values.cpu().numpy() for name, values in (network.state_dict() | moments).items()}
+
+
+def _restore(network: nn.Module, optimiser: torch.optim.Optimizer, saved: Arrays) -> None:
+    tensors = {name: torch.tensor(values) for name, values in saved.items()}
+    network.load_state_dict(
+        {name: tensors.pop(name).view_as(old) for name, old in network.state_dict().items()}
+    )
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, values in tensors.items():
+        number, name = key.split()
+        state.setdefault(int(number), {})[name] = values[0] if name == "step" else values
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+
+
+def _shifted_and_mirrored(images: Tensor, generator: torch.Generator) -> Tensor:
+    padded, side = pad(images, [_SHIFT] * 4, mode="reflect"), images.shape[2]
+    corners = torch.randint(2 * _SHIFT + 1, (len(images), 2), generator=generator).tolist()
+    cuts = [
+        image[:, top : top + side, left : left + side]
+        for image, (top, left) in zip(padded, corners, strict=True)
+    ]
+    return torch.stack([cut.flip(-1) if row % 2 else cut for row, cut in enumerate(cuts)])

@@ -1,0 +1,230 @@
+"""Scanning on Ray Data: workers judge the images, and the caller tests the batch."""
+
+import logging
+import os
+import pickle
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toposentry.errors import ToposentryError, first_line, import_extra
+from toposentry.files import PathLike
+from toposentry.images import Images, ImageStream
+from toposentry.images.sources import in_groups
+from toposentry.images.stream import as_stream
+from toposentry.progress import progress_bar
+from toposentry.results import Report
+from toposentry.sentry.calibration import DEFAULT_ALPHA
+from toposentry.sentry.file import MAX_BYTES, FittedSentry, read_sentry
+from toposentry.sentry.scanning import ScoredImages, gather, judge
+from toposentry.sentry.sentry import Sentry
+
+_FILES_A_TASK = 64, 512
+_MAX_CORES = 8
+_MAX_RESTARTS = 3
+
+
+def scan_on_ray(
+    file: PathLike,
+    images: Images | ImageStream,
+    address: str = "auto",
+    *,
+    model: str | None = None,
+    detector: str | None = None,
+    alpha: float = DEFAULT_ALPHA,
+    device: str = "auto",
+    progress: bool = False,
+) -> Report:
+    """`Sentry.load(file, model).scan(images)` on the cluster at `address`, or on one started for `local`.
+
+    Every worker must see the images under the same paths. A process that is connected to Ray stays so.
+    """
+    (fitted, content), stream = _read_once(file, detector), as_stream(images)
+    fitted.per_image(alpha)
+    with _connected(address) as ray:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        wanted = fitted.fingerprint.default_device() if device == "auto" else device
+        has_gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
+        on_gpus = wanted.startswith("cuda") or (wanted == "auto" and has_gpus)
+        workers, cores = _plan_workers(nodes, "GPU" if on_gpus else "CPU")
+        # Ray shows each worker its own GPU alone, whatever number that has on its node.
+        options = {"model": model, "detector": detector, "device": "cuda" if device[:4] == "cuda" else device}
+        # Whole batches of the model, and enough tasks for the workers to end together.
+        fewest, most = _FILES_A_TASK
+        size = min(most, max(1, (stream.total or 0) // (8 * workers * fewest)) * fewest)
+        tasks = [{"task": pickle.dumps(group)} for group in in_groups(stream.sources, size)]
+        dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
+            _Worker,
+            batch_size=1,
+            compute=ray.data.ActorPoolStrategy(size=min(workers, len(tasks))),
+            fn_constructor_args=[content, options, alpha, Path.cwd(), version("toposentry")],
+            num_cpus=cores,
+            num_gpus=int(on_gpus),
+            max_restarts=_MAX_RESTARTS,
+            max_task_retries=_MAX_RESTARTS,
+        )
+        dataset.context.execution_options.preserve_order = True
+        dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+        try:
+            return gather(fitted, _collect(dataset, stream, progress), stream, alpha)
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            raise ToposentryError(
+                f"a Ray worker died more than {_MAX_RESTARTS} times, perhaps for lack of memory; "
+                "allow 2 GB a worker, and see the cluster's logs"
+            ) from error
+        except ray.exceptions.RayError as error:
+            raise ToposentryError(
+                f"the Ray job failed ({first_line(error)}); see the cluster's logs"
+            ) from error
+
+
+def _read_once(file: PathLike, detector: str | None) -> tuple[FittedSentry, bytes]:
+    """The sentry and the very bytes that it came from, even if a new fit replaces the file meanwhile."""
+    path = Path(file).expanduser()
+    with suppress(OSError, ToposentryError):
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
+            with _as_file(content := path.read_bytes()) as copy:
+                return read_sentry(copy, detector), content
+    read_sentry(file, detector)  # This says what is wrong, under the file's own name.
+    raise ToposentryError(f"cannot make a copy of {file}; check that TMPDIR has room, and try again")
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as private:
+        (path := Path(private, "copy.sentry")).write_bytes(content)
+        yield path
+
+
+def _plan_workers(nodes: Sequence[Mapping[str, float]], unit: str) -> tuple[int, int]:
+    """The number of workers, which is one for each `unit`, and the cores that every node can give each."""
+    usable = [node for node in nodes if node.get(unit, 0) >= 1]
+    if not usable:
+        raise ToposentryError(f"the Ray cluster has no {unit}; add a worker node")
+    cores = min(int(node.get("CPU", 0)) // int(node[unit]) for node in usable)
+    return sum(int(node[unit]) for node in usable), min(cores, _MAX_CORES)
+
+
+def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[ScoredImages]:
+    """An error waits for the job's end, as Ray ends the process if it is shut down while the job runs."""
+    errors = []
+    with (
+        progress_bar("Scanning", stream.total, shown=progress) as show,
+        closing(iter(dataset.iter_rows())) as rows,
+    ):
+        for row in rows:
+            if isinstance(outcome := pickle.loads(row["outcome"]), ToposentryError):
+                errors.append(outcome)
+                continue
+            parts, unreadable, skipped, done = outcome
+            stream.unreadable += unreadable
+            stream.skipped += skipped
+            stream.done += done
+            yield from parts
+            show(stream.done)
+    if errors:
+        raise errors[0]
+    stream.require_images()
+
+
+class _Worker:
+    """Loads the model once. Tasks and outcomes are pickled between our own processes, as all of Ray's are."""
+
+    def __init__(
+        self, content: bytes, options: Mapping[str, Any], alpha: float, folder: Path, release: str
+    ) -> None:
+        self._alpha = alpha
+        self._sentry: Sentry | ToposentryError
+        # Relative paths, and a model's module beside them, then mean what they do to the caller.
+        with suppress(OSError):
+            os.chdir(folder)
+        with _as_file(content) as path:
+            try:
+                if (own := version("toposentry")) != release:
+                    raise ToposentryError(f"a Ray node has toposentry {own}; install {release} on every node")
+                self._sentry = Sentry.load(path, **options)
+            except ToposentryError as error:  # The caller raises it, without Ray's tracebacks.
+                self._sentry = error
+            except Exception as error:
+                self._sentry = ToposentryError(f"a worker cannot load the model ({first_line(error)})")
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        outcomes = [pickle.dumps(self._scan(ImageStream.part(pickle.loads(task)))) for task in batch["task"]]
+        return {"outcome": np.array(outcomes, object)}
+
+    def _scan(self, stream: ImageStream) -> object:
+        if isinstance(sentry := self._sentry, ToposentryError):
+            return sentry
+        parts = list(judge(sentry.model, sentry.fitted, stream, self._alpha, progress=False))
+        return parts, stream.unreadable, stream.skipped, stream.done
+
+
+@contextmanager
+def local_settings() -> Iterator[dict[str, str]]:
+    """The environment in which to start a cluster that talks to this machine alone, and needs a token.
+
+    Even without usage statistics, a head node asks the cloud's metadata service where it runs, unless its
+    home holds a cluster configuration.
+    """
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+        }
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address.startswith("ray://"):
+        raise ToposentryError(f"Ray Data cannot run through a client address; {_join_advice('HOST:6379')}")
+    with ExitStack() as stack:
+        if address == "local":
+            options |= {"include_dashboard": False, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
+            # Ray reads some of these as it is imported.
+            stack.enter_context(_environment(stack.enter_context(local_settings())))
+        ray = import_extra("ray", "ray")
+        import_extra("ray.data", "ray")
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(address, **options)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                # Ray reached the cluster, and then looked in vain for one of its nodes on this machine.
+                if "node to connect to" in str(error.__cause__):
+                    raise ToposentryError(
+                        f"this machine is not a node of the Ray cluster; {_join_advice(address)}"
+                    ) from error
+                raise ToposentryError(
+                    f"cannot reach Ray at '{address}' ({first_line(error)}); give host:port, auto or local"
+                ) from error
+        yield ray
+
+
+def _join_advice(address: str) -> str:
+    return f"scan from a node, or first join with: ray start --address={address} --num-cpus=0 --num-gpus=0"
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
