@@ -8,9 +8,12 @@ from sklearn.covariance import ledoit_wolf
 
 from helpers import gudhi_deaths, noise_images
 from toposentry import Sentry, attack
+from toposentry.detectors import Observations
+from toposentry.detectors.default.confidence_drop import ConfidenceDrop
 from toposentry.detectors.default.novelty import Novelty
-from toposentry.detectors.default.second_opinion import PixelOpinion, outline
-from toposentry.detectors.log_probabilities import divergence, leading_classes, odds_drop
+from toposentry.detectors.default.prediction_change import PredictionChange
+from toposentry.detectors.default.second_opinion import SecondOpinion
+from toposentry.detectors.log_probabilities import leading_classes
 from toposentry.detectors.views import CROP, JPEG, View
 from toposentry.images.convert import channels_first
 from toposentry.report.html import render_html
@@ -25,18 +28,22 @@ def test_novelty_is_insertion_under_the_shrunk_covariance(shape):
     whitening = np.linalg.cholesky(np.linalg.inv(ledoit_wolf(reference)[0]))
     before = gudhi_deaths(reference @ whitening).sum()
     expected = [gudhi_deaths(np.vstack([reference, query]) @ whitening).sum() - before for query in queries]
-    np.testing.assert_allclose(Novelty.fit(reference)(queries), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(
+        Novelty().set_reference(reference).insert(queries), expected, rtol=1e-4, atol=1e-5
+    )
 
 
 def test_novelty_with_constant_features_is_the_distance():
     queries = np.arange(8.0).reshape(2, 4)
-    found = Novelty.fit(np.ones((9, 4)))(queries).numpy()
+    found = Novelty().set_reference(np.ones((9, 4))).insert(queries).numpy()
     np.testing.assert_allclose(found / found[0], cdist(queries, np.ones((1, 4)))[:, 0] / np.sqrt(6))
 
 
 def test_novelty_has_the_numerical_gradient():
     points = np.random.default_rng(0).normal(size=(14, 4))
-    assert torch.autograd.gradcheck(Novelty.fit(points[2:]), torch.tensor(points[:2], requires_grad=True))
+    assert torch.autograd.gradcheck(
+        Novelty().set_reference(points[2:]).insert, torch.tensor(points[:2], requires_grad=True)
+    )
 
 
 SHARES = np.array([0.5, 0.3, 0.2])
@@ -46,35 +53,48 @@ def chances_of(classes):
     return softmax(3 * np.random.default_rng(0).normal(size=(6, 4, classes)), axis=2)
 
 
+def observed_chances(chances):
+    return Observations(
+        None, None, None, leading_classes(torch.tensor(chances).log()), torch.tensor(SHARES), {}
+    )
+
+
+def observed_pixels(images, labels):
+    vectors = SecondOpinion().measure(None, channels_first(images), None, [])
+    return Observations(torch.tensor(labels)[:, None], None, None, None, None, {"second_opinion": vectors})
+
+
 def test_divergence_is_scipys_both_ways():
     chances = chances_of(10)
     own, views = chances[:, 0], np.average(chances[:, 1:], axis=1, weights=SHARES)
     expected = entropy(own, views, axis=1) + entropy(views, own, axis=1)
-    found = divergence(leading_classes(torch.tensor(chances).log()), torch.tensor(SHARES))
-    np.testing.assert_allclose(found, expected)
+    np.testing.assert_allclose(PredictionChange().score(observed_chances(chances)) ** 2, expected)
 
 
 @pytest.mark.parametrize("classes", [2, 10, 1_000])
 def test_odds_drop_is_that_of_the_predicted_class(classes):
     chances = chances_of(classes)
     odds = logit([passes[:, passes[0].argmax()] for passes in chances])
-    found = odds_drop(leading_classes(torch.tensor(chances).log()), torch.tensor(SHARES))
+    found = ConfidenceDrop().score(observed_chances(chances))
     np.testing.assert_allclose(found, odds[:, 0] - odds[:, 1:] @ SHARES, rtol=1e-6)
 
 
 def test_the_pixel_opinion_is_close_to_the_exact_kernels(digits):
-    points, labels = outline(channels_first(digits.images[:200]) / 255), digits.labels[:200]
+    images, labels = digits.images[:200], digits.labels[:200]
+    points = images.reshape(200, -1) / 255
     squared = cdist(points, points[:150], "sqeuclidean")
     exact, _ = second_opinion(squared[:150], labels[:150], np.zeros(150, bool))
-    opinion, _ = PixelOpinion.fit(points[:150], labels[:150])
+    (opinion := SecondOpinion()).fit(observed_pixels(images[:150], labels[:150]))
     np.testing.assert_allclose(
-        opinion(points[150:], labels[150:]), exact(squared[150:], labels[150:]), atol=0.15
+        opinion.score(observed_pixels(images[150:], labels[150:])),
+        exact(squared[150:], labels[150:]),
+        atol=0.15,
     )
 
 
 @pytest.mark.parametrize("classes", [1, 4])
 def test_pixels_that_say_nothing_of_the_class_give_no_opinion(classes):
-    assert PixelOpinion.fit(outline(channels_first(noise_images(80)) / 255), np.arange(80) % classes) is None
+    assert SecondOpinion().fit(observed_pixels(noise_images(80), np.arange(80) % classes)) is None
 
 
 def test_fit_drops_the_views_that_digits_do_not_survive(sentry, clean):

@@ -4,17 +4,15 @@ import torch
 from scipy.ndimage import median_filter
 
 from helpers import noise_images
-from toposentry.detectors.default import SMALL_IMAGE_VIEWS, VIEWS
-from toposentry.detectors.views import CORNER_PAD, PAD, View, draw_views
+from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, View, draw_views
 
+VIEWS = CROP, PAD, JPEG, View(bits=1), View(median=3)
 IMAGE = torch.from_numpy(noise_images(1, 40, 60)[0]).permute(2, 0, 1)
 
 
 @pytest.mark.parametrize("image", [IMAGE, IMAGE[:1]])
 def test_the_seed_alone_decides_the_views(image):
-    first, again, other = (
-        draw_views(VIEWS + SMALL_IMAGE_VIEWS, image[None], [seed]) for seed in (b"a", b"a", b"b")
-    )
+    first, again, other = (draw_views(VIEWS, image[None], [seed]) for seed in (b"a", b"a", b"b"))
     assert first.shape[1:] == image.shape
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
