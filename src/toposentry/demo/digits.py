@@ -1,4 +1,7 @@
-"""A small CNN, trained on the spot on the handwritten digits that scikit-learn ships."""
+"""A small CNN that is trained on the spot, on the handwritten digits that scikit-learn ships."""
+
+from copy import deepcopy
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,41 +19,42 @@ _EPOCHS = 12
 
 
 def digit_setup(count: int) -> DemoSetup:
+    """Return the trained model with up to `count` digits that it was not trained on."""
     images, labels = (values[_TRAINING_IMAGES:][:count] for values in digit_images())
     options = f" --model {__name__}:{trained_model.__name__}"
     return DemoSetup(trained_model(), images.permute(0, 2, 3, 1).numpy(), labels.numpy(), "32/255", options)
 
 
 def trained_model() -> Model:
-    """Training is seeded, so one machine gets the same weights each time."""
+    """Return the digit classifier. Each call returns its own copy of a network that is trained once per process.
+
+    Training is seeded, so one machine gets the same weights each time.
+    """
+    network = deepcopy(_trained_network())
+    return wrap(network, size=32, mean=_PREPROCESS.mean, std=_PREPROCESS.std, precision="float32")
+
+
+@cache
+def _trained_network() -> nn.Module:
     images, labels = (values[:_TRAINING_IMAGES] for values in digit_images())
     inputs = _PREPROCESS.normalise(images / 255)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = nn.Sequential(
-            *(layer for channels in ((1, 16), (16, 32), (32, 32)) for layer in _stage(*channels)),
-            nn.Flatten(),
-            nn.Linear(32 * 4 * 4, 64),
-            nn.ReLU(),
-            nn.Linear(64, 10),
-        )
+        network = nn.Sequential()
+        for channels in ((1, 16), (16, 32), (32, 32)):
+            network.extend([nn.Conv2d(*channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)])
+        network.extend([nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU(), nn.Linear(64, 10)])
         optimiser = torch.optim.Adam(network.parameters(), lr=2e-3)
         for _ in range(_EPOCHS):
             for rows in torch.randperm(len(inputs)).split(32):
                 optimiser.zero_grad()
                 cross_entropy(network(inputs[rows]), labels[rows]).backward()
                 optimiser.step()
-    return wrap(
-        network, size=_PREPROCESS.size, mean=_PREPROCESS.mean, std=_PREPROCESS.std, precision="float32"
-    )
-
-
-def _stage(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return network
 
 
 def digit_images() -> tuple[Tensor, Tensor]:
-    """All 1,797, shuffled and enlarged from 8 x 8."""
+    """Return all 1,797 digits and their labels, shuffled, with the images enlarged from 8 x 8 to 32 x 32."""
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.images))
     small = torch.from_numpy((digits.images[order, None] * 255 / 16).round().astype(np.uint8))
