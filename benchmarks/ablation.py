@@ -1,11 +1,11 @@
-"""What each part of the default detector adds, as docs/ablation-tables.md.
+"""What each part of the default detector adds, as docs/tables/ablation.md.
 
     python benchmarks/ablation.py DATA
 
 `splits.py` says what DATA holds. The images are those of `detection.py`, and are measured once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,10 +13,13 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 from subjects import HARMLESS, Subject, spread, write_tables
+from tiny import sized
+from toposentry import Model
 from toposentry.arrays import Arrays, join, take
 from toposentry.attacks.task import as_saved
-from toposentry.detectors.default import WEIGHTS, DefaultDetector
-from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, view_features, with_views
+from toposentry.detectors import DefaultDetector, Evidence, Observations, View
+from toposentry.detectors.default.view_insertion import ViewInsertion
+from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, view_distances
 from toposentry.evaluation.code_hash import code_digest
 from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.protocol import harmless_sets
@@ -26,79 +29,97 @@ from toposentry.report.tables import Table
 from toposentry.sentry.calibration import DEFAULT_ALPHA
 from toposentry.sentry.clean_set import calibrate
 
-INTRODUCTION = """# Tables for the parts of the default detector
+INTRODUCTION = """# The parts of the default detector
 
-`python benchmarks/ablation.py DATA` writes this page, and [Results](results.md) explains it. Alpha is 0.05.
-Each percentage is a mean over refits, with their 5th and 95th percentiles in brackets.
+`python benchmarks/ablation.py DATA` writes this page. Alpha is 0.05. Each percentage is a mean over several
+fits, with their 5th and 95th percentiles in brackets. The attacks are the five of [the comparison with
+other detectors](detection.md).
 """
-ABLATION_FITS = 8
-AIMED, STEPS = 16, 24
+ABLATION_FITS, AIMED, STEPS, LEVELS = sized((8, 16, 24, 4), (1, 8, 4, 80))
+
+
+class PlainDistance(Evidence):
+    """The mean or the least distance from the image to its views, which needs no topology."""
+
+    name = "plain_distance"
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(weight=1.0, altered_sign=-1)
+        self.kind = kind
+
+    def score(self, observed: Observations) -> torch.Tensor:
+        distances = view_distances(observed.centred)
+        return distances.mean(dim=1) if self.kind == "mean" else distances.amin(dim=1)
 
 
 class Variant(DefaultDetector):
-    """The default with other `weights`, with evidence `swapped` for another measure, or without a view."""
+    """The default detector with another list of evidence, or with fewer views."""
 
     # No variant's tail has been measured, so their fits are not screened.
     has_light_tail = False
 
-    def __init__(self, model, weights=WEIGHTS, swapped=None, without=()):
-        super().__init__()
-        self.weights, self._swapped, self._without = weights, swapped or {}, without
+    def __init__(self, model: Model, candidates=DefaultDetector.candidates, views=None) -> None:
+        super().__init__(views=views)
+        self.candidates = candidates
         self.prepare(model, 0)
-
-    def fit(self, reference, attacked=None):
-        # A view that changes every prediction is one that the fit drops.
-        predictions = reference["predictions"].copy()
-        predictions[:, [1 + row for row, view in enumerate(self._offered) if view in self._without]] = -1
-        return super().fit({**reference, "predictions": predictions})
-
-    def _raw(self, observed, novelty, doubts):
-        lengths = torch.cdist(*self._cloud(observed).tensor_split([1], dim=1))[:, 0]
-        swapped = {name: plain(lengths) for name, plain in self._swapped.items()}
-        return super()._raw(observed, novelty, doubts) | swapped
 
 
 def variants(subject: Subject) -> dict[str, Callable[[], Variant]]:
+    """Return the default detector, and its forms that lack a kind of evidence, topology, or a view."""
     make = partial(Variant, subject.model)
-    kinds = [name for name in WEIGHTS if subject.is_lenet or name != "second_opinion"]
-    plain = {"mean": partial(torch.mean, dim=1), "least": partial(torch.amin, dim=1)}
-    views = {"the crop": [CROP], "the padding": [PAD, CORNER_PAD], "JPEG": [JPEG]}
+    kinds, views = make().evidence, make().views
+    (insertion,) = (kind for kind in kinds if isinstance(kind, ViewInsertion))
+    plain = [PlainDistance("mean"), PlainDistance("least")]
     if subject.is_lenet:
-        offered = make().views
-        views = {
-            "JPEG": [JPEG],
-            "the bit depths": [view for view in offered if view.bits < 8],
-            "the median": [view for view in offered if view.median > 1],
+        dropped = {
+            "the bit depths": [view for view in views if view.bits < 8],
+            "the median": [view for view in views if view.median > 1],
         }
+    else:
+        dropped = {"the crop": [CROP], "the padding": [PAD, CORNER_PAD]}
+
+    def without(left_out, items):
+        return [item for item in items if item not in left_out]
+
     return {
         "The default": make,
-        **{f"Without {name}": partial(make, WEIGHTS | {name: 0}) for name in kinds},
+        **{f"Without {kind.name}": partial(make, without([kind], kinds)) for kind in kinds},
         **{
-            f"The {name} distance for insertion": partial(make, swapped={"view_insertion": function})
-            for name, function in plain.items()
+            f"The {one.kind} distance for insertion": partial(make, [one, *without([insertion], kinds)])
+            for one in plain
         },
-        "Insertion alone": partial(make, {"view_insertion": 1}),
+        "Insertion alone": partial(make, [insertion]),
+        **{f"The {one.kind} distance alone": partial(make, [one]) for one in plain},
         **{
-            f"The {name} distance alone": partial(make, {"view_insertion": 1}, {"view_insertion": function})
-            for name, function in plain.items()
+            f"Without {name}": partial(make, views=without(left_out, views))
+            for name, left_out in (dropped | {"JPEG": [JPEG]}).items()
         },
-        **{f"Without {name}": partial(make, without=dropped) for name, dropped in views.items()},
+    }
+
+
+def of_views(measured: Arrays, all_views: Sequence[View], views: Sequence[View]) -> Arrays:
+    """Return the measurements that a detector with only these `views` would have made."""
+    columns = [0, *(1 + all_views.index(view) for view in views)]
+    return {
+        **measured,
+        **{name: measured[name][:, columns] for name in ("predictions", "embeddings", "logs")},
     }
 
 
 def ablation(subject: Subject, holdout: Arrays, attacks: list[Arrays], harmless: list[Arrays]) -> Table:
-    rows = []
+    rows, all_views = [], Variant(subject.model).views
     for title, make in variants(subject).items():
+        fitted, *tested = (of_views(one, all_views, make().views) for one in (holdout, *attacks, *harmless))
         found = []
         for seed in range(ABLATION_FITS):
-            calibration = calibrate(detector := make(), holdout, seed)
+            calibration = calibrate(detector := make(), fitted, seed)
             limits = [calibration.threshold(DEFAULT_ALPHA, verdict) for verdict in ("attacked", "altered")]
-            over = [detector.score(one).both() > np.array(limits)[:, None] for one in attacks + harmless]
+            over = [detector.score(one).both() > np.array(limits)[:, None] for one in tested]
             attacked, flagged = np.array([(one[0].mean(), one.any(axis=0).mean()) for one in over]).T
             cut = len(attacks)
             found.append([1 - attacked[:cut].mean(), attacked[cut:].max(), 1 - flagged[:cut].mean()])
         rows.append([title, *map(spread, np.array(found).T)])
-    columns = ["Detector", "Attacks not attacked", "Worst harmless change", "Attacks called clean"]
+    columns = ["Detector", "Attacks not called attacked", "Worst harmless change", "Attacks called clean"]
     return Table(f"Ablation, over {ABLATION_FITS} fits", columns, rows, digits=1, scale=100)
 
 
@@ -106,25 +127,26 @@ def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arr
     """PGD that carries the runner-up class into the views, and lowers the score or their plain distance."""
     model, random = study.model, np.random.default_rng(0)
     start = torch.stack(list(study.sources(group, at_input_size=False))).float()
-    targets = torch.tensor(group["logits"]).topk(2).indices[:, 1].repeat_interleave(detector.passes)
+    targets = torch.tensor(group["logits"]).topk(2).indices[:, 1]
     images, momentum = start, torch.zeros_like(start)
     for step in range(STEPS):
         inputs = (images / 255).requires_grad_()
         pixels = torch.stack([as_saved(model, image) for image in inputs])
         own = model(pixels)
-        views = view_features(model, detector.views, pixels, [random.bytes(8) for _ in pixels])
-        observed, logits = (
-            detector.observe(pixels, own, views),
-            with_views(own.logits, views.logits).flatten(0, 1),
-        )
+        measured = detector.measure_tensors(model, pixels, own, [random.bytes(8) for _ in pixels])
+        # The first column of `logs` is the image's own class, which the views should share once it is fooled.
+        in_views = -measured["logs"][:, 1:, 0].sum(dim=1) * (own.logits.argmax(dim=1) == targets)
+        fooling = (cross_entropy(own.logits, targets) + in_views.mean()) / detector.passes
         if aim == "score":
-            hiding = detector.attacked_score(detector.evidence(observed)).mean() / 2
+            hiding = detector.attacked_score(detector.standardised_evidence(measured)).mean() / 2
         else:
-            hiding = 10 * (observed["embeddings"][:, 1:] - observed["embeddings"][:, :1]).norm(dim=2).mean()
-        (gradient,) = torch.autograd.grad(cross_entropy(logits, targets) + hiding, inputs)
+            hiding = 10 * view_distances(measured["embeddings"]).mean()
+        (gradient,) = torch.autograd.grad(fooling + hiding, inputs)
         momentum = 0.7 * momentum + normalize(gradient.flatten(1)).view_as(gradient)
         images = (
-            (images - (1 - 0.8 * step / STEPS) * momentum.sign()).clamp(start - 4, start + 4).clamp(0, 255)
+            (images - LEVELS / 4 * (1 - 0.8 * step / STEPS) * momentum.sign())
+            .clamp(start - LEVELS, start + LEVELS)
+            .clamp(0, 255)
         )
     return {"pixels": study.resized(iter(images.round().byte()))}
 
@@ -153,9 +175,18 @@ def altered_evidence(study: Study) -> Table:
             rows.append(
                 [aim, title, len(scores.main), *over.sum(axis=1).tolist(), int(over.any(axis=0).sum())]
             )
-    columns = ["Aim", "Fit", "Fool the model", "Attacked", "Novelty", "Stability", "Low insertion", "Any"]
+    columns = [
+        "Aim",
+        "Fit",
+        "Fool the model",
+        "Attacked",
+        *(kind.name for kind in detector.evidence if kind.altered_sign),
+        "Any",
+    ]
     return Table(
-        f"Counts of {AIMED} images under PGD 4/255 aimed at the views alone, {STEPS} steps", columns, rows
+        f"Counts of {AIMED} images under PGD {LEVELS}/255 aimed at the views alone, {STEPS} steps",
+        columns,
+        rows,
     )
 
 
@@ -173,4 +204,4 @@ def tables(subject: Subject) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    write_tables(__doc__, "ablation-tables.md", INTRODUCTION, tables)
+    write_tables(__doc__, "ablation", INTRODUCTION, tables)

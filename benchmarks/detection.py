@@ -1,4 +1,4 @@
-"""The default detector beside its rivals, as docs/results-tables.md.
+"""The default detector beside its rivals, as docs/tables/detection.md.
 
     python benchmarks/detection.py DATA
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pages import write_headline
 from subjects import CLIP, HARMLESS, Subject, own_size, write_tables
 from toposentry.detectors import View
 from toposentry.detectors.baselines.simple import PaddingDrift
@@ -16,16 +17,23 @@ from toposentry.evaluation import Evaluation
 from toposentry.report.tables import Table
 from toposentry.stats.intervals import Estimate
 
-INTRODUCTION = """# Tables for the default detector and its rivals
+INTRODUCTION = """# The default detector and its rivals
 
-`python benchmarks/detection.py DATA` writes this page, and [Results](results.md) gives the protocol.
-Figures are percentages at alpha 0.05, and brackets hold 95% intervals. A detector counts its `attacked`
-verdicts unless stated, or its `altered` ones if it gives no other. The default's batches are in
-[their own tables](rate-tables.md).
+`python benchmarks/detection.py DATA` writes this page. Figures are percentages at alpha 0.05, and brackets
+hold 95% intervals. Unless a column says otherwise, it counts a detector's `attacked` verdicts, or the
+`altered` ones of a detector that never says `attacked`. The default detector's batches are [on their own
+page](rates.md).
 """
 RIVALS = ("padding", "squeezing", "nearest-neighbour", "low-confidence", "lid", "mahalanobis")
 WIDE = "padding, wide"
 BATCH_SIZES = (5, 10, 20, 50, 100)
+MAX_HARMLESS_RATE = 0.1
+HEADLINE = (
+    "Model and data",
+    "toposentry misses",
+    "Best rival misses",
+    "Harmless images called attacked, at worst",
+)
 
 
 def called(row) -> Estimate:
@@ -50,13 +58,24 @@ def summary(found: Evaluation, names: Sequence[str], attacks: Sequence[str]) -> 
     return Table("Summary", columns, rows, digits=1, scale=100)
 
 
+def headline(subject: Subject, table: Table) -> list[str]:
+    """Return the README's row. The best rival misses least, among those that spare harmless images."""
+    own, *others = table.rows
+    rivals = [row for row in others if row[0] != "raw-graph" and row[2].value <= MAX_HARMLESS_RATE]
+    best = min(rivals, key=lambda row: row[1].value, default=None)
+    rival = f"{best[1].value:.1%} ({best[0]})" if best else "none qualifies"
+    return [subject.title, f"{own[1].value:.1%}", rival, f"{own[2].value:.1%}"]
+
+
 def tables(subject: Subject) -> Iterator[Table]:
     names = {name: name for name in ("default", *RIVALS, *["raw-graph"] * subject.is_lenet)}
     # On the CIFAR-10 tuning images, only this much padding spares JPEG.
     names |= {} if subject.is_lenet else {WIDE: PaddingDrift(views=[View(zoom=(0.6, 0.7))])}
     others = own_size("targeted embedding", subject.levels) + own_size("pgd", 102) * subject.is_lenet
     found = subject.evaluate(detectors=names, attacks=subject.attacks + others, batch_sizes=[50], shares=[1])
-    yield summary(found, list(names), [settings.title for settings in subject.attacks])
+    yield (table := summary(found, list(names), [settings.title for settings in subject.attacks]))
+    if not subject.tuning:
+        write_headline("detection", HEADLINE, headline(subject, table))
 
     rows = [
         [
@@ -94,4 +113,4 @@ def tables(subject: Subject) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    write_tables(__doc__, "results-tables.md", INTRODUCTION, tables)
+    write_tables(__doc__, "detection", INTRODUCTION, tables)

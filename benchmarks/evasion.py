@@ -1,4 +1,4 @@
-"""Attackers who know the default detector or have another model, as docs/evasion-tables.md.
+"""Attackers who know the default detector or have another model, as docs/tables/evasion.md.
 
     python benchmarks/evasion.py DATA
 
@@ -8,14 +8,15 @@
 from collections.abc import Iterator
 
 from subjects import CLIP, RESNET, Subject, own_size, write_tables
-from toposentry import Evader, load_model
+from tiny import load_model, sized
+from toposentry import Evader
 from toposentry.evaluation import Evaluation
 from toposentry.report.tables import Table
 
-INTRODUCTION = """# Tables for attackers who know the detector
+INTRODUCTION = """# Attackers who know the detector
 
-`python benchmarks/evasion.py DATA` writes this page, and [Threats](threats.md) explains it. Figures are
-percentages at alpha 0.05, and brackets hold 95% intervals.
+`python benchmarks/evasion.py DATA` writes this page. Figures are percentages at alpha 0.05, and brackets hold
+95% intervals.
 """
 QUICK = {"detectors": "default", "batch_sizes": [1], "trials": 2}
 
@@ -30,7 +31,7 @@ def verdicts(title: str, found: Evaluation, count: int) -> Table:
 
 
 def tables(subject: Subject) -> Iterator[Table]:
-    images, steps = (200, 400) if subject.is_lenet else (32, 40)
+    images, steps = sized((200, 400) if subject.is_lenet else (32, 40), (2, 2))
     evader = Evader(f"{subject.levels}/255", images, steps)
     for mixed, reference in ((False, "clean"), (True, "clean, noisy and recompressed")):
         found = subject.evaluate(attacks=own_size("pgd", subject.levels), evade=evader, mixed=mixed, **QUICK)
@@ -43,12 +44,10 @@ def tables(subject: Subject) -> Iterator[Table]:
         yield Table(title, columns, rows, digits=0, scale=100)
     yield verdicts("The mixed fit, without an attacker who knows it", found, 4)
     if subject.images == "imagenet":
-        other = load_model(
-            RESNET if subject.checkpoint == CLIP else CLIP, default_labels=subject.dataset.classes
-        )
-        found = subject.evaluate(attacks=own_size("pgd", 8), transfer=other, count=40, **QUICK)
+        other = load_model(RESNET if subject.checkpoint == CLIP else CLIP, subject.dataset.classes)
+        found = subject.evaluate(attacks=own_size("pgd", 8), transfer=other, count=sized(40, 10), **QUICK)
         yield verdicts("Transfer from another model, with the clean fit", found, 2)
 
 
 if __name__ == "__main__":
-    write_tables(__doc__, "evasion-tables.md", INTRODUCTION, tables)
+    write_tables(__doc__, "evasion", INTRODUCTION, tables)

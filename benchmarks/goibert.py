@@ -1,4 +1,4 @@
-"""The experiments of Goibert et al. that the docs report, as docs/goibert-tables.md and its pictures.
+"""The experiments of Goibert et al. that the docs report, as docs/tables/goibert.md and its pictures.
 
     python benchmarks/goibert.py DATA
 
@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 import splits
-from pages import Run, attacks, parse_arguments, write_page, write_section
+from pages import Run, attacks, parse_arguments, run_experiments, write_section
+from tiny import sized
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import Splits
@@ -23,8 +24,7 @@ from toposentry.papers.registry import GOIBERT
 
 INTRODUCTION = """# Tables for Goibert et al.
 
-`python benchmarks/goibert.py DATA` writes this page. [Reproducing Goibert et al.](goibert.md) gives the
-protocol, and sets these figures beside the poster's. Brackets hold 95% intervals.
+`python benchmarks/goibert.py DATA` writes this page. Brackets hold 95% intervals.
 """
 # The poster's 0.01, 0.1 and 0.4, in whole levels. The minimal attacks get no real bound.
 GRID = attacks("fgsm pgd", 3, 25, 102) + attacks("cw", 254, steps=200) + attacks("deepfool", 254, steps=50)
@@ -54,15 +54,15 @@ SUBJECTS = {"mnist": lenet, "fashion-mnist": lenet, "cifar10": resnet}
 def subject_for(name: str, data: Path, cache: Path) -> Subject:
     images, labels = splits.training_set(data, name)
     trainer = Trainer(channels_first(images), torch.tensor(labels).long(), Cache(cache), torch.device("cpu"))
-    return Subject.train(trainer, splits.dataset(data, name), Splits(holdout=1_400, pool=400))
+    return Subject.train(trainer, splits.dataset(data, name), Splits(*sized((1_400, 400), (100, 40))))
 
 
 def main() -> None:
     arguments = parse_arguments(__doc__, list(SUBJECTS))
     for name in arguments.only:
         subject = subject_for(name, arguments.data, arguments.cache)
-        section = write_section(subject.study.title, GOIBERT, subject, SUBJECTS[name](name))
-        write_page("goibert-tables.md", INTRODUCTION, [section])
+        text = run_experiments(GOIBERT, subject, SUBJECTS[name](name))
+        write_section("goibert", INTRODUCTION, subject.study.title, text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""False alarms of the default detector, its fitted tail, and its batch test, as docs/rate-tables.md.
+"""False alarms of the default detector, its fitted tail, and its batch test, as docs/tables/rates.md.
 
     python benchmarks/rates.py DATA
 
@@ -11,6 +11,7 @@ import numpy as np
 
 import splits
 from subjects import Subject, own_size, spread, write_tables
+from tiny import sized
 from toposentry.arrays import Arrays, join, take
 from toposentry.detectors.default import DefaultDetector
 from toposentry.evaluation.scoring import measure_group
@@ -20,13 +21,15 @@ from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration
 from toposentry.sentry.clean_set import TooManyOutliersError, calibrate
 from toposentry.stats.tail import FITTED_BOUNDS
 
-FITS, TAIL_FITS, TRIALS, ATTACKED, LENET_IMAGES = 40, 6, 400, 64, 22_000
-INTRODUCTION = f"""# Tables for false alarms and batches
+FITS, TAIL_FITS, TRIALS = sized((40, 6, 400), (2, 1, 4))
+ATTACKED, LENET_IMAGES = sized((64, 22_000), (12, 200))
+SMALL_FIT, MEDIUM_FIT, POISONED_FIT = sized((110, 400, 600), (100, 105, 110))
+INTRODUCTION = f"""# False positives and batches
 
-`python benchmarks/rates.py DATA` writes this page, and [Results](results.md) explains it. Alpha is 0.05
-unless stated. A percentage over refits is their mean, with their 5th and 95th percentiles in brackets. Other
-brackets hold 95% intervals. The attack is PGD with 10 steps, at 4/255 or on LeNet 0.1. Refits use {ATTACKED}
-successes.
+`python benchmarks/rates.py DATA` writes this page. Alpha is 0.05 unless stated. Where a table covers
+several fits, a percentage is their mean, with their 5th and 95th percentiles in brackets. Other brackets
+hold 95% intervals. The attack is PGD with 10 steps, within 4/255 or, on LeNet, within 0.1. The tables that
+cover several fits draw on {ATTACKED} images that it fooled.
 """
 
 
@@ -68,7 +71,7 @@ def false_alarms(subject: Subject, clean: Arrays) -> Table:
 def fitted_tail(subject: Subject, clean: Arrays) -> Table:
     """Also what the screening of a clean fit costs."""
     rows = []
-    for size in (110, 400, subject.holdout):
+    for size in (SMALL_FIT, MEDIUM_FIT, subject.holdout):
         fits = list(refits(subject, clean, size, TAIL_FITS))
         kept = [(detector, calibration, left) for detector, calibration, left in fits if calibration]
         chances = np.concatenate(
@@ -99,7 +102,7 @@ def fitted_tail(subject: Subject, clean: Arrays) -> Table:
 
 def small_fits(subject: Subject, clean: Arrays, attacked: Arrays) -> Table:
     rows, random = [], np.random.default_rng(0)
-    for size, bad, total in ((110, 1, 1), (400, 2, 100), (400, 5, 100)):
+    for size, bad, total in ((SMALL_FIT, 1, 1), (MEDIUM_FIT, 2, 100), (MEDIUM_FIT, 5, 100)):
         rates = []
         for detector, calibration, left in refits(subject, clean, size, FITS // 2):
             parts = zip((attacked, take(left, slice(600))), (bad, total - bad), strict=True)
@@ -119,8 +122,8 @@ def small_fits(subject: Subject, clean: Arrays, attacked: Arrays) -> Table:
 
 def poisoned_fits(subject: Subject, clean: Arrays, attacked: Arrays) -> Table:
     """The planted images are never among those that detection is measured on."""
-    rows, size, tested = [], 600, take(attacked, slice(ATTACKED // 2, None))
-    for count in (0, 18, ATTACKED // 2):
+    rows, size, tested = [], POISONED_FIT, take(attacked, slice(ATTACKED // 2, None))
+    for count in (0, round(0.03 * size), ATTACKED // 2):
         fits = list(refits(subject, clean, size - count, FITS // 2, take(attacked, slice(count))))
         caught = [
             np.mean(detector.score(tested).attacked > calibration.threshold(0.01))
@@ -162,4 +165,4 @@ def tables(subject: Subject) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    write_tables(__doc__, "rate-tables.md", INTRODUCTION, tables)
+    write_tables(__doc__, "rates", INTRODUCTION, tables)

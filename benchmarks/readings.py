@@ -1,4 +1,4 @@
-"""Attacks hidden in one reading of a file, and harmless files with several, as docs/reading-tables.md.
+"""Attacks hidden in one reading of a file, and harmless files with several, as docs/tables/readings.md.
 
     python benchmarks/readings.py DATA [--tuning]
 
@@ -15,19 +15,22 @@ import numpy as np
 from PIL import ExifTags, Image, ImageDraw, ImageFilter
 
 from subjects import Subject, own_size, write_tables
+from tiny import sized
 from toposentry import Sentry
 from toposentry.evaluation.scoring import KEY
 from toposentry.images.convert import channels_first, to_pil
 from toposentry.report.tables import Table
 from toposentry.stats.intervals import share
 
-FITTED, CLEAN, ATTACKED, ENLARGED = 400, 100, 40, 4
+FITTED, CLEAN, ATTACKED = sized((400, 100, 40), (110, 4, 10))
+ENLARGED = 4
 MARGINS = (0.0, 1.0, 2.0, 3.0, 4.0)
-INTRODUCTION = f"""# Tables for files with several readings
+INTRODUCTION = f"""# Files with several readings
 
-`python benchmarks/readings.py DATA` writes this page, and [Results](results.md) explains it. Figures are
-percentages at alpha 0.05, and brackets hold 95% intervals. The ordinary fit is on {FITTED} plain photographs.
-The mixed fit adds half of the harmless files and scans the other half, and then the halves swap.
+`python benchmarks/readings.py DATA` writes this page. Figures are percentages at alpha 0.05, and brackets
+hold 95% intervals. The ordinary fit is on {FITTED} plain photographs. The mixed fit adds half of the
+harmless files and scans the other half, and then the halves swap. A palette or a grey scale can undo an
+attack, so the last columns count only the files on which the model still gives the attacker's label.
 """
 Save = Callable[[Image.Image, Path], None]
 
@@ -85,7 +88,7 @@ def tables(subject: Subject) -> Iterator[Table]:
 
     def photographs(start: int, count: int) -> list[Image.Image]:
         numbers = {"numbers": np.arange(start, start + count)}
-        return [to_pil(pixels) for pixels in study.sources(numbers, at_input_size=False)]
+        return [to_pil(pixels).convert("RGB") for pixels in study.sources(numbers, at_input_size=False)]
 
     with tempfile.TemporaryDirectory() as folder:
 
@@ -95,7 +98,7 @@ def tables(subject: Subject) -> Iterator[Table]:
                 save(image, path)
             return paths
 
-        fitted = photographs(0, FITTED // shrunk)
+        fitted = photographs(0, max(110, FITTED // shrunk))
         clean = photographs(subject.holdout, CLEAN // shrunk)
         harmless = {title: saved(title, [save] * len(clean), clean) for title, save in HARMLESS.items()}
         ordinary = Sentry(study.cached_model, key=KEY).fit(fitted)
@@ -119,7 +122,8 @@ def tables(subject: Subject) -> Iterator[Table]:
 
         image_set = study.image_set(own_size("pgd", subject.levels)[0], ATTACKED)
         attacked = [
-            to_pil(preprocess.with_margin(pixels)) for pixels in channels_first(image_set.changed["pixels"])
+            to_pil(preprocess.with_margin(pixels)).convert("RGB")
+            for pixels in channels_first(image_set.changed["pixels"])
         ]
         ways, rows = [disguises(cover) for cover in photographs(subject.holdout, ATTACKED)], []
         wanted = predictions(ordinary, attacked)
@@ -130,7 +134,14 @@ def tables(subject: Subject) -> Iterator[Table]:
             )
             verdicts = np.array([image.verdict for image in ordinary.scan(paths).images if image.frame == 0])
             caught = verdicts == "attacked"
-            rows.append([title, share(caught), int(survives.sum()), share(caught[survives])])
+            rows.append(
+                [
+                    title,
+                    share(caught),
+                    int(survives.sum()),
+                    share(caught[survives]) if any(survives) else None,
+                ]
+            )
         columns = ["Disguise", "Attacked", "Files that keep the attacker's label", "Attacked, of those"]
         yield Table(
             f"{ATTACKED} images under {image_set.title}, ordinary fit", columns, rows, digits=0, scale=100
@@ -164,4 +175,4 @@ def margins_table(sentry: Sentry, harmless: dict[str, list[Path]]) -> Table:
 
 
 if __name__ == "__main__":
-    write_tables(__doc__, "reading-tables.md", INTRODUCTION, tables, ["clip-imagenet", "resnet-imagenet"])
+    write_tables(__doc__, "readings", INTRODUCTION, tables, ["clip-imagenet", "resnet-imagenet"])

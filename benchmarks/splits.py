@@ -13,13 +13,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tiny import sized
 from toposentry.evaluation.datasets import Dataset
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 # LeNet trains on these, and the training set's other 5,000 are for tuning.
-TRAINED_ON = 55_000
-CIFAR_TUNING = 5_400
-IMAGENET_REPORTED = slice(500, 2_950)
+TRAINED_ON = sized(55_000, 600)
+CIFAR_TUNING = sized(5_400, 250)
+IMAGENET_REPORTED = sized(slice(500, 2_950), slice(250, 600))
 
 
 def _labelled(data: Path, name: str, part: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""False alarms and delays of the stream's alarm on real scores, as docs/stream-tables.md.
+"""False alarms and delays of the stream's alarm on real scores, as docs/tables/streams.md.
 
     python benchmarks/streams.py DATA
 
@@ -11,23 +11,28 @@ from dataclasses import replace
 import numpy as np
 
 from subjects import Subject, own_size, write_tables
+from tiny import sized
 from toposentry.arrays import join, take
 from toposentry.evaluation.scoring import measure_group
 from toposentry.report.tables import Table
 from toposentry.sentry.clean_set import calibrate
 from toposentry.serving.alarm import Alarm
 
-FITS, CLEAN, ONSETS, BEFORE, AFTER, ATTACKED = 20, 50_000, 10, 300, 1_000, 32
-INTRODUCTION = f"""# Tables for streams
+FITS, CLEAN, ONSETS, ATTACKED = sized((20, 50_000, 10, 32), (1, 200, 1, 12))
+BEFORE, AFTER = 300, 1_000
+INTRODUCTION = f"""# Streams
 
-`python benchmarks/streams.py DATA` writes this page, and [Streams](streams.md) explains it. The run length is
-set to 10,000. Each of {FITS} fits takes a random 1,400 of 2,000 clean images, and its streams are drawn, with
-replacement, from the scores of the other 600: {CLEAN:,} clean images, and for each attack {ONSETS} streams.
-Those draw on {ATTACKED} attacked images. In them, after {BEFORE} clean images, each is attacked with a chance
-of one in ten. A delay runs from there to the first `attacked` alarm.
+`python benchmarks/streams.py DATA` writes this page. The run length is set to 10,000. Each of {FITS} fits
+takes a random 1,400 of 2,000 clean images. Its streams are drawn, with replacement, from the scores of the
+other 600.
 
-The tail of 600 scores differs by chance from their source's, and a long stream of them shows that. Each
-second row removes this effect, by drawing the calibration from the same 600.
+False alarms are counted on {CLEAN:,} clean images per fit. The highest of 600 scores differ by chance from
+their source's, and a long stream of them shows that. The second row of each table removes this effect, by
+drawing the calibration from the same 600.
+
+Delays come from {ONSETS} streams per fit and attack, which draw on {ATTACKED} attacked images. After
+{BEFORE} clean images, each image is attacked with a chance of one in ten. The delay is the number of images
+from there to the first `attacked` alarm.
 """
 
 
@@ -71,4 +76,4 @@ def tables(subject: Subject) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    write_tables(__doc__, "stream-tables.md", INTRODUCTION, tables)
+    write_tables(__doc__, "streams", INTRODUCTION, tables)

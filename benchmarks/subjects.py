@@ -9,8 +9,10 @@ import numpy as np
 
 import goibert
 import splits
-from pages import attacks, parse_arguments, write_page
-from toposentry import Model, evaluate, load_model
+import tiny
+from pages import attacks, parse_arguments, write_section
+from tiny import sized
+from toposentry import Model, evaluate
 from toposentry.attacks.run import AttackSettings
 from toposentry.detectors.default import DefaultDetector
 from toposentry.evaluation import Evaluation
@@ -47,7 +49,7 @@ class Subject:
         self.is_lenet = self.checkpoint is None
         # LeNet is cheap, and its weakest attack needs many tries. ImageNet has few images to tune on.
         sizes = (1_400, 600, 500) if self.is_lenet else (480, 120, 60) if self.tuning else (1_400, 600, 200)
-        self.holdout, self.pool, self.count = sizes
+        self.holdout, self.pool, self.count = sized(sizes, (110, 50, 16))
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -57,7 +59,7 @@ class Subject:
     def model(self) -> Model:
         if self.checkpoint is None:
             return goibert.subject_for(self.images, self.data, self.cache).study.model
-        return load_model(self.checkpoint, default_labels=self.dataset.classes)
+        return tiny.load_model(self.checkpoint, self.dataset.classes)
 
     @property
     def levels(self) -> int:
@@ -86,6 +88,7 @@ class Subject:
 
     def evaluate(self, **options: object) -> Evaluation:
         usual = {"holdout": self.holdout, "pool": self.pool, "count": self.count, "cache": self.cache}
+        usual |= sized({}, {"trials": 2})
         return evaluate(self.model, self.dataset, **usual | options)
 
 
@@ -100,12 +103,12 @@ def write_tables(
     tables: Callable[[Subject], Iterable[Table]],
     names: Sequence[str] = tuple(SUBJECTS),
 ) -> None:
-    """A benchmark's command: a section of the `page` for each subject. Tuning runs are printed instead."""
+    """Run a benchmark's command, which writes a section of `page` per subject. Tuning runs are printed."""
     arguments = parse_arguments(description, names, can_tune=True)
     for name in arguments.only:
         subject = Subject(name, arguments.data, arguments.cache, arguments.tuning)
-        text = f"\n## {subject.title}\n\n" + "\n".join(table.markdown() for table in tables(subject))
+        text = "\n".join(table.markdown() for table in tables(subject))
         if subject.tuning:
-            print(text, flush=True)
+            print(f"## {subject.title}\n\n{text}", flush=True)
         else:
-            write_page(page, introduction, [text])
+            write_section(page, introduction, subject.title, text)

@@ -1,4 +1,4 @@
-"""The slice of Vu et al.'s experiments that the docs report, as docs/vu-tables.md and its pictures.
+"""The slice of Vu et al.'s experiments that the docs report, as docs/tables/vu.md and its pictures.
 
     python benchmarks/vu.py DATA
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pages import Run, attacks, parse_arguments, write_page, write_section
+from pages import Run, attacks, parse_arguments, run_experiments, write_section
 from toposentry import load_model
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.datasets import open_dataset
@@ -23,8 +23,7 @@ VIT, RN50 = "timm/vit_base_patch32_clip_224.openai", "timm/resnet50_clip.openai"
 SIGLIP = "google/siglip-base-patch16-224"
 INTRODUCTION = """# Tables for Vu et al.
 
-`python benchmarks/vu.py DATA` writes this page. [Reproducing Vu et al.](vu.md) gives the protocol, and sets
-these figures beside the paper's claims. Brackets hold 95% intervals.
+`python benchmarks/vu.py DATA` writes this page. Brackets hold 95% intervals.
 """
 
 PGD, GRID = Plan(attacks("pgd", 4)), attacks("pgd bim fgsm", 4, 1)
@@ -73,13 +72,13 @@ def section(title: str, data: Path, cache: Path) -> str:
         shutil.unpack_archive(path, path := cache / path.stem)
     dataset = open_dataset(str(path), cache)
     loaded = load_model(model, labels=dataset.classes or data / "imagenet-labels.txt")
-    return write_section(title, VU, Study(loaded, dataset, Cache(cache), Splits(), progress=True), runs())
+    return run_experiments(VU, Study(loaded, dataset, Cache(cache), Splits(), progress=True), runs())
 
 
 def main() -> None:
     arguments = parse_arguments(__doc__, list(STUDIES))
-    sections = [section(title, arguments.data, arguments.cache) for title in arguments.only]
-    write_page("vu-tables.md", INTRODUCTION, sections)
+    for title in arguments.only:
+        write_section("vu", INTRODUCTION, title, section(title, arguments.data, arguments.cache))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,32 @@
+"""A run at a tiny size, which checks that a benchmark works and measures nothing.
+
+    TOPOSENTRY_TINY=/tmp/trial python benchmarks/rates.py DATA
+
+The variable names the folder that gets the pages in place of the repository. A small network on handwritten
+digits stands in for each checkpoint, and attacks take a few large steps.
+"""
+
+import os
+from dataclasses import replace
+
+from torch.nn.functional import normalize
+
+import toposentry
+from toposentry import Model
+from toposentry.demo.digits import trained_model
+
+FOLDER = os.environ.get("TOPOSENTRY_TINY")
+
+
+def sized[Size](full: Size, tiny: Size) -> Size:
+    """Return the size that this run uses."""
+    return tiny if FOLDER else full
+
+
+def load_model(name: str, labels: list[str] | None) -> Model:
+    """Return the checkpoint or, in a tiny run, the digits' network in the form of a zero-shot model."""
+    if not FOLDER:
+        return toposentry.load_model(name, default_labels=labels)
+    network, recipe = (model := trained_model()).network, model.recipe
+    recipe = replace(recipe, layers=replace(recipe.layers, embedding=""), template="{}")
+    return Model(network[:-1], recipe, 30 * normalize(network[-1].weight.detach()))
