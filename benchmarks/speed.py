@@ -1,8 +1,9 @@
-"""The tables of docs/speed.md.
+"""Times and memory, alone and beside the peers, as docs/tables/speed.md.
 
     make benchmark
 
-The exit status is 1 if two answers differ or a target is missed. Linux only, as it reads memory from /proc.
+Run it on a quiet machine. The exit status is 1 if two answers differ or a target is missed. It needs Linux,
+as it reads memory from /proc.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -19,37 +20,65 @@ import peers
 import speed_models
 import speed_topology
 import speed_use
-from timing import AVX2, compare
+from pages import write_headline, write_section
+from timing import AVX2, MISSED, Pair, duration, heading, row, take_turns
 
-PARTS = ("models", "topology", "avx2", "commands", "functions", "scale")
+INTRODUCTION = """# Speed
+
+`make benchmark` writes this page. MB is the peak memory beyond what was held at the start, so it leaves out
+the weights. For commands it is the peak of the whole process.
+"""
+PARTS = ("models", "avx2", "topology", "commands", "functions", "scale")
+HEADLINE = "Precision", "The peer: one pass per image", "toposentry: four passes", "Times as fast"
 
 
-def main(folder: Path) -> bool:
+def compare(pairs: Iterable[Pair]) -> Iterator[str]:
+    """Time each pair, and yield the lines of their table."""
+    yield f"torch-topological and alibi-detect run on torch {peers.call('torch_version')}.\n"
+    yield heading("Work", "Peer", "toposentry", "Times as fast", "Target", "Peer, MB", "toposentry, MB")
+    for pair in pairs:
+        (peer, own), memories = take_turns(pair)
+        if peer / own < (pair.target or 0):
+            MISSED.append(pair.title)
+        ratio, target = (
+            f"{peer / own:.{2 if peer < 10 * own else 0}f}",
+            f"{pair.target:.3g}" if pair.target else "",
+        )
+        if pair.headline:
+            speeds = [f"{speed_models.FILES / taken:.0f} images/s" for taken in (peer, own)]
+            write_headline("speed", HEADLINE, [pair.headline, *speeds, ratio])
+        yield row(
+            pair.title, duration(peer), duration(own), ratio, target, *(f"{mb:,.0f}" for mb in memories)
+        )
+
+
+def main(folder: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cpu", help="where the models run, such as cuda")
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    hardware = torch.cpu.get_capabilities()["cpu_name"], torch.backends.cpu.get_cpu_capability()
-    card = f", {torch.cuda.get_device_name(arguments.device)}" if "cuda" in arguments.device else ""
-    print(f"\n{', '.join(hardware)}, {torch.get_num_threads()} threads{card}, torch {torch.__version__}")
-
-    groups = {"models": speed_models.pairs(folder, arguments.device), "topology": speed_topology.pairs()}
-    chosen = [pairs for name, pairs in groups.items() if name in arguments.only]
-    if chosen:
-        print(f"torch-topological and alibi-detect run on torch {peers.call('torch_version')}")
-    holds = compare(chain(*chosen)) if chosen else True
-    if "avx2" in arguments.only and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        subprocess.run([sys.executable, __file__, "--only", "models"], env=os.environ | AVX2, check=True)
-    if "commands" in arguments.only:
-        holds &= speed_use.commands(folder)
-    if "functions" in arguments.only:
-        speed_use.functions()
-    if "scale" in arguments.only:
-        speed_use.scale(folder)
-    return holds
+    instructions = torch.backends.cpu.get_cpu_capability()
+    device = torch.cuda.get_device_name(arguments.device) if "cuda" in arguments.device else instructions
+    sections = {
+        "models": (f"Scans and attacks, on {device}", compare(speed_models.pairs(folder, arguments.device))),
+        "topology": ("Topology and statistics", compare(speed_topology.pairs())),
+        "commands": ("Commands", speed_use.commands(folder)),
+        "functions": ("Functions", speed_use.functions()),
+        "scale": ("Ten times the usual size", speed_use.scale(folder)),
+    }
+    for name in (name for name in PARTS if name in arguments.only):
+        if name in sections:
+            title, lines = sections[name][0], []
+            for line in sections[name][1]:
+                print(line, flush=True)
+                lines.append(line)
+            write_section("speed", INTRODUCTION, title, "\n".join(lines))
+        elif instructions == "AVX512":
+            subprocess.run([sys.executable, __file__, "--only", "models"], env=os.environ | AVX2, check=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not main(Path(scratch)))
+        main(Path(scratch))
+    sys.exit(f"missed the target: {'; '.join(MISSED)}" if MISSED else 0)

@@ -8,11 +8,13 @@ import foolbox
 import numpy as np
 import open_clip
 import torch
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from torch.nn.functional import normalize
 
 import peers
 from timing import Pair
+from tiny import sized
 from toposentry import Model, Sentry, attack, load_model
 from toposentry.compute.hardware import has_native_bfloat16
 from toposentry.demo.photographs import MODEL, random_crops
@@ -31,8 +33,8 @@ LABELS = [
     "car",
     "tree",
 ]
-FILES, GROUP, FITTED, ATTACKED = 500, 100, 200, 32
-HOLDOUT, REFERENCE, PERMUTATIONS = 3_000, 1_000, 999
+FILES, GROUP, FITTED, ATTACKED = sized((500, 100, 200, 32), (10, 10, 110, 2))
+HOLDOUT, REFERENCE, PERMUTATIONS = sized((3_000, 1_000, 999), (40, 40, 9))
 
 
 def save_photographs(folder: Path, count: int) -> list[Path]:
@@ -42,12 +44,19 @@ def save_photographs(folder: Path, count: int) -> list[Path]:
     return sorted(folder.iterdir())
 
 
+def checkpoint_folder() -> Path:
+    """Return the folder that `load_model` takes CLIP from."""
+    return (
+        Path(MODEL) if Path(MODEL).is_dir() else Path(hf_hub_download(MODEL, "open_clip_config.json")).parent
+    )
+
+
 class PeerStack(torch.nn.Module):
     """open_clip, torch-topological's features, and an MMD test whose permutations are one matrix product."""
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         super().__init__()
-        clip, self.transform = open_clip.create_model_from_pretrained(f"hf-hub:{MODEL}")
+        clip, self.transform = open_clip.create_model_from_pretrained(f"local-dir:{checkpoint_folder()}")
         self.visual, self.dtype, self.device = clip.visual.to(model.device, dtype), dtype, model.device
         self.vectors = model.class_vectors
         self.eval().requires_grad_(False)
@@ -131,21 +140,19 @@ def pairs(folder: Path, device: str) -> Iterator[Pair]:
     clean = normalize(mixtures @ known + 0.01 * torch.randn(2 * HOLDOUT, known.shape[1]))
     tpsammd = full_size_tpsammd(model, fitted, clean)
 
-    for dtype in (torch.float32, torch.bfloat16)[: 1 + is_native]:
+    for dtype in (torch.bfloat16, torch.float32)[not is_native :]:
         peer, is_usual = PeerStack(model, dtype), dtype == torch.float32
         assert (peer.embed(fitted[:16]) - known[:16]).norm(dim=1).max() < 0.1
         peer.fit(clean[: HOLDOUT + REFERENCE])
         groups = [files[start : start + GROUP] for start in range(0, FILES, GROUP)]
-        note, targets = (
-            ", peer in bfloat16" * (not is_usual),
-            (2, 5, 3) if is_usual and is_native else [None] * 3,
-        )
+        is_mixed = is_usual and is_native
+        precision = "Peer in float32, toposentry in bfloat16" if is_mixed else f"Both in {str(dtype)[6:]}"
+        note, targets = f": {precision[0].lower()}{precision[1:]}", (2, 5, 3) if is_mixed else [None] * 3
         # A shared machine's speed drifts, so the rows with a target take the mean of several rounds.
-        rounds = 3 if targets[0] else 1
+        rounds = sized(3, 1) if is_mixed else 1
         scans = [partial(peer.scan, group) for group in groups]
-        yield Pair(
-            f"Default `scan`, {FILES} files{note}", scans, partial(default.scan, files), targets[0], rounds
-        )
+        scan, headline = partial(default.scan, files), precision if device == "cpu" else None
+        yield Pair(f"Default `scan`, {FILES} files{note}", scans, scan, targets[0], rounds, headline)
         own = [partial(tpsammd.scan, group) for group in groups]
         yield Pair(f"`scan` with `tpsammd`, {GROUP} at a time{note}", scans, own, targets[1], rounds)
         yield from pgd_pair(model, peer, files[:ATTACKED], f"PGD-10, {ATTACKED} images{note}", targets[2])

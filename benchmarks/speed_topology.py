@@ -12,7 +12,9 @@ from gudhi.representations import SlicedWassersteinDistance
 
 import peers
 from timing import Pair, median_seconds
+from tiny import sized
 from toposentry import induced_graph, wrap
+from toposentry.compute.products import inner_products
 from toposentry.demo.digits import digit_images
 from toposentry.papers.goibert.networks import lenet
 from toposentry.stats import mmd_test
@@ -24,7 +26,6 @@ from toposentry.topology import (
     sliced_wasserstein,
     total_persistence_loss,
 )
-from toposentry.topology.distances import inner_products
 from toposentry.topology.multiscale import median_sigma, multiscale_kernel
 from toposentry.topology.spanning_tree import prim
 
@@ -56,7 +57,7 @@ def with_gradient(loss: Callable, x: torch.Tensor, max_dim: int) -> tuple[torch.
 def losses() -> Iterator[Pair]:
     # One cluster is the hard case in degree 1, as its loops are born late.
     for max_dim, clusters, target in ((0, 100, 20), (1, 100, 1), (1, 1, 1)):
-        for count in (1_050, 3_100):
+        for count in sized((1_050, 3_100), [60]):
             points = embeddings(count, clusters)
             peer = partial(peer_loss, points, max_dim)
             own = partial(with_gradient, total_persistence_loss, points, max_dim)
@@ -71,7 +72,7 @@ def losses() -> Iterator[Pair]:
 
 def floor() -> Iterator[Pair]:
     """The least that the degree-0 loss must do, with the faster of torch's two products."""
-    points = embeddings(3_100)
+    points = embeddings(sized(3_100, 60))
     squared = torch.cdist(points, points).square().numpy()
     products = partial(torch.mm, points, points.T), partial(inner_products, points, points)
     product = min(products, key=partial(median_seconds, budget=0.3))
@@ -90,7 +91,7 @@ def plain_kernel(first: torch.Tensor, second: torch.Tensor, sigma: float) -> tor
 
 
 def kernels() -> Iterator[Pair]:
-    first, second = (rips_diagrams(embeddings(count + 1))[0] for count in (3_000, 1_000))
+    first, second = (rips_diagrams(embeddings(count + 1))[0] for count in sized((3_000, 1_000), (60, 40)))
 
     def run(kernel: Callable) -> tuple[torch.Tensor, torch.Tensor]:
         bars = first.clone().requires_grad_()
@@ -104,8 +105,8 @@ def kernels() -> Iterator[Pair]:
 
 def features() -> Iterator[Pair]:
     """The peer's one filtration only approximates each image's own, so agreement is checked one by one."""
-    points = embeddings(3_100)
-    queries, holdout = points.split([100, 3_000])
+    points = embeddings(sized(3_100, 130))
+    queries, holdout = points.tensor_split([100])
     cloud = ReferenceCloud(holdout)
     expected = [peer_loss(torch.cat([query[None], holdout]), 0)[1][0] for query in queries[:3]]
     torch.testing.assert_close(cloud.insert(queries).gradient[:3], torch.stack(expected), atol=1e-4, rtol=0)
@@ -117,7 +118,7 @@ def features() -> Iterator[Pair]:
 
 
 def tests() -> Iterator[Pair]:
-    x, y = embeddings(1_100).split([1_000, 100])
+    x, y = embeddings(sized(1_100, 130)).tensor_split([-100])
     peer = partial(peers.call, "mmd_statistic", x, y)
     # The libraries' median rules differ, so the check fixes the bandwidth.
     expected = peer(20, 1.0)
@@ -139,7 +140,7 @@ def graphs() -> Iterator[Pair]:
     torch.manual_seed(0)
     model = wrap(lenet(10), size=28, mean=0, std=1)
     graph = induced_graph(model)
-    edges, weights = graph.edges, graph(model, digit_images()[0][:60])
+    edges, weights = graph.edges, graph(model, digit_images()[0][: sized(60, 3)])
     diagrams = [bars.numpy() for bars in graph_diagrams(edges, weights)]
     for row, bars in zip(weights, diagrams, strict=True):
         assert sorted(gudhi_diagram(edges, row).tolist()) == sorted(bars.tolist())

@@ -6,23 +6,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
 from PIL import Image
 
-from speed_models import LABELS, save_photographs
+from speed_models import LABELS, checkpoint_folder, save_photographs
 from speed_topology import TEXTS, embeddings, with_gradient
-from timing import AVX2, duration, median_seconds, print_heading, print_row, with_memory
+from timing import AVX2, MISSED, duration, heading, median_seconds, row, with_memory
+from tiny import sized
 from toposentry import Monitor, Sentry, induced_graph, load_model, prune, stats, topology, wrap
 from toposentry.demo.digits import digit_images, trained_model
 from toposentry.demo.photographs import MODEL
 from toposentry.papers.goibert.networks import lenet
 from toposentry.report.html import render_html
 
+PHOTOGRAPHS = sized(700, 120)
 LOAD = "import open_clip, toposentry.sentry; open_clip.create_model('local-dir:%s')"
 
 
@@ -39,25 +41,19 @@ def process(arguments: list[object], folder: Path, **environment: str) -> tuple[
     return time.perf_counter() - start, int(done.stdout.split()[-1]) / 1024, done.stdout + done.stderr
 
 
-def commands(folder: Path) -> bool:
-    paths = save_photographs(folder / "photographs", 700)
+def commands(folder: Path) -> Iterator[str]:
+    paths = save_photographs(folder / "photographs", PHOTOGRAPHS)
     (folder / "labels.txt").write_text("\n".join(LABELS))
     np.save(folder / "digits.npy", digit_images()[0].permute(0, 2, 3, 1).numpy())
     clip = ["--model", MODEL, "--labels", "labels.txt"]
-    digits = [
-        "digits.npy",
-        "--model",
-        f"{trained_model.__module__}:{trained_model.__name__}",
-        "--attack",
-        "pgd:0.125",
-    ]
+    digits = ["digits.npy", "--model", f"{trained_model.__module__}:trained_model", "--attack", "pgd:0.125"]
 
     def run(*arguments: object, **environment: str) -> tuple[float, float, str]:
         return process(["-m", "toposentry", *arguments], folder, **environment)
 
-    def row(title: str, *arguments: object) -> None:
+    def timed(title: str, *arguments: object) -> str:
         taken, memory, _ = run(*arguments)
-        print_row(title, duration(taken), f"{memory:,.0f}")
+        return row(title, duration(taken), f"{memory:,.0f}")
 
     def linked(some: list[Path]) -> str:
         made = tempfile.mkdtemp(dir=folder)
@@ -66,59 +62,51 @@ def commands(folder: Path) -> bool:
         return made
 
     run("fit", *paths[:110], *clip, "-o", "a.sentry")
-    print_heading("Command", "Time", "Peak MB")
-    for count in (110, 500):
-        row(f"`fit`, {count} images", "fit", *paths[:count], *clip, "-o", "a.sentry")
-    for count in (64, 700):
-        row(f"`scan`, {count} images", "scan", "a.sentry", *paths[-count:], "--json", "plain.json")
-        row(
-            "The same with `--ray local`",
-            "scan",
-            "a.sentry",
-            *paths[-count:],
-            "--ray",
-            "local",
-            "--json",
-            "ray.json",
-        )
-    for count in (1, 200):
-        row(f"`watch --once`, {count} of them", "watch", "a.sentry", linked(paths[:count]), "--once")
-    for count in (1, 32):
-        row(f"`attack`, {count} of them", "attack", *paths[:count], *clip, "-o", f"attacked-{count}")
-    for holdout in (100, 1_000):
+    yield "With CLIP ViT-B/32 unless stated, start-up included. With Ray, the memory is the caller's.\n"
+    yield heading("Command", "Time", "Peak MB")
+    for count in sized((110, 500), [110]):
+        yield timed(f"`fit`, {count} images", "fit", *paths[:count], *clip, "-o", "a.sentry")
+    for count in sized((64, 700), [10]):
+        scan = "scan", "a.sentry", *paths[-count:]
+        yield timed(f"`scan`, {count} images", *scan, "--json", "plain.json")
+        yield timed("The same with `--ray local`", *scan, "--json", "ray.json", "--ray", "local")
+    for count in sized((1, 200), [1]):
+        yield timed(f"`watch --once`, {count} of them", "watch", "a.sentry", linked(paths[:count]), "--once")
+    for count in sized((1, 32), [1]):
+        yield timed(f"`attack`, {count} of them", "attack", *paths[:count], *clip, "-o", f"attacked-{count}")
+    for holdout in sized((100, 1_000), [100]):
         sizes = "--holdout", holdout, "--pool", holdout // 2, "--cache", f"cache-{holdout}"
-        row(f"`evaluate`, a small CNN, holdout {holdout:,}", "evaluate", *digits, *sizes)
-    row("`reproduce clusters`", "reproduce", "clusters", "-o", "clusters")
-    row("`demo`", "demo")
-    row("`demo --offline`", "demo", "--offline")
+        yield timed(f"`evaluate`, a small CNN, holdout {holdout:,}", "evaluate", *digits, *sizes)
+    yield timed("`reproduce clusters`", "reproduce", "clusters", "-o", "clusters")
+    yield timed("`demo`", "demo")
+    yield timed("`demo --offline`", "demo", "--offline")
 
-    helps = [run("--help")[0] for _ in range(5)]
-    snapshot = hf_hub_download(MODEL, "open_clip_config.json")
-    load = ["-c", LOAD % Path(snapshot).parent]
-    rounds = [(process(load, folder)[0], run("scan", "a.sentry", paths[-1])[0]) for _ in range(3)]
+    helping, load = np.median([run("--help")[0] for _ in range(5)]), ["-c", LOAD % checkpoint_folder()]
+    rounds = [(process(load, folder)[0], run("scan", "a.sentry", paths[-1])[0]) for _ in range(sized(3, 1))]
     loading, scanning = np.median(rounds, axis=0)
     log = run("scan", "a.sentry", paths[-1], NUMBA_DEBUG_CACHE="1")[2]
-    loaded, compiled = log.count("data loaded"), log.count("data saved")
-    run("scan", "a.sentry", *paths[-200:], "--json", "avx2.json", **AVX2)
+    loaded, compiled, count = log.count("data loaded"), log.count("data saved"), sized(200, 10)
+    run("scan", "a.sentry", *paths[-count:], "--json", "avx2.json", **AVX2)
     plain, ray, avx2 = (
         np.array([image["verdict"] for image in json.loads((folder / f"{name}.json").read_text())["images"]])
         for name in ("plain", "ray", "avx2")
     )
-    print(f"\n- `--help`: {duration(np.median(helps))}. The target is 0.3 s.")
-    print(f"- `scan` of one image: {duration(scanning)}. Imports and the model alone: {duration(loading)}.")
-    print(f"- It takes {loaded} compiled functions from the cache, and compiles {compiled}.")
-    print(f"- Ray gives {(plain == ray).sum()} of {len(ray)} images the verdict of one process.")
-    print(
-        f"- Of 200 images outside the fit, {(plain[-200:] != 'clean').sum()} are flagged, and held to AVX2 "
-        f"{(avx2 != 'clean').sum()}; {(plain[-200:] == avx2).sum()} get the same verdict."
+    yield f"\n- `--help` takes {duration(helping)}. The target is 0.3 s."
+    yield f"- `scan` of one image takes {duration(scanning)}, and the imports and model {duration(loading)}."
+    yield f"- It takes {loaded} compiled functions from the cache, and compiles {compiled}."
+    yield f"- Ray gives {(plain == ray).sum()} of {len(ray)} images the same verdict as one process does."
+    yield (
+        f"- Of {count} images outside the fit, {(plain[-count:] != 'clean').sum()} are flagged. With AVX2, "
+        f"{(avx2 != 'clean').sum()} are, and {(plain[-count:] == avx2).sum()} get the same verdict."
     )
-    return np.median(helps) <= 0.3 and scanning - loading <= 1.5 and loaded > compiled == 0
+    if helping > 0.3 or scanning - loading > 1.5 or compiled or not loaded:
+        MISSED.append("Start-up")
 
 
-def functions() -> None:
+def functions() -> Iterator[str]:
     random, model = np.random.default_rng(0), wrap(lenet(10), size=28, mean=0, std=1)
     digits = digit_images()[0]
-    sentry = Sentry(model).fit(digits[:500])
+    sentry = Sentry(model).fit(digits[: sized(500, 110)])
 
     def diagrams(count: int) -> list[np.ndarray]:
         return list(np.sort(random.random((count, 300, 2))))
@@ -179,26 +167,29 @@ def functions() -> None:
         ),
         ("`tail_test`, scores", (10, 1_000_000), lambda n: partial(stats.tail_test, *random.random((2, n)))),
     ]
-    print_heading("Function, and what is counted", "Small", "Time", "Large", "Time")
+    yield heading("Function, and what is counted", "Small", "Time", "Large", "Time")
     for title, sizes, make in works:
         cells = []
-        for size in sizes:
+        for size in sized(sizes, sizes[:1] * 2):
             (work := make(size))()
             cells += [f"{size:,}", duration(median_seconds(work, 0.2))]
-        print_row(title, *cells)
+        yield row(title, *cells)
 
 
-def scale(folder: Path) -> None:
+def scale(folder: Path) -> Iterator[str]:
     small, clip = trained_model(), load_model(MODEL, labels=LABELS, device="cpu")
-    photographs, digits = save_photographs(folder / "photographs", 700), digit_images()[0][:, 0].numpy()
-    sentry, clip_sentry = Sentry(small).fit(digits[:1_000]), Sentry(clip).fit(photographs[:110])
+    photographs, digits = (
+        save_photographs(folder / "photographs", PHOTOGRAPHS),
+        digit_images()[0][:, 0].numpy(),
+    )
+    sentry, clip_sentry = Sentry(small).fit(digits[: sized(1_000, 110)]), Sentry(clip).fit(photographs[:110])
     (many := folder / "many").mkdir()
-    files, random = [many / f"{number}.png" for number in range(20_000)], np.random.default_rng(0)
+    files, random = [many / f"{number}.png" for number in range(sized(20_000, 6))], np.random.default_rng(0)
     for path in files:
         Image.fromarray(
             digits[random.integers(len(digits))] ^ random.integers(4, size=(32, 32), dtype=np.uint8)
         ).save(path)
-    large = [many / f"{number}.jpg" for number in range(6)]
+    large = [many / f"{number}.jpg" for number in range(sized(6, 1))]
     for path, source in zip(large, photographs, strict=False):
         grain = random.integers(8, size=(3_000, 4_000, 1), dtype=np.uint8)
         Image.fromarray(np.array(Image.open(source).resize((4_000, 3_000))) ^ grain).save(path, quality=90)
@@ -217,14 +208,14 @@ def scale(folder: Path) -> None:
         "`Sentry.scan` with a small CNN, files": (2_000, lambda n: partial(sentry.scan, files[:n])),
         "`Sentry.scan` with CLIP, 12-megapixel files": (
             12,
-            lambda n: partial(clip_sentry.scan, large * (n // 6)),
+            lambda n: partial(clip_sentry.scan, (large * n)[:n]),
         ),
     }
-    print_heading("Work, and what is counted", "Usual", "Time", "MB", "Ten times", "Time", "MB")
+    yield heading("Work, and what is counted", "Usual", "Time", "MB", "Ten times", "Time", "MB")
     for title, (usual, make) in works.items():
-        make(usual)()
+        make(sized(usual, 2))()
         cells = []
-        for size in (usual, 10 * usual):
+        for size in sized((usual, 10 * usual), (2, 3)):
             taken, memory = with_memory(make(size))
             cells += [f"{size:,}", duration(taken), f"{memory:,.0f}"]
-        print_row(title, *cells)
+        yield row(title, *cells)

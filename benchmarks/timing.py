@@ -1,9 +1,10 @@
 """Time and peak memory of a piece of work, alone or beside a peer's."""
 
 import ctypes
+import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +12,25 @@ import numpy as np
 import torch
 
 Work = Callable[[], object]
+# The peers' environment imports this file too, and cannot import `tiny`.
+IS_TINY = "TOPOSENTRY_TINY" in os.environ
 # Holds torch, oneDNN and MKL to the instructions of a processor without bfloat16.
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Each side is a list of the steps of one job. The sides take turns, so both meet the same machine."""
+    """Each side is a list of the steps of one job. The sides take turns, so both meet the same machine.
+
+    A pair with a `headline` also gets a row of that name in the README.
+    """
 
     title: str
     peer: Work | list[Work]
     own: Work | list[Work]
     target: float | None = None
     rounds: int = 1
+    headline: str | None = None
 
 
 @dataclass
@@ -35,6 +42,7 @@ class WorkerCosts:
 
 
 WORKER = WorkerCosts()
+MISSED: list[str] = []
 
 
 def seconds(work: Work) -> float:
@@ -59,38 +67,24 @@ def with_memory(work: Work) -> tuple[float, float]:
 
 def median_seconds(work: Work, budget: float = 1.0) -> float:
     times: list[float] = []
-    while sum(times) < budget:
+    while not times or (sum(times) < budget and not IS_TINY):
         times.append(seconds(work))
     return float(np.median(times))
 
 
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def row(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
 
 
-def print_heading(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
+def heading(*cells: str) -> str:
+    return f"{row(*cells)}\n{row(*['---'] * len(cells))}"
 
 
 def duration(taken: float) -> str:
     return f"{taken:.1f} s" if taken >= 1 else f"{1000 * taken:.{0 if taken >= 0.02 else 1}f} ms"
 
 
-def compare(pairs: Iterable[Pair]) -> bool:
-    """Print the table. False if a target is missed."""
-    print_heading("Work", "Peer", "toposentry", "Times as fast", "Target", "Peer, MB", "toposentry, MB")
-    holds = True
-    for pair in pairs:
-        (peer, own), memories = _take_turns(pair)
-        holds &= peer / own >= (pair.target or 0)
-        ratios = f"{peer / own:.{2 if peer < 10 * own else 0}f}", f"{pair.target:.3g}" if pair.target else ""
-        print_row(pair.title, duration(peer), duration(own), *ratios, *(f"{size:,.0f}" for size in memories))
-    return holds
-
-
-def _take_turns(pair: Pair) -> tuple[list[float], list[float]]:
+def take_turns(pair: Pair) -> tuple[list[float], list[float]]:
     """Each side's seconds, and its memory. A short job is repeated, and its median counts."""
     sides = [side if isinstance(side, list) else [side] for side in (pair.peer, pair.own)]
     steps = sorted(
@@ -102,7 +96,7 @@ def _take_turns(pair: Pair) -> tuple[list[float], list[float]]:
     for _, which, step in steps * pair.rounds:
         taken, memory = with_memory(step)
         times[which], memories[which] = times[which] + taken / pair.rounds, max(memories[which], memory)
-    if len(steps) == 2 and sum(times) < 3:
+    if len(steps) == 2 and sum(times) < 3 and not IS_TINY:
         rounds = [[median_seconds(side[0], 0.3) for side in sides] for _ in range(3)]
         times = np.median(rounds, axis=0).tolist()
     return times, memories

@@ -1,9 +1,12 @@
+import json
+
 import gudhi
 import numpy as np
 import torch
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -81,6 +84,22 @@ def tiny_network(seed=0, activation=nn.ReLU):
             nn.Dropout(),
             nn.Linear(12, 4),
         )
+
+
+def save_small_clip(folder):
+    """A random CLIP for inputs of 70 pixels. A folder with a Hub name replaces that model."""
+    import open_clip
+
+    config = {
+        "embed_dim": 32,
+        "vision_cfg": {"image_size": 70, "layers": 3, "width": 64, "patch_size": 10},
+        "text_cfg": {"width": 32, "heads": 2, "layers": 1},
+    }
+    folder.mkdir(parents=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
 
 
 def other_network():

@@ -5,13 +5,21 @@ import re
 import runpy
 import sys
 import zipfile
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from typer.testing import CliRunner
 
+from helpers import save_small_clip
+from toposentry.cli.app import app
 from toposentry.demo.digits import digit_images
+from toposentry.demo.photographs import MODEL
+from toposentry.stats import mmd_test
+from toposentry.topology import total_persistence_loss
 
 ROOT = Path(__file__).parents[1]
 README = (
@@ -86,3 +94,38 @@ def test_tuning_prints_its_table_and_writes_none(folder, capsys):
     run("tuning", folder, "--only", "clip-cifar10")
     assert len(tables_in(capsys.readouterr().out)) == 1
     assert not (folder / "docs/tables/tuning.md").exists()
+
+
+def in_place_of_the_peers(name, *arguments):
+    """The peers need an environment of their own, so the product's functions answer for them."""
+    if name == "loss_and_gradient":
+        x, y, max_dim = arguments
+        loss = total_persistence_loss(x := x.detach().requires_grad_(), y, max_dim=max_dim)
+        return loss.detach(), torch.autograd.grad(loss, x)[0]
+    if name == "mmd_statistic":
+        return mmd_test(*arguments[:2], permutations=arguments[2], bandwidth=arguments[3]).statistic
+    return torch.__version__
+
+
+def in_this_process(arguments, folder, **environment):
+    """A new process takes seconds. Slow commands have tests of their own, and only show their help."""
+    words = [str(word) for word in arguments[2:] if word not in ("--ray", "local")]
+    words += ["--help"] * (not words or words[0] in ("demo", "evaluate", "reproduce"))
+    with chdir(folder):
+        result = CliRunner().invoke(app, words)
+    assert result.exit_code in (0, 1, 3), result.output
+    return 1.0, 1.0, result.output
+
+
+def test_the_speed_benchmark_writes_its_tables(folder, monkeypatch):
+    (scratch := folder / "scratch").mkdir()
+    save_small_clip(folder / MODEL)
+    (scratch / "timm").symlink_to(folder / "timm")
+    monkeypatch.setattr("peers.call", in_place_of_the_peers)
+    monkeypatch.setattr("speed_use.process", in_this_process)
+    monkeypatch.setattr(
+        sys, "argv", ["speed", "--only", "models", "topology", "commands", "functions", "scale"]
+    )
+    runpy.run_path(ROOT / "benchmarks/speed.py")["main"](scratch)
+    assert len(tables_in((folder / "docs/tables/speed.md").read_text())) == 5
+    assert tables_in((folder / "README.md").read_text())[-1][2][0].startswith("Both in")

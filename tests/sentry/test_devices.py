@@ -45,7 +45,7 @@ def test_loading_never_takes_a_functions_own_network_off_its_gpu(tmp_path, monke
     model, incoming = wrap(Served(*tiny_network()), **OPTIONS | {"precision": "bfloat16"}), noise_images(2)
     sentry = Sentry(model).fit(noise_images(110, seed=1))
     sentry.save(tmp_path / "a.sentry")
-    monkeypatch.setattr(loading, "call_named", lambda *_: model)
+    monkeypatch.setattr(loading, "import_named", lambda *_: model)
     monkeypatch.setattr(loading, "first_weight", lambda _: Mock(device=torch.device("cuda")), raising=False)
     assert Sentry.load(tmp_path / "a.sentry", "service:model").scan(incoming) == sentry.scan(incoming)
     assert [network is model.network for network in moved] == [False]
@@ -172,7 +172,7 @@ def test_cuda_model_of_a_function_stays_there_for_a_file_from_the_processor(tmp_
     options = OPTIONS | {"precision": "bfloat16"}
     Sentry(wrap(tiny_network(), **options)).fit(noise_images(110)).save(tmp_path / "a.sentry")
     served = wrap(tiny_network().cuda(), **options)
-    monkeypatch.setattr(loading, "call_named", lambda *_: served)
+    monkeypatch.setattr(loading, "import_named", lambda *_: served)
     assert Sentry.load(tmp_path / "a.sentry", "service:model").model.device.type == "cpu"
     assert served.device.type == "cuda"
 
