@@ -3,7 +3,7 @@ BIN := .venv/bin
 # An environment that another version of Python made counts as missing, and is made again.
 VENV := $(if $(shell .ci/find-python $(VERSION) $(BIN)/python 2>/dev/null),,new-venv)
 
-.PHONY: install demo test lint wheel benchmark new-venv
+.PHONY: install demo test lint docs wheel benchmark new-venv
 
 install: .venv/.installed
 
@@ -18,6 +18,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Never add --clean. It deletes all of .cache, where `evaluate` and the benchmarks keep hours of results.
+docs: .venv/.installed-dev
+	$(BIN)/python docs/write_commands.py
+	$(BIN)/zensical build --strict
 
 wheel: .venv/.installed-dev
 	.ci/check-wheel

@@ -28,7 +28,7 @@ for rows in torch.randint(1_000, (400, 32)):
     nn.functional.cross_entropy(network((images[rows] / 255 - 0.3) / 0.3), labels[rows]).backward()
     optimiser.step()
 
-# The size and the normalisation are those of the training. The clean images are others than it saw.
+# Give the size and normalisation that the network was trained with, and fit on images that it has not seen.
 model = toposentry.wrap(network, size=32, mean=0.3, std=0.3)
 fitted = toposentry.Sentry(model).fit(images[1_000:1_700])
 

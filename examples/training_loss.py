@@ -1,4 +1,4 @@
-"""A topological loss in training: it pulls the shape of a batch's embeddings towards that of the classes'.
+"""Train with a topological loss, which makes a batch's embeddings cluster as tightly as the classes do.
 
 python examples/training_loss.py
 """

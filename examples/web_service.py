@@ -1,4 +1,4 @@
-"""A sentry inside a web service. This is plain WSGI, and the handler is the same in any framework.
+"""Guard a web service with a sentry. This is plain WSGI, and the handler is the same in any framework.
 
 python examples/web_service.py pets.sentry
 curl --data-binary @photo.jpg http://127.0.0.1:8000/
@@ -13,7 +13,7 @@ from wsgiref.simple_server import make_server
 
 from toposentry import Monitor, Sentry, ToposentryError
 
-MOST_BYTES = 20 << 20
+MAX_BYTES = 20 << 20
 log = logging.getLogger("guard")
 
 
@@ -21,7 +21,7 @@ def make_app(sentry: Sentry, alpha: float = 0.01):
     monitor = Monitor(sentry, alpha=alpha)
 
     def answer(content: bytes) -> tuple[str, dict[str, str]]:
-        # As a file, so that every frame is judged and the limits on size apply.
+        # The upload is saved as a file, so that every frame is judged and the limits on size apply.
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "upload")).write_bytes(content)
             try:
@@ -38,7 +38,7 @@ def make_app(sentry: Sentry, alpha: float = 0.01):
 
     def app(request, start_response):
         length = request.get("CONTENT_LENGTH", "")
-        if length.isdecimal() and int(length) <= MOST_BYTES:
+        if length.isdecimal() and int(length) <= MAX_BYTES:
             status, body = answer(request["wsgi.input"].read(int(length)))
         else:
             status, body = "400 Bad Request", {"error": "send one image of at most 20 MiB"}

@@ -5,7 +5,9 @@ import json
 import re
 import runpy
 import shlex
+import tomllib
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import open_clip
@@ -23,14 +25,25 @@ from toposentry.cli.app import app
 from toposentry.demo.photographs import MODEL, random_crops
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # These take minutes or need a cluster, and have tests of their own. Here only their options are checked.
-SLOW = {"evaluate", "reproduce", "demo", "--ray", "--evade"}
+SLOW = {"evaluate", "reproduce", "--ray", "--evade", "evading/"}
+
+
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def snippet_with(text, page):
+    """Return the one snippet of a page that holds `text`."""
+    (found,) = (snippet for _, snippet in SNIPPET.findall((DOCS / page).read_text()) if text in snippet)
+    return found
 
 
 def small_models():
-    """Folders under the Hub's names, which the snippets then load: a random CLIP, and ResNet at 32 pixels."""
+    """Save a small random CLIP and a ResNet for 32 pixels, in folders that the snippets' model names find."""
     for name in (MODEL, RESNET):
         Path(name).mkdir(parents=True)
     config = {
@@ -53,7 +66,7 @@ def workspace(tmp_path_factory):
         patch.chdir(folder := tmp_path_factory.mktemp("manual"))
         patch.syspath_prepend(folder)
         small_models()
-        images = np.stack([Image.fromarray(crop).resize((40, 40)) for crop in random_crops(500)[0]])
+        images = np.stack([Image.fromarray(crop).resize((40, 40)) for crop in random_crops(200)[0]])
         for name, rows in {
             "clean": images[:130],
             "incoming": images[130:142],
@@ -67,29 +80,30 @@ def workspace(tmp_path_factory):
         network = torchvision.models.resnet18(num_classes=10)
         torch.save(network.state_dict(), "weights.pt")
         save_file(torchvision.models.resnet18(num_classes=10).state_dict(), "start.safetensors")
-        (source,) = re.findall(r"```python\n([^`]*def build[^`]*)```", (ROOT / "docs/guide.md").read_text())
+        source = snippet_with("def build", "how-to/guard-your-model.md")
         Path("my_model.py").write_text(source.replace("size=224", "size=32"))
-        model = load_model(MODEL, labels="labels.txt")
-        Sentry(model).fit("clean").save("pets.sentry")
-        yield {"model": model, "network": network, "Sentry": Sentry}
+        Path("my_detector.py").write_text(snippet_with("class BlurDrift", "how-to/own-detector.md"))
+        Sentry(load_model(MODEL, labels="labels.txt")).fit("clean").save("pets.sentry")
+        yield {"network": network}
 
 
 def run_command(line):
     program, *words = shlex.split(line, comments=True)
     if program != "toposentry":
-        assert program in ("make", "pip", "python3.14") or (ROOT / words[0]).is_file()
+        assert program in ("make", "pip", "python3.14", "source") or (ROOT / words[0]).is_file()
         return
-    is_slow = SLOW & set(words) or "evading/" in words
-    result = CliRunner().invoke(app, words + ["--help"] * bool(is_slow) + ["--once"] * (words[0] == "watch"))
+    if SLOW & set(words):
+        words.append("--help")
+    elif words[0] == "watch":
+        words += ["--once", "--settle", "0"]
+    result = CliRunner().invoke(app, words)
     assert result.exit_code in ((0, 1, 3) if words[0] in ("scan", "watch") else (0,)), (
         f"{line}\n{result.output}"
     )
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.name
-)
-def test_the_snippets_run(page, workspace):
+@pytest.mark.parametrize("page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=page_name)
+def test_the_snippets_run(page, workspace, capsys):
     fitted, names = Path("pets.sentry").read_bytes(), dict(workspace)
     try:
         for language, text in SNIPPET.findall(page.read_text()):
@@ -100,9 +114,11 @@ def test_the_snippets_run(page, workspace):
                     run_command(line)
     finally:
         Path("pets.sentry").write_bytes(fitted)
+    if page.name == "tutorial.md":
+        assert capsys.readouterr().out.startswith("attacked\n")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_the_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
@@ -112,9 +128,40 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("listing", ["docs/index.md", "zensical.toml"])
+def test_every_page_is_listed(listing):
+    text = (ROOT / listing).read_text()
+    names = {page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md")} - {"index.md"}
+    assert set(re.findall(r"[\w/-]+\.md", text)) - {"index.md"} == names
+
+
+def test_the_reference_of_the_commands_is_current():
+    writer = runpy.run_path(DOCS / "write_commands.py")
+    assert writer["PAGE"].read_text() == writer["page_text"](), "run `make docs`"
+
+
+@pytest.mark.parametrize("package", ["toposentry", "toposentry.models"])
+def test_the_python_reference_has_every_exported_name(package):
+    """These two packages are listed name by name. The others are listed whole."""
+    listed = set()
+    for path in re.findall(r"^::: (.*)", (DOCS / "reference/python.md").read_text(), re.MULTILINE):
+        listed |= {path.rpartition(".")[2], *getattr(resolve_name(path), "__all__", ())}
+    assert set(resolve_name(package).__all__) <= listed
+
+
+def test_the_layout_is_the_import_contract():
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    section = (ROOT / "CONTRIBUTING.md").read_text().partition("## Layout")[2]
+    rows = re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE)
+    assert [row.replace("`", "").replace(",", " |") for row in rows] == contract["layers"]
+
+
 @pytest.mark.parametrize(
     ("name", "pattern"),
-    [("own_module", "attacked batch: attacked"), ("own_detector", r"PGD 32/255 +BlurDrift")],
+    [
+        ("own_module", "attacked batch: attacked"),
+        ("own_detector", r"(?s)loaded BlurDrift flags [1-9].*PGD 32/255 +BlurDrift"),
+    ],
 )
 def test_an_example_runs(name, pattern, capsys):
     runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
