@@ -1,4 +1,4 @@
-"""Detectors, which turn model passes into scores, and their registry."""
+"""Detectors turn model passes into scores. This package holds the built-in ones and their base classes."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -57,13 +57,20 @@ __all__ = [
 
 
 def detector_class(name: str) -> type[Detector]:
-    """Return the built-in detector of that name. This never imports anything, so a file may give the name."""
+    """Return the built-in detector class called `name`.
+
+    This never imports anything, so it is safe for a name that comes from a file.
+    """
     check_choice("detector", name, DETECTORS)
     return DETECTORS[name]
 
 
 def make_detector(given: str | ImageDetector, settings: Mapping[str, Any]) -> Detector:
-    """Return a new detector, for a built-in name, for `package.module:Class`, or as a copy of an instance."""
+    """Return a new detector, which has not been prepared or fitted for this use.
+
+    `given` is a built-in name, the text `package.module:Class`, or an instance, which is copied. Only a
+    built-in detector takes `settings`, and each must be a parameter of its constructor.
+    """
     kind = detector_class(given) if is_built_in(given) else None
     if unknown := [name for name in settings if kind is None or name not in signature(kind).parameters]:
         raise ToposentryError(

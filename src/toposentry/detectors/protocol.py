@@ -1,4 +1,4 @@
-"""What a sentry asks of a detector, which scores single images or tests whole batches."""
+"""Defines what a sentry asks of a detector, which either scores single images or tests whole batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -54,7 +54,10 @@ class Scores:
 
 
 class _Detector(Saveable, ABC):
-    """All model passes happen in `measure`, so that measurements can be cached, split and fitted again."""
+    """The methods that per-image and batch detectors share.
+
+    All model passes happen in `measure`. Its results can therefore be cached, split up and fitted on again.
+    """
 
     passes: int = 1
     keeps_pixels: bool = False
@@ -87,7 +90,8 @@ class _Detector(Saveable, ABC):
 class ImageDetector(_Detector):
     """A detector that scores each image by itself. Subclass it, and write `measure` and `score`.
 
-    A sentry saves the detector's attributes, as `state` describes.
+    A sentry saves the detector's attributes if they are arrays, tensors, or values that JSON can hold. To
+    keep anything else, override `state` and `restore`.
 
     Attributes:
         passes: The number of model passes per image.
@@ -98,8 +102,9 @@ class ImageDetector(_Detector):
         has_light_tail: Whether high scores for `attacked` become rarer about exponentially on clean images.
             Set it only if you have measured that. The size of a score then counts as well as its rank, and
             `Sentry.fit` sets far outliers aside.
-        reading_margins: What to subtract from the two scores of an image's further readings, such as the one
-            that ignores its EXIF orientation.
+        reading_margins: A reading is one way to decode a file, such as with or without its EXIF orientation.
+            These two margins are subtracted from the scores for `attacked` and `altered` of every reading but
+            the usual one.
 
     Example:
         >>> class SmallMargin(ImageDetector):
@@ -146,6 +151,9 @@ class ImageDetector(_Detector):
 class BatchDetector(_Detector):
     """A two-sample test of whether a batch comes from the same source as the clean images.
 
+    It gives no verdict on single images. `Sentry.fit` splits the clean images into three parts: a holdout for
+    `set_holdout`, some images for `train`, and the reference sample that `test` compares each batch with.
+
     Attributes:
         holdout_size: The largest number of clean images that `set_holdout` can use.
         max_images: The largest number of images in both samples together.
@@ -155,20 +163,56 @@ class BatchDetector(_Detector):
     max_images = 6_000
 
     def set_holdout(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
-        """Take the measurements of clean images that will be in neither sample, and the model's prompts."""
+        """Learn from clean images that will be in neither sample. This runs before any `describe`.
+
+        Args:
+            holdout: What `measure` gave for those images.
+            class_vectors: A zero-shot model's prompt embeddings, of shape (classes, d). None for other
+                models.
+
+        Returns:
+            The detector itself.
+        """
         return self
 
     @abstractmethod
     def describe(self, measured: Arrays) -> Arrays:
-        """Return what `train` and `test` read, `embeddings` included. Each row depends on its image alone."""
+        """Turn measurements into the arrays that `train` and `test` read.
+
+        Args:
+            measured: What `measure` gave for some images.
+
+        Returns:
+            Named arrays with one row per image, which must include `embeddings`. Each row must depend on its
+            own image alone.
+        """
 
     @abstractmethod
     def train(self, clean: Arrays, attacked: Arrays, seed: int) -> Self:
-        """Tune the test on equal numbers of clean and attacked images, none of which is tested later."""
+        """Tune the test on images that will not be tested later. It runs only with attacked examples.
+
+        Args:
+            clean: What `describe` gave for some clean images.
+            attacked: What it gave for the same number of attacked images.
+            seed: The seed for any random choice.
+
+        Returns:
+            The detector itself.
+        """
 
     @abstractmethod
     def test(self, reference: Arrays, batch: Arrays, *, permutations: int, seed: int) -> TwoSampleTest:
-        """Run a permutation test of `batch` against `reference`. Both must be in random order."""
+        """Run a permutation test of whether two samples come from the same distribution.
+
+        Args:
+            reference: What `describe` gave for the clean reference sample, in random order.
+            batch: What it gave for the images under test, also in random order.
+            permutations: The number of random permutations.
+            seed: The seed for the permutations.
+
+        Returns:
+            The test statistic, its values under the permutations, and the p-value.
+        """
 
 
 Detector = ImageDetector | BatchDetector
@@ -185,14 +229,18 @@ def checked_scores(detector: ImageDetector, measured: Arrays) -> Scores:
     return scores
 
 
-def predicted(logits: Tensor) -> dict[str, Array]:
-    """Return one pass's `predictions` and their logits. A logit that is NaN marks its image as unscored."""
+def prediction_arrays(logits: Tensor) -> dict[str, Array]:
+    """Return the `predictions` for (N, classes) `logits`, and the winning logits as `confidence`.
+
+    The measuring loop refuses any image with a measurement that is not finite. Including `confidence` makes
+    it refuse those for which the model gave NaN.
+    """
     best = logits.max(dim=1, keepdim=True)
     return {"predictions": best.indices.cpu().numpy(), "confidence": best.values[:, 0].cpu().numpy()}
 
 
 @torch.no_grad()
-def embedded(model: Model, pixels: Tensor) -> Arrays:
-    """Run the model once, and return what `predicted` does together with the `embeddings`."""
+def measure_embeddings(model: Model, pixels: Tensor) -> Arrays:
+    """Run the model once, and return the `prediction_arrays` together with the `embeddings`."""
     features = model(pixels)
-    return {**predicted(features.logits), "embeddings": features.embedding.cpu().numpy()}
+    return {**prediction_arrays(features.logits), "embeddings": features.embedding.cpu().numpy()}

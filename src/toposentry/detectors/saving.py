@@ -1,4 +1,4 @@
-"""Saving what an object has learnt as plain data, so that loading it runs no code."""
+"""Saves what an object has learnt as plain data, so that loading it runs no code."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import torch
 from toposentry.arrays import Array, Arrays
 from toposentry.errors import ToposentryError
 
-_TENSOR = ":tensor"
+_TENSOR_SUFFIX = ":tensor"
 
 
 class Saveable:
@@ -31,7 +31,7 @@ class Saveable:
             if isinstance(getattr(type(self), name, None), cached_property):
                 continue
             if isinstance(value, torch.Tensor):
-                arrays[name + _TENSOR] = value.detach().cpu().numpy()
+                arrays[name + _TENSOR_SUFFIX] = value.detach().cpu().numpy()
             elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 arrays[name] = value
             else:
@@ -55,9 +55,8 @@ class Saveable:
         Returns:
             The object.
         """
-        vars(made := cls.__new__(cls)).update(settings)
+        vars(restored := cls.__new__(cls)).update(settings)
         for name, values in arrays.items():
-            vars(made)[name.removesuffix(_TENSOR)] = (
-                torch.tensor(values) if name.endswith(_TENSOR) else values
-            )
-        return made
+            attribute = name.removesuffix(_TENSOR_SUFFIX)
+            vars(restored)[attribute] = values if attribute == name else torch.tensor(values)
+        return restored

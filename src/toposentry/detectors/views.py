@@ -1,4 +1,8 @@
-"""Harmless views of an image, drawn from a seed that an attacker cannot know."""
+"""Makes views of an image: harmless variations of it, such as a crop or a JPEG copy.
+
+A model's answer on a clean image usually survives such a change, whereas an adversarial perturbation often
+does not. The random parts of a view come from a seed that an attacker cannot know.
+"""
 
 import hashlib
 import io
@@ -22,11 +26,24 @@ _MAX_VIEWS = 32
 
 @dataclass(frozen=True)
 class View:
-    """Zoom by a factor drawn from the range `zoom`, at a random place, and then the other steps in order.
+    """A harmless variation of an image, which a detector compares with the image itself.
 
-    A factor above 1 crops the image, and one below 1 shrinks it onto black. `median` is the side of a median
-    filter, and `bits` the depth that is kept of each value. A shrunk image stays within the top left `corner`
-    share of each side, so that a transformer can skip the black patches beyond.
+    The steps run in this order: zoom, mirror, median filter, bit depth, JPEG. By default each does nothing.
+
+    Args:
+        zoom: The range from which a zoom factor is drawn, within 0.25 to 4. A factor above 1 crops the image,
+            and one below 1 shrinks it onto a black background. The position is random too.
+        mirror: Whether to flip the image left to right.
+        median: The side of a median filter: 1, 3 or 5.
+        bits: How many bits of each value to keep, from 1 to 8.
+        jpeg_quality: The quality of a JPEG compression, from 1 to 100, or None for no compression.
+        corner: A shrunk image stays within this fraction of each side, measured from the top left. A vision
+            transformer can then skip the black patches beyond.
+
+    Example:
+        >>> pixels = torch.tensor([[[10, 100, 200]]], dtype=torch.uint8)
+        >>> View(mirror=True, bits=1)(pixels, b"seed").tolist()
+        [[[255, 0, 0]]]
     """
 
     zoom: tuple[float, float] = (1.0, 1.0)
@@ -45,8 +62,16 @@ class View:
             raise ToposentryError("a view's corner runs from its largest zoom to 1, and cannot be mirrored")
 
     def __call__(self, pixels: Tensor, seed: bytes) -> Tensor:
-        """The view of one uint8 (C, H, W) image."""
-        pixels = self.moved(pixels, seed)
+        """Make this view of one image.
+
+        Args:
+            pixels: A uint8 image of shape (C, H, W).
+            seed: The seed that decides the zoom factor and the position.
+
+        Returns:
+            A uint8 image of the same shape.
+        """
+        pixels = self.zoom_and_mirror(pixels, seed)
         if self.median > 1:
             pixels = from_pil(to_pil(pixels).filter(ImageFilter.MedianFilter(self.median)))
         if self.bits < 8:
@@ -54,9 +79,17 @@ class View:
             pixels = ((pixels >> (8 - self.bits)) * (255 / (2**self.bits - 1))).round().to(torch.uint8)
         return recompress(pixels, self.jpeg_quality) if self.jpeg_quality else pixels
 
-    def moved(self, pixels: Tensor, seed: bytes) -> Tensor:
-        """The zoom and the mirroring alone, which also take floats and then pass a gradient."""
-        # A hash rather than a library's generator, whose streams may change between releases.
+    def zoom_and_mirror(self, pixels: Tensor, seed: bytes) -> Tensor:
+        """Apply only the geometric steps, which are differentiable.
+
+        Args:
+            pixels: An image of shape (C, H, W), as uint8 or as floats.
+            seed: The seed that decides the zoom factor and the position.
+
+        Returns:
+            An image of the same shape and dtype.
+        """
+        # The random numbers come from a hash, because a library's generator may change between releases.
         digest = hashlib.sha256(seed + struct.pack("<2d", *self.zoom)).digest()
         amount, down, across = (word / 2**32 for word in struct.unpack("<3I", digest[:12]))
         factor = self.zoom[0] + amount * (self.zoom[1] - self.zoom[0])
@@ -65,7 +98,7 @@ class View:
 
 
 def check_views(views: object) -> tuple[View, ...]:
-    """From `View`s, or from dicts of their fields."""
+    """Validate a list of `View` objects, or of dicts of their fields, and return it as a tuple of views."""
     try:
         found = TypeAdapter(tuple[View, ...]).validate_python(views)
     except ValidationError as error:
@@ -78,13 +111,18 @@ def check_views(views: object) -> tuple[View, ...]:
 
 
 def is_small(size: Sequence[int]) -> bool:
+    """Return whether an input of this (height, width) is small, which means at most 64 pixels a side."""
     return max(size) <= _SMALL_SIDE
 
 
 def draw_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Tensor:
-    """(N * views, C, H, W): each image's views in turn. Gradients pass straight through filters.
+    """Return the views of N images, with shape (N * views, C, H, W). Each image's views are consecutive.
 
-    A view is drawn alike in any list, so that detectors can share its pass. Its repeats differ.
+    If `pixels` requires a gradient, it flows through the zoom and the mirroring, and treats the other steps
+    as the identity (a straight-through estimator).
+
+    A view gives the same pixels wherever it stands in `views`, so that detectors can share its model pass. A
+    view that is listed twice is drawn with a different seed each time.
     """
     levels = to_levels(pixels.detach()).cpu()
     jobs = [
@@ -95,32 +133,34 @@ def draw_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) ->
     with torch.inference_mode(False):
         drawn = levels.new_empty(len(jobs), *levels.shape[1:])
 
-    def draw(places: range) -> None:
-        for place in places:
-            view, row, seed = jobs[place]
-            drawn[place] = view(levels[row], seed)
+    def draw(indices: range) -> None:
+        for index in indices:
+            view, row, seed = jobs[index]
+            drawn[index] = view(levels[row], seed)
 
     map_in_threads(draw, len(jobs))
     if not pixels.requires_grad:
         return drawn
-    moved = torch.stack([view.moved(pixels[row], seed) for view, row, seed in jobs])
+    moved = torch.stack([view.zoom_and_mirror(pixels[row], seed) for view, row, seed in jobs])
     return to_unit_range(drawn.to(pixels.device)) + (moved - moved.detach())
 
 
 def view_features(model: Model, views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Features:
-    """The features of `draw_views`, in the model's cheaper pass."""
+    """Draw the views, and return their logits and embeddings from the model's cheaper pass for views."""
     drawn = draw_views(views, pixels, seeds)
     corners = torch.tensor([view.corner for view in views] * len(pixels), dtype=torch.float64)
     parts = [model.embed_views(drawn[corners == corner], corner) for corner in corners.unique().tolist()]
     order = corners.argsort(stable=True).argsort()
-    logits, embedding = (
-        torch.cat([getattr(part, name) for part in parts]) for name in ("logits", "embedding")
-    )
+    logits = torch.cat([part.logits for part in parts])
+    embedding = torch.cat([part.embedding for part in parts])
     return Features(logits[order], embedding[order], embedding[:, :0])
 
 
 def with_views(own: Tensor, views: Tensor) -> Tensor:
-    """(N, passes, ...): each image's own features, and then its views'."""
+    """Join the (N, ...) features of images and the (N * views, ...) features of their views.
+
+    The result has the shape (N, 1 + views, ...), with each image's own features first.
+    """
     return torch.cat([own[:, None], views.unflatten(0, (len(own), -1))], dim=1).cpu()
 
 
@@ -142,11 +182,12 @@ def view_distances(embeddings: Tensor) -> Tensor:
 
 
 def recompress(pixels: Tensor, quality: int) -> Tensor:
-    """A uint8 (C, H, W) image after a trip through JPEG."""
+    """Return a uint8 (C, H, W) image after it has been encoded as JPEG and decoded again."""
     return from_pil(Image.open(io.BytesIO(encode(pixels, "JPEG", quality=quality)), formats=["JPEG"]))
 
 
 def _zoom(pixels: Tensor, factor: float, down: float, across: float, corner: float) -> Tensor:
+    """Crop or shrink an image. `down` and `across`, each from 0 to 1, give the position of the window."""
     if factor == 1:
         return pixels
     height, width = pixels.shape[1:]

@@ -1,1 +1,1 @@
-"""Published per-image detectors, which the default detector is measured against."""
+"""Holds the published per-image detectors that the default detector is measured against."""

@@ -1,7 +1,13 @@
-"""The Persistence Diagram and Raw Graph detectors of Goibert et al., and their forms that know the class."""
+"""Implements the Persistence Diagram and Raw Graph detectors of Goibert et al.
+
+Both read an image's induced graph. Its vertices are units of the network, and each edge is weighted by the
+absolute value of a weight times its input activation. Each detector comes in the form of the authors' poster,
+and in a form that also uses the predicted class.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +15,8 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, Floats, Integers, Mask, add_prefix, strip_prefix
-from toposentry.detectors.baselines.kernel import DistanceFunction, KernelDetector, euclidean
-from toposentry.detectors.protocol import Scores, predicted
+from toposentry.detectors.baselines.kernel import DistanceFunction, KernelDetector, squared_distances_to
+from toposentry.detectors.protocol import Scores, prediction_arrays
 from toposentry.errors import check_choice
 from toposentry.graphs import InducedGraph, induced_graph
 from toposentry.graphs.induced import SHARE
@@ -22,69 +28,64 @@ from toposentry.topology.sliced import Slices
 
 FORMS = ("auto", "class", "poster")
 INFINITE_BARS = ("close", "match")
-# Edge weights held at once, for the reference and for the images being scored.
-_MAX_REFERENCE_WEIGHTS, _MAX_WEIGHTS = 2**27, 2**24
-# A second opinion that agrees with the model less often than this doubts everything.
-_MIN_AGREEMENT = 0.7
+# These limit how many edge weights are in memory at once, for the reference and for the images being scored.
+_MAX_REFERENCE_WEIGHTS, _MAX_CHUNK_WEIGHTS = 2**27, 2**24
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class GraphDetector(KernelDetector):
-    """`layers`, `share`, `select` and `initial` choose the edges, as for `induced_graph`.
+    """A kernel detector on the images' induced graphs.
 
-    The `form` is `poster`, or `class`: how far a second classifier, fitted to the graphs of clean images,
-    doubts the model's prediction. `auto` takes `class` where that can work.
+    Args:
+        layers: The layers whose edges make up the graph, as for `induced_graph`.
+        share: The fraction of each layer's weights that become edges.
+        select: The rule that picks those weights, as for `prune`.
+        initial: The network's weights before training, for the rules that need them.
+        form: `poster` fits the SVM of the poster. `class` fits a second classifier to the clean images'
+            graphs, and scores how strongly it disagrees with the model's prediction. `auto` takes `class`
+            where that can work.
     """
 
-    _graph: InducedGraph
+    layers: Sequence[str] | None = None
+    share: float = SHARE
+    select: str | None = None
+    initial: InitialWeights | None = None
+    form: str = "auto"
+    _graph: InducedGraph = field(init=False)
+    # A second classifier that agrees with the model on fewer clean images than this would doubt everything.
+    _min_agreement = 0.7
 
-    def __init__(
-        self,
-        *,
-        layers: Sequence[str] | None = None,
-        share: float = SHARE,
-        select: str | None = None,
-        initial: InitialWeights | None = None,
-        form: str = "auto",
-    ) -> None:
-        check_selection(share, select)
-        check_choice("form", form, FORMS)
-        self._choice: dict[str, Any] = {
-            "layers": layers,
-            "share": share,
-            "select": select,
-            "initial": initial,
-        }
-        self.form = form
+    def __post_init__(self) -> None:
+        check_selection(self.share, self.select)
+        check_choice("form", self.form, FORMS)
 
     def prepare(self, model: Model, seed: int) -> None:
-        self._use(induced_graph(model, seed=seed, **self._choice))
+        graph = induced_graph(
+            model, layers=self.layers, share=self.share, select=self.select, initial=self.initial, seed=seed
+        )
+        self._set_graph(graph)
 
-    def _use(self, graph: InducedGraph) -> None:
+    def _set_graph(self, graph: InducedGraph) -> None:
         self._graph, self.keeps_pixels = graph, graph.layers[0].is_first
         self.max_reference = min(self.max_reference, _MAX_REFERENCE_WEIGHTS // len(graph.edges))
-        self.chunk_size = min(self.chunk_size, _MAX_WEIGHTS // len(graph.edges))
+        self.chunk_size = min(self.chunk_size, _MAX_CHUNK_WEIGHTS // len(graph.edges))
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         logits, activations = self._graph.activations(model, pixels)
-        return {**predicted(logits), "activations": activations.cpu().numpy()}
-
-    def _learn(self, reference: Arrays) -> Floats:
-        return self._describe(reference)
+        return {**prediction_arrays(logits), "activations": activations.cpu().numpy()}
 
     def _describe(self, measured: Arrays) -> Floats:
         return measured["activations"]
 
     def _train(self, distances: Floats, predictions: Integers, is_attacked: Mask) -> KernelMachine:
-        # Late layers have already been fooled, so an opinion on them alone only repeats the model's.
+        # Late layers have already been fooled, so a classifier on them alone would only repeat the model.
         if self.form == "class" or (self.form == "auto" and self._graph.layers[0].is_first):
             machine, doubts = second_opinion(distances, predictions, is_attacked)
-            if self.form == "class" or self._is_sound(machine, doubts):
+            is_useful = len(machine.classes) > 1 and np.mean(doubts < 0) >= self._min_agreement
+            if self.form == "class" or is_useful:
                 return machine
         return super()._train(distances, predictions, is_attacked)
-
-    def _is_sound(self, machine: KernelMachine, doubts: Floats) -> bool:
-        return len(machine.classes) > 1 and bool(np.mean(doubts < 0) >= _MIN_AGREEMENT)
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         layers, graph = self._graph.state()
@@ -92,38 +93,32 @@ class GraphDetector(KernelDetector):
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
-        detector = super().restore(
-            {name: value for name, value in settings.items() if name != "graph"}, arrays
-        )
-        detector._use(InducedGraph.restore(settings["graph"], strip_prefix("graph", arrays)))
+        options = {name: value for name, value in settings.items() if name != "graph"}
+        detector = super().restore(options, arrays)
+        detector._set_graph(InducedGraph.restore(settings["graph"], strip_prefix("graph", arrays)))
         return detector
 
 
 class RawGraph(GraphDetector):
-    """The squashed edge weights as a vector, under a Gaussian kernel.
+    """Treats the graph's edge weights as a vector, and compares vectors with a Gaussian kernel.
 
-    The sigmoid of each layer passes through 0.5 at the median of the clean images' edges, and through 0.999
-    at their 0.999 quantile. In the poster's form an absent edge stays 0, a jump that any noise on black sets
-    off.
+    A sigmoid first maps each layer's weights into [0, 1]. It gives 0.5 at the median of the clean images'
+    edges, and 0.999 at their 0.999 quantile. In the poster's form an edge of weight 0 stays 0, so any noise
+    on a black background makes the vector jump.
     """
 
-    _squash: Floats
+    # Each layer has a row, with its sigmoid's midpoint and slope.
+    _sigmoids: Floats
 
     def _learn(self, reference: Arrays) -> Floats:
-        weights, self._squash = (
-            self._graph.weights(reference["activations"][: self.chunk_size]),
-            np.ones((0, 2)),
-        )
-        for part in self._graph.parts():
-            present = weights[:, part][weights[:, part] > 0]
-            median, top = np.quantile(present, [0.5, 0.999]) if len(present) else (0, 0)
-            self._squash = np.vstack([self._squash, [median, math.log(999) / (top - median or 1)]])
+        weights = self._graph.weights(reference["activations"][: self.chunk_size])
+        self._sigmoids = np.array([_fit_sigmoid(weights[:, part]) for part in self._graph.parts()], float)
         return super()._learn(reference)
 
     def features(self, activations: Floats) -> Floats:
-        """(n, edges), each from 0 to 1."""
+        """Return the edge weights after the sigmoid, with shape (N, edges)."""
         weights = self._graph.weights(activations)
-        for part, (median, slope) in zip(self._graph.parts(), self._squash.tolist(), strict=True):
+        for part, (median, slope) in zip(self._graph.parts(), self._sigmoids.tolist(), strict=True):
             layer = torch.from_numpy(weights[:, part])
             is_absent = layer == 0
             layer.sub_(median).mul_(slope).sigmoid_()
@@ -132,73 +127,72 @@ class RawGraph(GraphDetector):
         return weights
 
     def _distances_to(self, fixed: Floats) -> DistanceFunction:
-        ruler = euclidean(self.features(fixed))
-        return lambda rows: ruler(None if rows is None else self.features(rows))
+        distances = squared_distances_to(self.features(fixed))
+        return lambda rows: distances(None if rows is None else self.features(rows))
 
     def score(self, measured: Arrays) -> Scores:
         scores = super().score(measured)
-        is_opinion = len(self._machine.classes) > 1 and self._graph.layers[0].is_first
-        return Scores(attacked=scores.altered) if is_opinion else scores
+        # Only a second classifier that sees the first layer can tell an attack from a harmless change.
+        tells_attacks = len(self._machine.classes) > 1 and self._graph.layers[0].is_first
+        return Scores(attacked=scores.altered) if tells_attacks else scores
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         settings, arrays = super().state()
-        return settings, {**arrays, "squash": self._squash}
+        return settings, {**arrays, "squash": self._sigmoids}
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
         detector = super().restore(settings, arrays)
-        detector._squash = arrays["squash"]
+        detector._sigmoids = arrays["squash"]
         return detector
 
 
-class PersistenceDiagram(GraphDetector):
-    """The graph's degree-0 diagram, under the sliced Wasserstein kernel. Infinite bars are closed at 0.
+def _fit_sigmoid(weights: Floats) -> tuple[float, float]:
+    """Return the midpoint and the slope of a layer's sigmoid, from the clean images' edge `weights`."""
+    median, top = np.quantile(weights[weights > 0], [0.5, 0.999]) if (weights > 0).any() else (0, 0)
+    return median, math.log(999) / (top - median or 1)
 
-    With `infinite_bars="match"`, the default of the poster's form, two diagrams with different numbers of
-    them have the kernel 0.
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PersistenceDiagram(GraphDetector):
+    """Compares the graphs' degree-0 persistence diagrams with the sliced Wasserstein kernel.
+
+    It takes the arguments of `GraphDetector`, and one more.
+
+    Args:
+        infinite_bars: Bars that never die are always closed at 0. With `close` that is all. With `match`, the
+            default in the poster's form, two diagrams that have different numbers of such bars also get the
+            kernel value 0.
     """
 
+    infinite_bars: str | None = None
     max_reference = 300
     width = 1.0
+    # Diagrams say little about the class. Even so, a second classifier tells more attacks from noise than a
+    # one-class SVM does, so it is used however seldom it agrees with the model.
+    _min_agreement = 0.0
 
-    def __init__(
-        self,
-        *,
-        layers: Sequence[str] | None = None,
-        share: float = SHARE,
-        select: str | None = None,
-        initial: InitialWeights | None = None,
-        form: str = "auto",
-        infinite_bars: str | None = None,
-    ) -> None:
-        super().__init__(layers=layers, share=share, select=select, initial=initial, form=form)
-        self.infinite_bars = infinite_bars or ("match" if form == "poster" else "close")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.infinite_bars = self.infinite_bars or ("match" if self.form == "poster" else "close")
         check_choice("infinite_bars", self.infinite_bars, INFINITE_BARS)
-
-    def _is_sound(self, machine: KernelMachine, doubts: Floats) -> bool:
-        # Diagrams say little of the class, yet the doubt tells more attacks from noise than one class does.
-        return len(machine.classes) > 1
 
     def _distances_to(self, fixed: Floats) -> DistanceFunction:
         slices, counts = self._slices(fixed, keep=True)
 
-        def ruler(rows: Floats | None) -> Floats:
+        def distances_to_fixed(rows: Floats | None) -> Floats:
             own, own_counts = (slices, counts) if rows is None else self._slices(rows, keep=False)
             distances = own.distances(slices)
             if self.infinite_bars == "match":
                 distances[own_counts[:, None] != counts] = np.inf
             return distances
 
-        return ruler
+        return distances_to_fixed
 
     def _slices(self, activations: Floats, *, keep: bool) -> tuple[Slices, Integers]:
-        """The closed diagrams, and how many infinite bars each had."""
-        parts = np.split(activations, range(self.chunk_size, len(activations), self.chunk_size))
-        diagrams = [
-            bars.numpy()
-            for part in parts
-            for bars in graph_diagrams(self._graph.edges, self._graph.weights(part))
-        ]
+        """Return the images' diagrams with their infinite bars closed, and how many such bars each had."""
+        weights = map(self._graph.weights, self._chunks(activations))
+        diagrams = [bars.numpy() for chunk in weights for bars in graph_diagrams(self._graph.edges, chunk)]
         counts = np.array([np.isinf(bars).sum() for bars in diagrams])
         return Slices([np.minimum(bars, 0) for bars in diagrams], keep=keep), counts
 

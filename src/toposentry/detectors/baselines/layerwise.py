@@ -1,4 +1,4 @@
-"""LID and Mahalanobis, which give a number a layer. They are the baselines of Goibert et al."""
+"""Implements LID and Mahalanobis, the baselines of Goibert et al. Each computes one statistic per layer."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, Floats, Integers, add_prefix, strip_prefix
-from toposentry.detectors.baselines.kernel import KernelDetector, euclidean
-from toposentry.detectors.protocol import Scores, predicted
+from toposentry.detectors.baselines.kernel import KernelDetector, squared_distances_to
+from toposentry.detectors.protocol import Scores, prediction_arrays
 from toposentry.errors import ToposentryError
 from toposentry.models import Model
 from toposentry.stats.whitening import Whitening, held_out
@@ -20,11 +20,17 @@ from toposentry.stats.whitening import Whitening, held_out
 _NEIGHBOURS = 20
 _MIN_IN_CLASS = 5
 _TINY = 1e-12
-Measure = Callable[[Floats], Floats]
+# Such a function maps one layer's (N, d) activations to each image's statistic.
+LayerStatistic = Callable[[Floats], Floats]
 
 
 class LayerwiseDetector(KernelDetector):
-    """`layers` names modules whose outputs are read. The default is up to six, from start to end."""
+    """A kernel detector that describes an image by one standardised statistic per layer.
+
+    Args:
+        layers: The names of the modules whose outputs are read. The default is up to six, spread from the
+            start of the network to its end.
+    """
 
     _learnt: list[Arrays]
     _moments: Floats
@@ -41,35 +47,34 @@ class LayerwiseDetector(KernelDetector):
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         features = model(pixels, self.layers)
         taps = {name: values.cpu().numpy() for name, values in zip(self.layers, features.taps, strict=True)}
-        return {**predicted(features.logits), **add_prefix("layer", taps)}
+        return {**prediction_arrays(features.logits), **add_prefix("layer", taps)}
 
     @abstractmethod
     def _learn_layer(self, activations: Floats, predictions: Integers) -> tuple[Arrays, Floats]:
-        """What to keep of the clean images, and the number that each would have as a new one."""
+        """Return what to keep of the clean images, and the statistic that each would have as a new image."""
 
     @abstractmethod
-    def _measure_of(self, learnt: Arrays) -> Measure: ...
+    def _measure_of(self, learnt: Arrays) -> LayerStatistic:
+        """Return the function that computes a layer's statistic, from what `_learn_layer` kept."""
 
     @cached_property
-    def _measures(self) -> list[Measure]:
+    def _layer_statistics(self) -> list[LayerStatistic]:
         return [self._measure_of(learnt) for learnt in self._learnt]
 
     def _learn(self, reference: Arrays) -> Floats:
-        predictions = reference["predictions"][:, 0]
-        found = [
-            self._learn_layer(values, predictions) for values in strip_prefix("layer", reference).values()
-        ]
-        self._learnt, numbers = [learnt for learnt, _ in found], np.log1p([own for _, own in found]).T
-        vars(self).pop("_measures", None)
-        self._moments = np.stack([numbers.mean(axis=0), np.maximum(numbers.std(axis=0), 1e-3)])
-        return self._standard(numbers)
+        predictions, layers = reference["predictions"][:, 0], strip_prefix("layer", reference).values()
+        learnt, statistics = zip(*(self._learn_layer(layer, predictions) for layer in layers), strict=True)
+        self._learnt, logged = list(learnt), np.log1p(statistics).T
+        vars(self).pop("_layer_statistics", None)
+        self._moments = np.stack([logged.mean(axis=0), np.maximum(logged.std(axis=0), 1e-3)])
+        return self._standardise(logged)
 
     def _describe(self, measured: Arrays) -> Floats:
-        pairs = zip(self._measures, strip_prefix("layer", measured).values(), strict=True)
-        return self._standard(np.log1p([measure(values) for measure, values in pairs]).T)
+        pairs = zip(self._layer_statistics, strip_prefix("layer", measured).values(), strict=True)
+        return self._standardise(np.log1p([statistic(values) for statistic, values in pairs]).T)
 
-    def _standard(self, numbers: Floats) -> Floats:
-        return np.ascontiguousarray((numbers - self._moments[0]) / self._moments[1], np.float64)
+    def _standardise(self, logged: Floats) -> Floats:
+        return np.ascontiguousarray((logged - self._moments[0]) / self._moments[1], np.float64)
 
     def score(self, measured: Arrays) -> Scores:
         described = self._describe(measured)
@@ -91,47 +96,49 @@ class LayerwiseDetector(KernelDetector):
 
 
 class LID(LayerwiseDetector):
-    """Local intrinsic dimensionality (Ma et al., 2018): -1 / mean(log(r_i / r_k)) over k clean neighbours."""
+    """Estimates the local intrinsic dimensionality at each layer (Ma et al., 2018).
+
+    The estimate is -1 / mean(log(r_i / r_k)), where r_1 to r_k are the distances to the k nearest clean
+    images.
+    """
 
     def _learn_layer(self, activations: Floats, predictions: Integers) -> tuple[Arrays, Floats]:
-        squared = euclidean(activations)(None)
+        squared = squared_distances_to(activations)(None)
         np.fill_diagonal(squared, np.inf)
-        return {"reference": activations}, _dimension(squared)
+        return {"reference": activations}, _intrinsic_dimension(squared)
 
-    def _measure_of(self, learnt: Arrays) -> Measure:
-        ruler = euclidean(learnt["reference"])
-        return lambda activations: _dimension(ruler(activations))
+    def _measure_of(self, learnt: Arrays) -> LayerStatistic:
+        distances = squared_distances_to(learnt["reference"])
+        return lambda activations: _intrinsic_dimension(distances(activations))
 
 
 class Mahalanobis(LayerwiseDetector):
-    """The least distance to a class's mean under one shared, shrunk covariance (Lee et al., 2018).
+    """Measures the Mahalanobis distance to the nearest class mean at each layer (Lee et al., 2018).
 
-    Classes are the model's own predictions, and those with fewer than five reference images count as one.
+    All classes share one shrunk covariance. The classes are the model's own predictions, and those with fewer
+    than five reference images are merged into one.
     """
 
     def _learn_layer(self, activations: Floats, predictions: Integers) -> tuple[Arrays, Floats]:
         def learn(rows: Integers) -> Arrays:
             _, classes, counts = np.unique(predictions[rows], return_inverse=True, return_counts=True)
-            classes = np.unique(np.where(counts[classes] < _MIN_IN_CLASS, -1, classes), return_inverse=True)[
-                1
-            ]
-            means = np.stack(
-                [activations[rows][classes == name].mean(axis=0) for name in range(classes.max() + 1)]
-            )
+            classes[counts[classes] < _MIN_IN_CLASS] = -1
+            labels, classes = np.unique(classes, return_inverse=True)
+            means = np.stack([activations[rows][classes == k].mean(axis=0) for k in range(len(labels))])
             return {"means": means, **asdict(Whitening.fit(activations[rows] - means[classes]))}
 
-        own = held_out(
-            lambda rows, others: self._measure_of(learn(rows))(activations[others]), len(activations)
-        )
-        return learn(np.arange(len(activations))), own
+        count = len(activations)
+        distances = held_out(lambda rows, others: self._measure_of(learn(rows))(activations[others]), count)
+        return learn(np.arange(count)), distances
 
-    def _measure_of(self, learnt: Arrays) -> Measure:
+    def _measure_of(self, learnt: Arrays) -> LayerStatistic:
         whiten = Whitening(learnt["axes"], learnt["gains"])
-        ruler = euclidean(whiten(learnt["means"]).numpy())
-        return lambda activations: np.sqrt(ruler(whiten(activations).numpy()).min(axis=1))
+        distances = squared_distances_to(whiten(learnt["means"]).numpy())
+        return lambda activations: np.sqrt(distances(whiten(activations).numpy()).min(axis=1))
 
 
-def _dimension(squared: Floats) -> Floats:
+def _intrinsic_dimension(squared: Floats) -> Floats:
+    """Return each image's LID, from its row of `squared` distances to the clean images."""
     count = min(_NEIGHBOURS, squared.shape[1] - 1)
     nearest = np.partition(squared, count - 1, axis=1)[:, :count].astype(np.float64) + _TINY
     mean_log = np.log(nearest / nearest[:, -1:]).mean(axis=1) / 2

@@ -1,4 +1,7 @@
-"""Four simple detectors from the literature, which the default is measured against."""
+"""Implements four simple detectors from the literature: two that use views, and two that use one pass.
+
+A view is a harmless variation of an image, such as a padded or compressed copy.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,33 +13,37 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, Floats
-from toposentry.detectors.baselines.kernel import euclidean
+from toposentry.detectors.baselines.kernel import squared_distances_to
 from toposentry.detectors.log_probabilities import leading_classes
-from toposentry.detectors.protocol import ImageDetector, Scores, embedded, predicted
+from toposentry.detectors.protocol import ImageDetector, Scores, measure_embeddings, prediction_arrays
 from toposentry.detectors.views import JPEG, PAD, View, check_views, draw_views, is_small, with_views
 from toposentry.models import Model
 
 
 class _LargestChange(ImageDetector):
-    """The most that any of the `views` changes the model's answer. There is nothing to learn."""
+    """Scores the largest change that any of the `views` makes to the model's output. It learns nothing.
 
-    usual: tuple[View, ...]
-    for_small_images: tuple[View, ...] = ()
+    Without `views`, it uses the subclass's `default_views`, and also its `small_input_views` if the model's
+    input is small.
+    """
+
+    default_views: tuple[View, ...]
+    small_input_views: tuple[View, ...] = ()
 
     def __init__(self, *, views: Sequence[View] | None = None) -> None:
-        self._chosen = None if views is None else check_views(views)
-        self._use(self.usual)
+        self._chosen_views = None if views is None else check_views(views)
+        self._set_views(self.default_views)
 
     def prepare(self, model: Model, seed: int) -> None:
-        self._use(self.usual + self.for_small_images * is_small(model.preprocess.size))
+        self._set_views(self.default_views + self.small_input_views * is_small(model.preprocess.size))
 
-    def _use(self, usual: tuple[View, ...]) -> None:
-        self.views = self._chosen or usual
+    def _set_views(self, defaults: tuple[View, ...]) -> None:
+        self.views = self._chosen_views or defaults
         self.passes = 1 + len(self.views)
 
     @abstractmethod
     def _changes(self, logits: Tensor, embeddings: Tensor) -> Tensor:
-        """(n, views), from (n, passes, ...) features."""
+        """Return the (N, views) changes, from features of shape (N, 1 + views, ...)."""
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
@@ -44,7 +51,7 @@ class _LargestChange(ImageDetector):
         logits = with_views(own.logits, views.logits).double()
         embeddings = with_views(own.embedding, views.embedding).double()
         return {
-            **predicted(logits[:, 0]),
+            **prediction_arrays(logits[:, 0]),
             "predictions": logits.argmax(dim=2).numpy(),
             "change": self._changes(logits, embeddings).amax(dim=1).numpy(),
         }
@@ -61,36 +68,39 @@ class _LargestChange(ImageDetector):
 
 
 class PaddingDrift(_LargestChange):
-    """The cosine distance that the embedding moves when the image is padded."""
+    """Scores the cosine distance by which the embedding moves when the image is padded."""
 
-    usual = (PAD,)
+    default_views = (PAD,)
 
     def _changes(self, logits: Tensor, embeddings: Tensor) -> Tensor:
         return 1 - (embeddings[:, 1:] * embeddings[:, :1]).sum(dim=2)
 
 
 class FeatureSqueezing(_LargestChange):
-    """The L1 distance that the probabilities move when the image is squeezed (Xu et al., 2018)."""
+    """Scores the L1 distance by which the class probabilities move when the image is squeezed.
 
-    usual = (JPEG,)
-    for_small_images = (View(bits=2),)
+    Squeezing (Xu et al., 2018) means a JPEG compression and, for small inputs, a reduction to 2 bits as well.
+    """
+
+    default_views = (JPEG,)
+    small_input_views = (View(bits=2),)
 
     def _changes(self, logits: Tensor, embeddings: Tensor) -> Tensor:
-        chances = logits.softmax(dim=2)
-        return (chances[:, 1:] - chances[:, :1]).abs().sum(dim=2)
+        probabilities = logits.softmax(dim=2)
+        return (probabilities[:, 1:] - probabilities[:, :1]).abs().sum(dim=2)
 
 
 class NearestNeighbour(ImageDetector):
-    """The distance from the embedding to the nearest clean image's."""
+    """Scores the distance from the image's embedding to the nearest clean image's."""
 
     reference_every = 2
 
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        return embedded(model, pixels)
+        return measure_embeddings(model, pixels)
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         self._reference: Floats = reference["embeddings"]
-        self._distances_to = euclidean(self._reference)
+        self._distances_to = squared_distances_to(self._reference)
         return self
 
     def score(self, measured: Arrays) -> Scores:
@@ -105,13 +115,13 @@ class NearestNeighbour(ImageDetector):
 
 
 class LowConfidence(ImageDetector):
-    """The log-odds against the predicted class, which ranks as the largest probability does."""
+    """Scores the log-odds against the predicted class. It ranks images as the largest probability does."""
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         logits = model(pixels).logits.cpu()
         logs = leading_classes(logits[:, None])[:, 0]
-        return {**predicted(logits), "doubt": (logs[:, 1:].logsumexp(dim=1) - logs[:, 0]).numpy()}
+        return {**prediction_arrays(logits), "doubt": (logs[:, 1:].logsumexp(dim=1) - logs[:, 0]).numpy()}
 
     def score(self, measured: Arrays) -> Scores:
         return Scores(altered=measured["doubt"])

@@ -1,1 +1,1 @@
-"""Batch detectors: two-sample tests of whether a whole batch comes from the clean source."""
+"""Holds the batch detectors, which test whether a whole batch comes from the clean images' source."""

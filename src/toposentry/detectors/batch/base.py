@@ -1,4 +1,4 @@
-"""What the two-sample detectors share: one model pass an image, and parameters that training may set."""
+"""Holds what the batch detectors share: one model pass per image, and parameters that training may set."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, add_prefix, strip_prefix
-from toposentry.detectors.protocol import BatchDetector, embedded
+from toposentry.detectors.protocol import BatchDetector, measure_embeddings
 from toposentry.models import Model
 from toposentry.stats.training import Parameters
 
@@ -19,7 +19,7 @@ class EmbeddingDetector(BatchDetector):
         self._learnt: Parameters = {}
 
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        return embedded(model, pixels)
+        return measure_embeddings(model, pixels)
 
     def describe(self, measured: Arrays) -> Arrays:
         return {"embeddings": measured["embeddings"]}
@@ -30,7 +30,6 @@ class EmbeddingDetector(BatchDetector):
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
         detector = cls(**settings)
-        detector._learnt = {
-            name: torch.tensor(values) for name, values in strip_prefix("learnt", arrays).items()
-        }
+        learnt = strip_prefix("learnt", arrays)
+        detector._learnt = {name: torch.tensor(values) for name, values in learnt.items()}
         return detector

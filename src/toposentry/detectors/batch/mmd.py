@@ -1,4 +1,8 @@
-"""`mmd` and `sammd`: the maximum mean discrepancy between the reference images and a batch."""
+"""Implements `mmd` and `sammd`, which test the maximum mean discrepancy between two samples.
+
+Their kernel has a base factor and, except in `mmd`, a guiding factor. Each factor is a Gaussian kernel on one
+representation of the images.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -18,9 +22,13 @@ from toposentry.stats.mmd import kernel_test, squared_distances
 
 
 class MMD(EmbeddingDetector):
-    """A Gaussian kernel on the embeddings: the control for the detectors that multiply it by another.
+    """Uses a Gaussian kernel on the embeddings alone, as a control for the two-factor kernels.
 
-    Untrained, each bandwidth is the median distance of the pooled images, which is blind to their samples.
+    Without training, each bandwidth is the median distance among the images of both samples. That does not
+    depend on which sample an image is in, so the permutation test stays exact.
+
+    Args:
+        floor: The smallest value that the guiding factor can take, between 0 and 1.
     """
 
     def __init__(self, floor: float = FLOOR) -> None:
@@ -30,27 +38,27 @@ class MMD(EmbeddingDetector):
         self.floor = floor
 
     def train(self, clean: Arrays, attacked: Arrays, seed: int) -> Self:
-        self._learnt = train_kernel(self._squared(clean, attacked), self.floor)
+        self._learnt = train_kernel(self._squared_distances(clean, attacked), self.floor)
         return self
 
     def test(self, reference: Arrays, batch: Arrays, *, permutations: int, seed: int) -> TwoSampleTest:
-        squared = self._squared(reference, batch)
+        squared = self._squared_distances(reference, batch)
         kernel = product_kernel(squared, self._learnt or median_parameters(squared, self.floor))
         return kernel_test(kernel, len(reference["embeddings"]), permutations=permutations, seed=seed)
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         return {"floor": self.floor}, super().state()[1]
 
-    def _squared(self, first: Arrays, second: Arrays) -> list[Tensor]:
-        return [squared_distances(points) for points in self._spaces(first, second)]
+    def _squared_distances(self, first: Arrays, second: Arrays) -> list[Tensor]:
+        return [squared_distances(points) for points in self._representations(first, second)]
 
-    def _spaces(self, first: Arrays, second: Arrays) -> list[Tensor]:
-        """The pooled points under the kernel's base factor and, if it has one, under its guiding factor."""
+    def _representations(self, first: Arrays, second: Arrays) -> list[Tensor]:
+        """Return both samples' points for the kernel's base factor, and then for any guiding factor."""
         return [pooled("embeddings", first, second)]
 
 
 class SAMMD(MMD):
-    """A kernel on the pixels, guided by one on the embeddings (Gao et al., 2021)."""
+    """Uses a kernel on the pixels, guided by one on the embeddings (Gao et al., 2021)."""
 
     keeps_pixels = True
 
@@ -60,9 +68,10 @@ class SAMMD(MMD):
     def describe(self, measured: Arrays) -> Arrays:
         return {"embeddings": measured["embeddings"], "pixels": measured["pixels"]}
 
-    def _spaces(self, first: Arrays, second: Arrays) -> list[Tensor]:
+    def _representations(self, first: Arrays, second: Arrays) -> list[Tensor]:
         return [pooled("pixels", first, second), pooled("embeddings", first, second)]
 
 
 def pooled(name: str, first: Arrays, second: Arrays) -> Tensor:
+    """Return the rows of the array `name` from both samples, as one tensor."""
     return torch.from_numpy(np.concatenate([first[name], second[name]]))

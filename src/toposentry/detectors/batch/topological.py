@@ -1,4 +1,9 @@
-"""`tpsammd` and `mksammd`: a kernel on the embeddings, guided by one on their topological features."""
+"""Implements `tpsammd` and `mksammd` of Vu et al., which need a zero-shot model such as CLIP.
+
+They use a kernel on the embeddings, guided by one on the images' topological features. An image's feature is
+the gradient of a loss in its embedding. The loss compares the persistence diagram of a holdout of clean
+images, once the image has joined it, with the diagram of the class prompts' embeddings.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,7 +24,11 @@ _MAX_HOLDOUT = 3_000
 
 
 class TopologicalMMD(MMD):
-    """In degree 0 each image's features are exact. Above it, one filtration holds both samples."""
+    """The MMD test with topological features, for any `loss`.
+
+    In degree 0, each image joins the holdout by itself, and its feature is exact. In higher degrees, both
+    samples join the holdout together in one filtration.
+    """
 
     _features: TopologicalFeatures
     _class_vectors: Floats
@@ -58,18 +67,15 @@ class TopologicalMMD(MMD):
     def state(self) -> tuple[dict[str, Any], Arrays]:
         settings, learnt = super().state()
         own = {"order": self.loss.order} if self.loss.kind == "tp" else {"sigma": self._features.sigma}
-        anchors = {"holdout": self._features.holdout.numpy(), "class_vectors": self._class_vectors}
-        return {**settings, **own, "max_dim": self.loss.max_dim}, {**learnt, **anchors}
+        points = {"holdout": self._features.holdout.numpy(), "class_vectors": self._class_vectors}
+        return {**settings, **own, "max_dim": self.loss.max_dim}, {**learnt, **points}
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
-        return (
-            super()
-            .restore(settings, arrays)
-            .set_holdout({"embeddings": arrays["holdout"]}, arrays["class_vectors"])
-        )
+        detector = super().restore(settings, arrays)
+        return detector.set_holdout({"embeddings": arrays["holdout"]}, arrays["class_vectors"])
 
-    def _spaces(self, first: Arrays, second: Arrays) -> list[Tensor]:
+    def _representations(self, first: Arrays, second: Arrays) -> list[Tensor]:
         embeddings = pooled("embeddings", first, second)
         if self.loss.max_dim:
             return [embeddings, self._features.together(embeddings)]
@@ -77,7 +83,7 @@ class TopologicalMMD(MMD):
 
 
 class PerBatchMMD(TopologicalMMD):
-    """The paper's form, for the reproduction alone: each sample has a filtration of its own.
+    """Gives each sample a filtration of its own, as the paper does. Only the reproduction uses this form.
 
     The features then depend on which sample an image is in, so the permutation test is not exact.
     """
@@ -85,16 +91,26 @@ class PerBatchMMD(TopologicalMMD):
     def describe(self, measured: Arrays) -> Arrays:
         return {"embeddings": measured["embeddings"]}
 
-    def _spaces(self, first: Arrays, second: Arrays) -> list[Tensor]:
+    def _representations(self, first: Arrays, second: Arrays) -> list[Tensor]:
         features = [self._features.together(sample["embeddings"]) for sample in (first, second)]
         return [pooled("embeddings", first, second), torch.cat(features)]
 
 
 class TPSAMMD(TopologicalMMD):
+    """Uses the total persistence loss, which sums the bars' lengths to the power `order`.
+
+    `max_dim` is the highest homology degree, and `floor` is as for `MMD`.
+    """
+
     def __init__(self, order: float = 1.0, max_dim: int = 0, floor: float = FLOOR) -> None:
         super().__init__(Loss("tp", order=order, max_dim=max_dim), floor)
 
 
 class MKSAMMD(TopologicalMMD):
+    """Uses the multi-scale kernel loss. Its scale `sigma` is by default set from the clean images.
+
+    `max_dim` is the highest homology degree, and `floor` is as for `MMD`.
+    """
+
     def __init__(self, sigma: float | None = None, max_dim: int = 0, floor: float = FLOOR) -> None:
         super().__init__(Loss("mk", sigma=sigma, max_dim=max_dim), floor)

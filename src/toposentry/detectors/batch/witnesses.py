@@ -1,4 +1,4 @@
-"""`me`, `scf` and `c2st`: tests on a few learnt features of the embeddings."""
+"""Implements `me`, `scf` and `c2st`, which test a few learnt features of the embeddings."""
 
 from typing import ClassVar, Self
 
@@ -11,7 +11,11 @@ from toposentry.stats.witnesses import Classifier, MeanEmbedding, SmoothCharacte
 
 
 class WitnessDetector(EmbeddingDetector):
-    """Without attacked examples, half of the smaller sample and as many of the other train the witness."""
+    """Learns a witness, which is a function that tells two samples apart, and tests it on other images.
+
+    Without attacked examples, the witness is learnt anew for each batch. That uses up half of the smaller
+    sample, and as many images of the other.
+    """
 
     _witness: ClassVar[Witness]
 
@@ -22,18 +26,26 @@ class WitnessDetector(EmbeddingDetector):
 
     def test(self, reference: Arrays, batch: Arrays, *, permutations: int, seed: int) -> TwoSampleTest:
         x, y = torch.tensor(reference["embeddings"]), torch.tensor(batch["embeddings"])
-        spent = 0 if self._learnt else min(len(x), len(y)) // 2
-        parameters = self._learnt or self._witness.learn(x[:spent], y[:spent], seed)
-        return self._witness.test(x[spent:], y[spent:], parameters, permutations=permutations, seed=seed)
+        training_size = 0 if self._learnt else min(len(x), len(y)) // 2
+        parameters = self._learnt or self._witness.learn(x[:training_size], y[:training_size], seed)
+        return self._witness.test(
+            x[training_size:], y[training_size:], parameters, permutations=permutations, seed=seed
+        )
 
 
 class ME(WitnessDetector):
+    """The mean embedding test, which compares the samples' mean kernel values at a few learnt locations."""
+
     _witness = MeanEmbedding()
 
 
 class SCF(WitnessDetector):
+    """The smooth characteristic function test, which compares the samples at a few learnt frequencies."""
+
     _witness = SmoothCharacteristic()
 
 
 class C2ST(WitnessDetector):
+    """The classifier two-sample test, which trains a classifier to tell the samples apart."""
+
     _witness = Classifier()

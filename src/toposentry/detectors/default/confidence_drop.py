@@ -1,4 +1,4 @@
-"""Evidence from how much less sure the model is of its prediction in the views."""
+"""Takes evidence from how much less sure the model is of its prediction in the image's views."""
 
 from torch import Tensor
 
@@ -6,14 +6,15 @@ from toposentry.detectors.default.evidence import Evidence, Observations
 
 
 class ConfidenceDrop(Evidence):
-    """How far the log-odds of the predicted class fall in the views, as a weighted mean.
+    """Measures how far the log-odds of the predicted class fall in the views, as a weighted mean.
 
-    Iterative attacks overshoot, so this is large even where the wrong class survives the views.
+    Iterative attacks make the model more confident than they need to. The drop is therefore large even when
+    the views still get the attacker's class.
     """
 
     name = "confidence_drop"
 
     def score(self, observed: Observations) -> Tensor:
         logs = observed.log_probabilities
-        odds = logs[:, :, 0] - logs[:, :, 1:].logsumexp(dim=2)
-        return odds[:, 0] - odds[:, 1:] @ observed.view_weights
+        log_odds = logs[:, :, 0] - logs[:, :, 1:].logsumexp(dim=2)
+        return log_odds[:, 0] - log_odds[:, 1:] @ observed.view_weights

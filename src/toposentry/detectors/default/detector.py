@@ -1,4 +1,4 @@
-"""The default detector: a list of kinds of evidence, and the rule that combines them."""
+"""Defines the default detector, which is a list of kinds of evidence and a rule that combines them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from toposentry.detectors.default.prediction_change import PredictionChange
 from toposentry.detectors.default.second_opinion import SecondOpinion
 from toposentry.detectors.default.stability import Stability
 from toposentry.detectors.default.view_insertion import ViewInsertion
-from toposentry.detectors.log_probabilities import candidate_classes, narrowed
+from toposentry.detectors.log_probabilities import candidate_classes, narrow_classes
 from toposentry.detectors.protocol import ImageDetector, Scores
 from toposentry.detectors.views import (
     View,
@@ -30,26 +30,29 @@ from toposentry.detectors.views import (
 )
 from toposentry.models import Features, Model
 
-# A view is dropped if it changes this share more of the clean predictions than the gentlest view does.
+# A view flips a prediction if the model gives it another class than the image. `fit` drops a view whose rate
+# of flips on clean images exceeds the lowest view's rate by this much, plus a margin for sampling noise.
 _MAX_EXTRA_FLIPS = 0.1
 _MIN_SPREAD = 1e-3
 Tensors = Mapping[str, Tensor]
 
 
 class DefaultDetector(ImageDetector):
-    """Compares an image with harmless views of itself, and with the clean images.
+    """Compares an image with its views, which are harmless variations of it, and with the clean images.
 
-    Each kind of evidence is converted to standard deviations from the clean images' mean. The score for
-    `attacked` is the sum of those values times their `weight`. The score for `altered` is the largest of them
-    times its `altered_sign`.
+    Each kind of evidence is standardised: it is converted to standard deviations from the clean images' mean.
+    The score for `attacked` is the sum of those values, each times its `weight`. The score for `altered` is
+    the largest of the values after each is multiplied by its `altered_sign`, leaving out kinds whose sign is
+    0.
 
     Args:
-        views: The views to try. `fit` keeps those that the clean predictions survive. By default they are a
-            crop, a shrunk copy and a JPEG, with four more for small inputs.
+        views: The views to try. `fit` drops those that change too many predictions on clean images. By
+            default they are a crop, a shrunk copy and a JPEG, with four more for small inputs.
 
     Attributes:
         candidates: The kinds of evidence to try. To add a kind, extend this tuple in a subclass.
         evidence: The candidates that are in use, because they suit the model and the clean images.
+        views: The views that are in use.
 
     Example:
         >>> [kind.name for kind in DefaultDetector.candidates if kind.altered_sign]
@@ -57,7 +60,7 @@ class DefaultDetector(ImageDetector):
     """
 
     candidates: Sequence[Evidence] = (
-        # An attacker who aims at the views tends to overshoot, so a very low insertion is odd too.
+        # An attacker who optimises against the views tends to overshoot, so a very low value is unusual too.
         ViewInsertion(weight=1.0, altered_sign=-1),
         PredictionChange(weight=0.6),
         ConfidenceDrop(weight=0.6),
@@ -79,12 +82,14 @@ class DefaultDetector(ImageDetector):
         self._suitable = self.evidence = [kind for kind in self.candidates if kind.suits(model)]
 
     def _offer(self, views: tuple[View, ...]) -> None:
+        """Set the views that `fit` may choose from, and use all of them until it does."""
         self._offered = views
         self._keep_views(range(len(views)))
 
-    def _keep_views(self, numbers: Sequence[int]) -> None:
-        self.views, self.passes = tuple(self._offered[number] for number in numbers), 1 + len(numbers)
-        self._columns = [0, *(1 + number for number in numbers)]
+    def _keep_views(self, indices: Sequence[int]) -> None:
+        """Use only the offered views with these indices."""
+        self.views, self.passes = tuple(self._offered[index] for index in indices), 1 + len(indices)
+        self._columns = [0, *(1 + index for index in indices)]
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
@@ -94,7 +99,17 @@ class DefaultDetector(ImageDetector):
     def measure_tensors(
         self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]
     ) -> Tensors:
-        """Return what `measure` does, as tensors that keep their gradients. `features` is `model(pixels)`."""
+        """Do the work of `measure` in tensors that keep their gradients, for an attacker to optimise.
+
+        Args:
+            model: The model to guard.
+            pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
+            features: The result of `model(pixels)`.
+            seeds: A secret seed for each image.
+
+        Returns:
+            Named tensors on the CPU, with one row per image.
+        """
         views = view_features(model, self.views, pixels, seeds)
         logits = with_views(features.logits, views.logits)
         extras = {kind.name: kind.measure(model, pixels, features, seeds) for kind in self.evidence}
@@ -108,9 +123,8 @@ class DefaultDetector(ImageDetector):
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         predictions = reference["predictions"]
         flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
-        self._keep_views(
-            np.flatnonzero(flips <= flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)).tolist()
-        )
+        max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)
+        self._keep_views(np.flatnonzero(flips <= max_flips).tolist())
         measured = self._tensors(reference)
         # A view moves all embeddings in much the same direction, which says nothing about any one image.
         self._offsets = measured["embeddings"].double().mean(dim=0)
@@ -135,34 +149,52 @@ class DefaultDetector(ImageDetector):
         )
 
     def standardised_evidence(self, measured: Tensors) -> Tensors:
-        """Return each kind's score by name, in standard deviations from the clean images' mean."""
-        observed, pairs = (
-            self._observations(measured),
-            zip(self.evidence, self._moments.tolist(), strict=True),
-        )
+        """Score each kind of evidence, in standard deviations from the clean images' mean.
+
+        Args:
+            measured: What `measure_tensors` gave for N images.
+
+        Returns:
+            A tensor of shape (N,) under each kind's name.
+        """
+        observed = self._observations(measured)
+        pairs = zip(self.evidence, self._moments.tolist(), strict=True)
         return {kind.name: (kind.score(observed).double() - mean) / spread for kind, (mean, spread) in pairs}
 
     def attacked_score(self, evidence: Tensors) -> Tensor:
-        """Return the (N,) scores for `attacked`, from the standardised `evidence`."""
+        """Combine the evidence into the score for `attacked`.
+
+        Args:
+            evidence: What `standardised_evidence` gave for N images.
+
+        Returns:
+            The weighted sum, of shape (N,).
+        """
         return torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence]).sum(dim=0)
 
     def altered_evidence(self, evidence: Tensors) -> Tensor:
-        """Return a row for each kind of evidence for `altered`. An image's score is its largest entry."""
+        """Collect the evidence for `altered`, with signs such that higher is more suspicious.
+
+        Args:
+            evidence: What `standardised_evidence` gave for N images.
+
+        Returns:
+            A tensor of shape (kinds, N). An image's score for `altered` is the maximum of its column.
+        """
         return torch.stack(
             [kind.altered_sign * evidence[kind.name] for kind in self.evidence if kind.altered_sign]
         )
 
     def _tensors(self, measured: Arrays) -> Tensors:
-        """The measurements as tensors, without the views that `fit` dropped after they were measured."""
+        """Return the measurements as tensors, leaving out the views that `fit` has since dropped."""
         tensors = {name: torch.tensor(values) for name, values in measured.items()}
         if tensors["logs"].shape[1] > self.passes:
-            tensors |= {
-                name: tensors[name][:, self._columns] for name in ("predictions", "embeddings", "logs")
-            }
+            for name in ("predictions", "embeddings", "logs"):
+                tensors[name] = tensors[name][:, self._columns]
         return tensors
 
     def _observations(self, measured: Tensors) -> Observations:
-        embeddings, logs = measured["embeddings"], narrowed(measured["logs"])
+        embeddings, logs = measured["embeddings"], narrow_classes(measured["logs"])
         centred = embeddings - self._offsets
         return Observations(measured["predictions"], embeddings, centred, logs, self._view_weights, measured)
 

@@ -1,4 +1,8 @@
-"""What the default detector asks of a kind of evidence."""
+"""Defines what the default detector asks of a kind of evidence.
+
+A view is a harmless variation of an image, such as a crop. The detector runs the model once on the image and
+once on each view, and each of those runs is called a pass.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -19,8 +23,8 @@ class Observations:
         predictions: The class indices, of shape (N, passes).
         embeddings: The unit embeddings, of shape (N, passes, d).
         centred: The embeddings, minus the clean images' mean embedding under the same view.
-        log_probabilities: Of shape (N, passes, classes), with the image's own class first. Classes past the
-            16 likeliest are merged into the last column.
+        log_probabilities: The log-probabilities, of shape (N, passes, classes), with the image's predicted
+            class first. Classes past the 16 likeliest are merged into the last column.
         view_weights: A weight for each view. They add up to 1, and favour views that move clean images
             little.
         measured: What each kind of evidence returned from `measure`, under that kind's name.
@@ -99,8 +103,8 @@ class Evidence(Saveable, ABC):
             reference: The observations of those images.
 
         Returns:
-            The score that each of them would get as a new image, so from a fit that left it out. None says
-            that this evidence is useless on these images, and the detector then goes without it.
+            The score that each of them would get as a new image, which means from a fit that left it out.
+            Return None if this evidence is useless on these images, and the detector will go without it.
         """
         return self.score(reference)
 

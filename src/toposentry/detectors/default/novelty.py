@@ -1,4 +1,4 @@
-"""Evidence from hidden features that are unlike those of the clean images."""
+"""Takes evidence from hidden features that are unlike those of the clean images."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,7 +14,7 @@ from toposentry.topology import ReferenceCloud
 
 
 class Novelty(Evidence):
-    """How much longer the clean images' minimum spanning tree gets when the image joins it.
+    """Measures how much longer the clean images' minimum spanning tree gets when the image joins it.
 
     The points are an early layer's features, whitened by the clean images' covariance.
     """

@@ -1,4 +1,4 @@
-"""Evidence from how much the class probabilities differ between an image and its views."""
+"""Takes evidence from how much the class probabilities differ between an image and its views."""
 
 from torch import Tensor
 
@@ -6,7 +6,10 @@ from toposentry.detectors.default.evidence import Evidence, Observations
 
 
 class PredictionChange(Evidence):
-    """The square root of the symmetric Kullback-Leibler divergence between the image and its views' mean."""
+    """Compares the image's class probabilities with the weighted mean of its views' probabilities.
+
+    The score is the square root of their symmetric Kullback-Leibler divergence.
+    """
 
     name = "prediction_change"
 

@@ -1,4 +1,4 @@
-"""Evidence from a second classifier on the pixels of small images, which an attack seldom moves."""
+"""Takes evidence from a second classifier on the pixels of small images, which an attack seldom fools."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,15 @@ from toposentry.models import Features, Model
 from toposentry.stats.machines import doubt, opinion_scale, ridge
 from toposentry.topology.distances import Distances
 
-_MAX_VALUES = 1_024
+_MAX_VECTOR_SIZE = 1_024
 _FREQUENCIES = 2_048
-# The classifier must get this far from always naming the commonest class to always agreeing with the model.
+# A classifier's skill is 0 if it agrees with the model as often as naming the commonest class would, and 1 if
+# it always agrees. Below this skill, the evidence is not used.
 _MIN_SKILL = 0.6
 
 
 class SecondOpinion(Evidence):
-    """By how much the second classifier prefers another class to the one that the model predicts.
+    """Measures by how much a second classifier prefers another class to the one that the model predicts.
 
     The classifier is ridge regression under a Gaussian kernel, fitted to the model's own predictions. It
     works in random Fourier features (Rahimi and Recht, 2007), and so keeps no image.
@@ -36,21 +37,19 @@ class SecondOpinion(Evidence):
 
     def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
         """Return each image, shrunk to a vector of about a thousand values at most."""
-        side = math.ceil(math.sqrt(pixels[0].numel() / _MAX_VALUES))
+        side = math.ceil(math.sqrt(pixels[0].numel() / _MAX_VECTOR_SIZE))
         return avg_pool2d(to_unit_range(pixels), side, ceil_mode=True).flatten(1)
 
     def fit(self, reference: Observations) -> Tensor | None:
         vectors, predictions = reference.measured[self.name], reference.predictions[:, 0].numpy()
         # Each frequency is a vector of random signs, which are saved as one bit each.
-        self.signs = np.packbits(
-            np.random.default_rng(0).random((_FREQUENCIES, vectors.shape[1])) < 0.5, axis=1
-        )
+        is_positive = np.random.default_rng(0).random((_FREQUENCIES, vectors.shape[1])) < 0.5
+        self.signs = np.packbits(is_positive, axis=1)
         self.scale = opinion_scale(Distances(vectors).pairwise())
-        waves = self._fourier_features(vectors).double()
-        self.classes, duals, doubts = ridge(
-            (waves @ waves.T).numpy(), predictions, np.zeros(len(waves), bool)
-        )
-        self.weights = (waves.T @ torch.from_numpy(duals)).float().numpy()
+        features = self._fourier_features(vectors).double()
+        kernel = (features @ features.T).numpy()
+        self.classes, dual_weights, doubts = ridge(kernel, predictions, np.zeros(len(kernel), bool))
+        self.weights = (features.T @ torch.from_numpy(dual_weights)).float().numpy()
         commonest = np.bincount(predictions).max() / len(predictions)
         is_useful = np.mean(doubts < 0) - commonest > _MIN_SKILL * (1 - commonest)
         return torch.from_numpy(doubts) if is_useful else None

@@ -1,4 +1,4 @@
-"""Evidence from an embedding that the views move less than they move a clean image's."""
+"""Takes evidence from an embedding that moves unusually little between an image and its views."""
 
 from torch import Tensor
 
@@ -7,9 +7,9 @@ from toposentry.detectors.views import view_distances
 
 
 class Stability(Evidence):
-    """Minus the logarithm of the mean distance from the image's embedding to its views'.
+    """Measures minus the logarithm of the mean distance from the image's embedding to those of its views.
 
-    An attacker who aims at the views tends to make the image more stable than any clean one.
+    An attacker who optimises against the views tends to make the image more stable than any clean one.
     """
 
     name = "stability"

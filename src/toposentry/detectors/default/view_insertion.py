@@ -1,4 +1,4 @@
-"""Evidence from where an image's embedding lies among those of its views."""
+"""Takes evidence from where an image's embedding lies among those of its views."""
 
 from torch import Tensor
 
@@ -7,9 +7,10 @@ from toposentry.topology.insertion import insert_first
 
 
 class ViewInsertion(Evidence):
-    """How much longer the views' minimum spanning tree gets when the image itself joins it.
+    """Measures how much longer the views' minimum spanning tree gets when the image itself joins it.
 
-    Views undo an attack, so they gather around the true picture and leave the attacked image outside.
+    The points are embeddings. Views tend to undo an attack, so they gather around the embedding of the
+    original picture, and leave the attacked image far outside.
     """
 
     name = "view_insertion"
