@@ -1,4 +1,4 @@
-"""Fitting a sentry, scanning with it, and its file."""
+"""Fits a sentry, scans with it, and reads and writes its file."""
 
 from toposentry.sentry.sentry import Sentry
 

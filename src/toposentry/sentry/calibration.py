@@ -1,4 +1,17 @@
-"""From scores to p-values and verdicts, against clean images that the detector was not fitted on."""
+"""Turns a detector's scores into p-values and verdicts.
+
+A raw score means nothing until it is compared with those of clean images. `fit` therefore scores some clean
+images that the detector did not learn from, and keeps these calibration scores. A new image's p-value is
+about the fraction of them that are at least as high as its own (a conformal p-value). Flagging the image when
+that is at most alpha gives a false positive rate of at most alpha.
+
+Each image has two scores, one for each kind of verdict, and alpha is split between them. Arrays of scores
+have the shape (2, n), and `kind` is an index into them: 0 for `attacked`, and 1 for `altered`.
+
+Tests of batches and streams count how many scores pass a few high thresholds. A threshold's *tail depth* is
+the fraction of calibration scores above it. Past the highest calibration score, a *fitted tail* (a
+generalised Pareto distribution) can extrapolate how rare a score is.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -15,19 +28,27 @@ from toposentry.stats.extremes import FittedTail
 from toposentry.stats.tail import DEPTHS, TOLERANCE, Tail
 
 DEFAULT_ALPHA = 0.05
-# So that rounding in a division cannot turn p = alpha into p > alpha.
-_SLACK = 1 + 1e-9
+# Alpha is multiplied by this, so that rounding in a division cannot turn p = alpha into p > alpha.
+_ROUNDING = 1 + 1e-9
 
 
 @dataclass(frozen=True)
 class Policy:
-    """How alpha and `risk`, the share of fits whose batch test may not keep its level, are spent.
+    """The settings that turn scores into verdicts. They are saved, so a file outlives changes of default.
 
-    A detector that gives only one verdict has an `attacked_share` of 0 or 1. Harmless changes can double
-    the share of mildly high scores, so a batch whose excess is within each depth's `leeway` is `altered`.
-
-    `has_light_tail` and `reading_margins` are the detector's, as they were at the fit. A trusted image that
-    scores above `trusted_up_to` for `attacked` is judged like any other.
+    Attributes:
+        attacked_share: The fraction of alpha that goes to `attacked`. The rest goes to `altered`. It is 0 or
+            1 for a detector that gives only one verdict.
+        depths: The tail depths at which the batch test counts high scores.
+        leeway: For each depth, a further fraction of a batch that may pass the threshold before the batch is
+            `attacked`. Harmless changes can double the number of mildly high scores, so an excess within the
+            leeway gives `altered`.
+        risk: The fraction of fits whose calibration scores may be so unlucky that the batch test exceeds
+            alpha.
+        tolerance: What is added to the allowed fraction at every depth, for small drifts such as rounding.
+        has_light_tail: The detector's attribute of this name at the fit. If true, a fitted tail is used.
+        reading_margins: The detector's attribute of this name at the fit.
+        trusted_up_to: A trusted image whose score for `attacked` is above this is judged like any other.
     """
 
     attacked_share: float = 0.75
@@ -49,53 +70,63 @@ class Policy:
 
     @property
     def shares(self) -> tuple[float, float]:
+        """The fractions of alpha for `attacked` and for `altered`."""
         return self.attacked_share, 1 - self.attacked_share
 
 
 @dataclass(frozen=True)
 class PValues:
-    """p-values of an image or a batch. Each kind's is divided by its share, and so compares with alpha."""
+    """The two p-values of an image or a batch.
+
+    Each has been divided by its verdict's share of alpha, so it can be compared with alpha directly.
+    """
 
     attacked_p_value: float
     altered_p_value: float
 
     @property
     def p_value(self) -> float:
+        """The smaller of the two p-values. The verdict is `clean` if this is above alpha."""
         return min(self.attacked_p_value, self.altered_p_value)
 
     def verdict(self, alpha: float) -> Verdict:
-        if self.attacked_p_value <= alpha * _SLACK:
+        """Return the verdict at the false positive rate `alpha`. If both apply, `attacked` wins."""
+        if self.attacked_p_value <= alpha * _ROUNDING:
             return "attacked"
-        return "altered" if self.altered_p_value <= alpha * _SLACK else "clean"
+        return "altered" if self.altered_p_value <= alpha * _ROUNDING else "clean"
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The (2, n) `scores` of the calibration images: for `attacked`, and for `altered`.
+    """The scores of clean images that the detector did not learn from.
 
-    Those images are independent: one stands for each group of near copies. Where there were such groups,
-    `rows` holds the (2, m) scores of all their members as well, since a scan judges each of them too.
-    `set_aside` lists the images that the fit left out as outliers, and `familiar` gives the score of each
-    outlier that is known to be harmless. They serve the fit's caller, and are not saved.
+    Attributes:
+        scores: The scores of n independent images, of shape (2, n). A group of near copies gives only one.
+        policy: The settings that turn scores into verdicts.
+        scores_with_copies: The (2, m) scores with every near copy included, or None if there were no copies.
+            A scan judges each copy too, so an image's p-value is the larger of those against the two sets.
+        set_aside: The indices of the images that the fit left out as outliers. It is not saved.
+        harmless_outliers: The score of each outlier that is known to be harmless, by index. It is not saved.
     """
 
     scores: Floats
     policy: Policy
-    rows: Floats | None = None
+    scores_with_copies: Floats | None = None
     set_aside: tuple[int, ...] = field(default=(), compare=False)
-    familiar: dict[int, float] = field(default_factory=dict, compare=False)
+    harmless_outliers: dict[int, float] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
-        for scores in self._samples:
+        for scores in self._score_sets:
             if scores.ndim != 2 or len(scores) != 2 or not scores.size or np.isnan(scores).any():
                 raise ToposentryError("the calibration needs two scores for each of its images; fit again")
 
     @property
-    def _samples(self) -> list[Floats]:
-        return [self.scores] if self.rows is None else [self.scores, self.rows]
+    def _score_sets(self) -> list[Floats]:
+        return [scores for scores in (self.scores, self.scores_with_copies) if scores is not None]
 
     @property
     def size(self) -> int:
+        """The number of independent calibration images."""
         return int(self.scores.shape[1])
 
     @property
@@ -105,16 +136,18 @@ class Calibration:
 
     @property
     def main_scores(self) -> Floats:
+        """The calibration scores for the `main_verdict`."""
         return np.array(self.scores[int(self.main_verdict == "altered")])
 
     @property
     def smallest_alpha(self) -> float:
-        """Below this, even a score above all the clean ones could not earn every verdict."""
+        """The lowest alpha at which a score above all the clean ones can earn each of the verdicts."""
         return 1 / ((self.size + 1) * min(filter(None, self.policy.shares)))
 
     def check_alpha(self, alpha: float, detector: ImageDetector) -> None:
-        if alpha * _SLACK < self.smallest_alpha:
-            size = math.ceil((self.size + 1) * self.smallest_alpha / alpha / _SLACK) - 1
+        """Raise an error if `alpha` is too small, and say how many clean images it would need."""
+        if alpha * _ROUNDING < self.smallest_alpha:
+            size = math.ceil((self.size + 1) * self.smallest_alpha / alpha / _ROUNDING) - 1
             needed = size + min((size - 1) // (detector.reference_every - 1), detector.max_reference)
             raise ToposentryError(
                 f"too few clean images for alpha {alpha:g}; fit on at least {needed:,} "
@@ -122,38 +155,39 @@ class Calibration:
             )
 
     def threshold(self, alpha: float, verdict: Verdict | None = None) -> float:
-        """An image earns the `verdict`, by default the main one, when its score for it is above this."""
+        """Return the score above which an image gets `verdict`, which is by default the main verdict."""
         kind = int((verdict or self.main_verdict) == "altered")
-        rate = alpha * _SLACK * self.policy.shares[kind]
-        ordered = (np.sort(scores[kind]) for scores in self._samples)
+        rate = alpha * _ROUNDING * self.policy.shares[kind]
+        ordered = (np.sort(scores[kind]) for scores in self._score_sets)
         return max(float(scores[-max(1, math.floor(rate * (len(scores) + 1)))]) for scores in ordered)
 
     def p_values(self, kind: int, scores: Floats) -> Floats:
-        """Of `scores` of any shape, for `attacked` (0) or `altered` (1), before division by the kind's share.
+        """Return the p-values of `scores` of any shape, before division by the share of alpha.
 
-        They are conformal down to 1 / (n + 1), which decides every verdict on an image, and fitted below
-        that.
+        They are conformal down to 1 / (n + 1), and that range decides every verdict on an image. Smaller
+        values come from the fitted tail, if there is one.
         """
         flat = scores.ravel()
-        p_values = np.max([conformal_p_values(flat, clean[kind]) for clean in self._samples], axis=0)
-        if (fitted := self._fitted_tail if kind == 0 else None) is not None:
-            p_values = np.where(
-                flat > self._highest(kind), np.minimum(p_values, fitted.chances(flat)), p_values
-            )
+        p_values = np.max([conformal_p_values(flat, clean[kind]) for clean in self._score_sets], axis=0)
+        if kind == 0 and (tail := self._fitted_tail) is not None:
+            p_values = np.minimum(p_values, np.where(flat > self._highest(0), tail.chances(flat), 1))
         return np.reshape(p_values, scores.shape)
 
     def judge_images(self, scores: Floats) -> list[PValues]:
-        """From (2, m) `scores`."""
+        """Return the p-values of each of m images, from their (2, m) `scores`."""
         p_values = [self.per_share(kind, self.p_values(kind, scores[kind])) for kind in (0, 1)]
         return [PValues(*pair) for pair in np.transpose(p_values).tolist()]
 
     def per_share(self, kind: int, p_values: Floats) -> Floats:
-        """`p_values` divided by their kind's share of alpha."""
+        """Divide `p_values` by this kind's share of alpha. With a share of 0, they all become 1."""
         share = self.policy.shares[kind]
         return (p_values / share).clip(max=1) if share else np.ones_like(p_values)
 
     def tail(self, kind: int, *, lenient: bool = False) -> Tail:
-        """Of the scores for `attacked` (0) or `altered` (1). A `lenient` one has the policy's leeway."""
+        """Return the threshold at each tail depth, with a bound on the fraction of clean scores above it.
+
+        If `lenient`, the policy's leeway is added to the bounds.
+        """
         policy = self.policy
         tail = Tail.of(
             self.scores[kind],
@@ -166,7 +200,7 @@ class Calibration:
         return tail.extended(self._fitted_tail if kind == 0 else None)
 
     def _highest(self, kind: int) -> float:
-        return max(float(scores[kind].max()) for scores in self._samples)
+        return max(float(scores[kind].max()) for scores in self._score_sets)
 
     @cached_property
     def _fitted_tail(self) -> FittedTail | None:
@@ -174,11 +208,12 @@ class Calibration:
 
 
 def check_rate(alpha: float) -> None:
+    """Raise an error unless `alpha` is a number between 0 and 1."""
     if not is_number(alpha) or not 1e-12 < alpha < 1:
         raise ToposentryError(f"alpha is {alpha!r}; give a false-alarm rate between 0 and 1, such as 0.05")
 
 
 def round_up(alpha: float) -> float:
-    """`alpha` to two significant digits, upwards, so that the figure shown is one that works."""
+    """Round `alpha` up to two significant digits, so that a value shown to the user is one that works."""
     scale = 10.0 ** (1 - math.floor(math.log10(alpha)))
-    return math.ceil(alpha * scale / _SLACK) / scale
+    return math.ceil(alpha * scale / _ROUNDING) / scale

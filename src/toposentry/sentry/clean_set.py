@@ -1,7 +1,15 @@
-"""Splitting the clean images between the detector's fit and its calibration, and screening them."""
+"""Fits a per-image detector on some of the clean images, and calibrates it on the others.
+
+A detector gives low scores to the images that it learnt from, so those cannot show what a new clean image
+scores. The clean images are therefore split at random into a reference, for the detector's `fit`, and a
+calibration set. The split is over scenes (groups of near copies), each of which is represented by one image.
+
+The clean images are also screened. A few attacked images among them would raise the threshold above most
+other attacks. Images that score far above the rest are set aside, and the detector is fitted again without
+them.
+"""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -15,18 +23,23 @@ from toposentry.stats.extremes import outlier_limit
 
 MIN_IMAGES = 25
 _MIN_EXAMPLES = 5
-# A fit is refused if more than this share of its images are outliers, unless they are this few.
-_MAX_SET_ASIDE, _FEW = 0.05, 6
-_ORDINARY = 0.98
+# A fit is refused if its outliers exceed both this fraction of its images and this count.
+_MAX_OUTLIER_SHARE, _MAX_OUTLIER_COUNT = 0.05, 6
+# A harmless image leaves the calibration if it scores above this quantile of the scenes.
+_HARMLESS_QUANTILE = 0.98
 
 
 @dataclass(frozen=True)
-class CleanSet:
-    """How the rows of the clean measurements belong together.
+class CleanLayout:
+    """Says how the rows of the clean measurements belong together.
 
-    Image i has a row for each of its readings, from row `starts[i]` on. `scenes` lists one image of each
-    group of near copies. `is_harmless` marks the images that are no attacks however they score, such as blank
-    ones, and `is_trusted` those that a scan will not flag.
+    An image has one row for each of its readings, which are the different ways to decode its file.
+
+    Attributes:
+        starts: The row at which each image's readings begin. The usual reading comes first.
+        scenes: The index of one image from each scene.
+        is_harmless: For each image, whether it is known to be harmless however it scores, like a blank image.
+        is_trusted: For each image, whether it recurs so often that a scan will not flag it.
     """
 
     starts: Integers
@@ -34,19 +47,17 @@ class CleanSet:
     is_harmless: Mask
     is_trusted: Mask
 
-    @classmethod
-    def of_independent(cls, count: int) -> Self:
-        """Images with one reading each, and no copies."""
-        return cls(np.arange(count), np.arange(count), np.zeros(count, bool), np.zeros(count, bool))
-
 
 class TooManyOutliersError(ToposentryError):
-    """So many clean images score as attacks do that the rest cannot be trusted. `images` lists them."""
+    """Raised if so many clean images score as attacks do that the rest cannot be trusted.
+
+    Attributes:
+        images: The indices of those images.
+    """
 
     def __init__(self, images: tuple[int, ...], total: int) -> None:
-        super().__init__(
-            f"{len(images):,} of the {total:,} clean images score far above the rest, as attacks do"
-        )
+        message = f"{len(images):,} of the {total:,} clean images score far above the rest, as attacks do"
+        super().__init__(message)
         self.images = images
 
 
@@ -56,70 +67,74 @@ def calibrate(
     seed: int,
     attacked: Arrays | None = None,
     *,
-    layout: CleanSet | None = None,
+    layout: CleanLayout | None = None,
     screen: bool = True,
 ) -> Calibration:
     """Fit `detector` on a random part of the scenes, and score the other images as a scan would.
 
-    With `screen`, images whose score for `attacked` stands far apart are set aside, and the fit is repeated
-    without them. A few attacked images would otherwise raise the threshold above most other attacks.
+    Args:
+        detector: The detector, which is fitted in place.
+        clean: What its `measure` gave for the clean images.
+        seed: The seed for the split.
+        attacked: What `measure` gave for attacked examples, if there are any.
+        layout: How the rows of `clean` belong together. By default each row is an independent image.
+        screen: Whether to set outliers aside. This applies only if the detector `has_light_tail`.
     """
-    layout = layout or CleanSet.of_independent(len(clean["predictions"]))
-    counts = np.diff(layout.starts, append=len(clean["predictions"]))
+    rows = np.arange(len(clean["predictions"]))
+    layout = layout or CleanLayout(rows, rows, np.zeros(len(rows), bool), np.zeros(len(rows), bool))
+    counts = np.diff(layout.starts, append=len(rows))
     is_kept = np.ones(len(layout.starts), bool)
 
-    def fit_and_score(*, scores_reference: bool) -> tuple[Integers, Integers, Scores, Floats]:
+    def fit_and_score(*, score_reference: bool) -> tuple[Integers, Integers, Scores, Floats]:
+        """Return the reference images, the calibration images, the raw scores and each image's highest."""
         scenes = layout.scenes[is_kept[layout.scenes]]
-        reference, left = (scenes[part] for part in split(detector, len(scenes), seed))
+        reference, held_out = (scenes[part] for part in split(detector, len(scenes), seed))
         check_examples(attacked)
         detector.fit(take(clean, layout.starts[reference]), attacked)
         is_scored = is_kept | layout.is_harmless
-        is_scored[reference] = scores_reference
-        found = checked_scores(detector, take(clean, np.repeat(is_scored, counts)))
+        is_scored[reference] = score_reference
+        raw = checked_scores(detector, take(clean, np.repeat(is_scored, counts)))
         starts, scores = counts[is_scored].cumsum() - counts[is_scored], np.zeros((2, len(is_kept)))
-        scores[:, is_scored] = worst_readings(found.both(), starts, detector.reading_margins)[0]
-        return reference, left, found, scores
+        scores[:, is_scored] = worst_readings(raw.both(), starts, detector.reading_margins)[0]
+        return reference, held_out, raw, scores
 
     screen &= detector.has_light_tail
-    reference, left, found, scores = fit_and_score(scores_reference=screen)
+    reference, held_out, raw, scores = fit_and_score(score_reference=screen)
     if screen:
-        limit = outlier_limit(of_scenes := scores[0, layout.scenes])
-        # The many rows of a common scene could raise the threshold without being outliers.
-        limits = np.where(layout.is_harmless, min(limit, float(np.quantile(of_scenes, _ORDINARY))), limit)
-        is_kept = scores[0] <= limits
+        limit = outlier_limit(scene_scores := scores[0, layout.scenes])
+        # The many copies of a common scene could raise the threshold without being outliers.
+        harmless_limit = min(limit, float(np.quantile(scene_scores, _HARMLESS_QUANTILE)))
+        is_kept = scores[0] <= np.where(layout.is_harmless, harmless_limit, limit)
     set_aside = tuple(np.flatnonzero(~is_kept & ~layout.is_harmless).tolist())
     if are_too_many(len(set_aside), len(is_kept)):
         raise TooManyOutliersError(set_aside, len(is_kept))
     if not is_kept.all():
-        reference, left, found, scores = fit_and_score(scores_reference=False)
-    familiar = {
-        int(image): float(scores[0, image]) for image in np.flatnonzero(~is_kept & layout.is_harmless)
-    }
+        reference, held_out, raw, scores = fit_and_score(score_reference=False)
+    harmless = {int(i): float(scores[0, i]) for i in np.flatnonzero(~is_kept & layout.is_harmless)}
     scores[:, layout.is_trusted] = -np.inf
 
-    gives_both = found.attacked is not None and found.altered is not None
-    policy = Policy(
-        Policy.attacked_share if gives_both else float(found.altered is None),
-        has_light_tail=detector.has_light_tail,
-        reading_margins=detector.reading_margins,
-    )
+    gives_both = raw.attacked is not None and raw.altered is not None
+    share = Policy.attacked_share if gives_both else float(raw.altered is None)
+    policy = Policy(share, has_light_tail=detector.has_light_tail, reading_margins=detector.reading_margins)
     others = np.setdiff1d(np.flatnonzero(is_kept), reference)
-    rows = scores[:, others] if len(others) > len(left) else None
-    return Calibration(scores[:, left], policy, rows, set_aside, familiar)
+    scores_with_copies = scores[:, others] if len(others) > len(held_out) else None
+    return Calibration(scores[:, held_out], policy, scores_with_copies, set_aside, harmless)
 
 
 def are_too_many(outliers: int, images: int) -> bool:
-    return outliers > max(_FEW, _MAX_SET_ASIDE * images)
+    """Return whether this many outliers among the clean images are too many to set aside."""
+    return outliers > max(_MAX_OUTLIER_COUNT, _MAX_OUTLIER_SHARE * images)
 
 
 def split(detector: ImageDetector, count: int, seed: int) -> list[Integers]:
-    """Which of `count` independent images the detector is fitted on, and which calibrate it."""
+    """Split `count` independent images at random. Return the indices for the fit, and for calibration."""
     check_enough(count)
     shuffled = np.random.default_rng(seed).permutation(count)
     return np.split(shuffled, [min(count // detector.reference_every, detector.max_reference)])
 
 
 def check_examples(attacked: Arrays | None) -> None:
+    """Raise an error if there are attacked examples, but too few to train on."""
     if attacked is not None and (count := len(attacked["predictions"])) < _MIN_EXAMPLES:
         raise ToposentryError(
             f"too few attacked examples: {count} that are distinct and not among the clean images; "
@@ -128,6 +143,7 @@ def check_examples(attacked: Arrays | None) -> None:
 
 
 def check_enough(count: int) -> None:
+    """Raise an error if `count` clean images are too few for any fit."""
     if count < MIN_IMAGES:
         raise ToposentryError(
             f"too few clean images: at most {count} distinct ones; "

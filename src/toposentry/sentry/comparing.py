@@ -1,4 +1,8 @@
-"""Scanning with a batch detector: one two-sample test of the batch against the reference."""
+"""Scans with a batch detector, by one two-sample test of the batch against the clean reference sample.
+
+The test needs independent images. It therefore takes one frame of each file and one image of each scene (a
+group of near copies), and leaves out the images that the sentry was fitted on.
+"""
 
 import hmac
 
@@ -10,7 +14,7 @@ from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import BatchVerdict, ImageResult, Report
-from toposentry.sentry.copies import find_scenes, first_frames, lowest_of_each
+from toposentry.sentry.copies import find_scenes, first_frames, one_per_group
 from toposentry.sentry.file import FittedSentry
 from toposentry.sentry.measuring import measure_stream
 from toposentry.sentry.reference import MIN_BATCH_SIZE, Reference
@@ -20,6 +24,7 @@ from toposentry.stats import TwoSampleTest
 def compare(
     model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool
 ) -> Report:
+    """Measure `stream`, and report whether it differs from the reference. No image gets its own verdict."""
     detector, reference = fitted.detector, fitted.calibration
     assert isinstance(detector, BatchDetector)
     assert isinstance(reference, Reference)
@@ -32,41 +37,42 @@ def compare(
         pairs = zip(measured.frames, measured.arrays["predictions"][measured.starts, 0], strict=True)
         images += [ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in pairs]
         digests += measured.digests
-        sketches += list(measured.sketches[read := measured.secret_readings()])
-        parts.append(take(measured.arrays, read))
+        sketches += list(measured.sketches[readings := measured.secret_readings()])
+        parts.append(take(measured.arrays, readings))
         _check_limit(len(images), limit)
 
-    # A clean image of the fit is no independent draw, and in the holdout its features would be zero.
+    # An image from the fit is not independent of the reference. If it is in the holdout, its topological
+    # features would also be zero.
     new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
-    ranks, predictions = [digests[row] for row in new], [images[row].prediction for row in new]
-    # A file stands in the test with its first new frame, which is the one that most services read.
-    files = np.flatnonzero(
-        first_frames([images[row].path for row in new], [images[row].frame for row in new])
-    ).tolist()
-    apart = lowest_of_each((ranks[place] for place in files), files, ranks)
-    scenes = find_scenes(ranks, np.array(sketches)[new], predictions, fitted.radius)
-    distinct = lowest_of_each(scenes[apart].tolist(), apart, ranks)
+    digests, predictions = [digests[row] for row in new], [images[row].prediction for row in new]
+    # A file is represented by its first new frame, which is the one that most services read.
+    is_first = first_frames([images[row].path for row in new], [images[row].frame for row in new])
+    files = np.flatnonzero(is_first).tolist()
+    distinct = one_per_group((digests[index] for index in files), files, digests)
+    scenes = find_scenes(digests, np.array(sketches)[new], predictions, fitted.radius)
+    independent = one_per_group(scenes[distinct].tolist(), distinct, digests)
 
-    def tested(places: list[int]) -> TwoSampleTest:
+    def run_test(indices: list[int]) -> TwoSampleTest:
         # Sorting by keyed digest is a shuffle that the order of the files cannot change.
-        rows = dict(sorted((ranks[place], new[place]) for place in places))
+        rows = dict(sorted((digests[index], new[index]) for index in indices))
         seed = int.from_bytes(hmac.digest(fitted.key, b"".join(rows), "sha256")[:7])
-        # Some tests read only the sample's first rows, and an unlucky few must not meet every batch.
+        # Some tests read only the reference's first rows. Shuffling it for each batch means that an unlucky
+        # choice of those rows cannot bias every scan.
         sample = take(reference.sample, np.random.default_rng([seed, 0, 1]).permutation(reference.size))
         batch = detector.describe(take(join(parts), np.array(list(rows.values()))))
         return detector.test(sample, batch, permutations=reference.permutations, seed=seed)
 
     test = None
-    if len(distinct) >= MIN_BATCH_SIZE:
-        test = tested(distinct)
-        # As with the batch test of single images, it must fail with near copies both grouped and apart.
-        if test.p_value <= alpha and len(distinct) < len(apart):
-            test = max(test, tested(apart), key=lambda each: each.p_value)
-    elif distinct:
+    if len(independent) >= MIN_BATCH_SIZE:
+        test = run_test(independent)
+        # Independent images can be mistaken for near copies, so the test must also reject without grouping.
+        if test.p_value <= alpha and len(independent) < len(distinct):
+            test = max(test, run_test(distinct), key=lambda each: each.p_value)
+    elif independent:
         unread = "".join(f"; cannot read {file.path}: {file.reason}" for file in stream.unreadable)
         raise ToposentryError(
             f"{fitted.detector_name} tests whole batches, of at least {MIN_BATCH_SIZE} distinct images "
-            f"that were not fitted on, and got {len(distinct)}; for single images, fit the default "
+            f"that were not fitted on, and got {len(independent)}; for single images, fit the default "
             f"detector{unread}"
         )
     p_value = test.p_value if test else 1.0
@@ -81,7 +87,7 @@ def compare(
         threshold=None,
         statistic=test.statistic if test else None,
         model=model.recipe.source.name,
-        distinct=len(distinct),
+        distinct=len(independent),
         flagged_scenes=0,
         too_small=False,
         unreadable=tuple(stream.unreadable),

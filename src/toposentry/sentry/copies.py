@@ -1,11 +1,17 @@
-"""Copies and near copies, such as bursts and video frames, which are no independent evidence.
+"""Finds copies and near copies among images, such as a burst of photographs or the frames of a video.
 
-An image's sketch is its 8 x 8 thumbnail at unit contrast. Images whose sketches are joined by steps of at
-most a radius form a group: a component of the sketches' spanning tree, cut at that length.
+The statistical tests assume independent images. Twenty copies of one unusual photograph are one piece of
+evidence and not twenty, so they must be counted once. This module uses four terms:
+
+- An image's *sketch* is its 8 x 8 thumbnail, centred and scaled to unit length.
+- The *radius* is the distance between sketches up to which two images are near copies. `fit` chooses it.
+- A *group* is a set of images that are connected by steps of at most the radius (single-linkage clustering).
+- A *scene* is the part of a group that has one predicted class. The tests count each scene once.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
 import torch
@@ -18,82 +24,89 @@ from toposentry.images.convert import to_unit_range
 from toposentry.topology.spanning_tree import spanning_tree
 
 _SIDE = 8
-# Below this contrast an image is flat, and its noise must not be scaled up into a picture.
-_FLAT = 2 / 255
+# An image with less contrast than this is flat. Its noise must not be scaled up into a picture.
+_MIN_CONTRAST = 2 / 255
 _MAX_COMPARED = 50_000
-_MIN_FAMILIAR_RADIUS, _ROUNDING = 0.05, 0.05
-# As shares of the distance between unlike images. The first covers a shift by 2% of a photograph's side.
-_RADII = 0.25 * 0.8 ** np.arange(16)
+_MIN_OUTLIER_RADIUS, _SCORE_TOLERANCE = 0.05, 0.05
+# These are the radii to try, as fractions of the distance between unrelated images. The largest covers
+# shifting a photograph by 2% of its side.
+_RELATIVE_RADII = 0.25 * 0.8 ** np.arange(16)
 
 
 def sketch(pixels: Tensor) -> Floats:
-    """(N, values), from (N, C, H, W)."""
+    """Return the sketches of (N, C, H, W) images, with shape (N, 64 * C)."""
     small = torch.stack([adaptive_avg_pool2d(to_unit_range(image), _SIDE) for image in pixels]).flatten(1)
     small -= small.mean(dim=1, keepdim=True)
-    return (small / (small.square().sum(dim=1, keepdim=True) + _FLAT**2 * small.shape[1]).sqrt()).numpy()
+    return (small / (small.square().sum(1, keepdim=True) + _MIN_CONTRAST**2 * small.shape[1]).sqrt()).numpy()
 
 
 def choose_radius(sketches: Floats) -> float:
-    """The widest at which the distinct clean images' groups stand apart, or a wider one that finds bursts.
+    """Choose the radius within which images are near copies, from the sketches of distinct clean images.
 
-    Groups stand apart if a smaller radius would split next to none. Bursts are small groups, and many.
-    Images that are alike by nature, as digits or a fixed camera's are, run together instead.
+    Some images are alike by nature, as digits or a fixed camera's are, and a wide radius would chain them
+    into a few huge groups. So this starts from the widest stable radius: one at which the next smaller radius
+    would split almost no group. It takes a still wider radius if that merges many images into groups that all
+    stay small, as bursts do.
     """
     if len(sketches) < 2:
         return 0.0
-    unlike = float(torch.pdist(torch.from_numpy(sketches[:1_000])).quantile(0.9))
-    tree = _Tree(sketches[:_MAX_COMPARED])
-    radii = (unlike * _RADII).tolist()
+    unrelated_distance = float(torch.pdist(torch.from_numpy(sketches[:1_000])).quantile(0.9))
+    tree = _SketchTree(sketches[:_MAX_COMPARED])
+    radii = (unrelated_distance * _RELATIVE_RADII).tolist()
     sizes = [np.unique(tree.groups(radius), return_counts=True)[1] for radius in radii]
     steps = range(len(radii) - 1)
-    gap = next((step for step in steps if len(sizes[step]) >= max(5, 0.995 * len(sizes[step + 1]))), -1)
-    for radius, groups in zip(radii[:gap], sizes, strict=False):
-        if groups.max() <= 0.025 * groups.sum() and len(groups) <= 0.75 * len(sizes[gap]):
+    stable = next((step for step in steps if len(sizes[step]) >= max(5, 0.995 * len(sizes[step + 1]))), -1)
+    for radius, groups in zip(radii[:stable], sizes, strict=False):
+        if groups.max() <= 0.025 * groups.sum() and len(groups) <= 0.75 * len(sizes[stable]):
             return float(radius)
-    return float(radii[gap])
+    return float(radii[stable])
 
 
 def find_scenes(
     digests: Sequence[bytes], sketches: Floats, predictions: Sequence[Hashable], radius: float
 ) -> Integers:
-    """Number each image's scene, from 0 up. Equal `digests` mark exact copies.
+    """Return the number of each image's scene, counting from 0. Equal `digests` mark exact copies.
 
-    Near copies are of one scene only if their predictions agree: an attack makes a near copy of another
-    class.
+    Near copies share a scene only if their predictions agree. An attacked image is a near copy of its
+    original with another class, and must not hide in that image's scene.
     """
-    copies = _numbered(digests)
+    copies = _number_distinct(digests)
     firsts = np.unique(copies, return_index=True)[1]
     if not radius or len(firsts) < 2:
         return copies
-    groups = np.concatenate(
-        [
-            start + _Tree(sketches[firsts[start : start + _MAX_COMPARED]]).groups(radius)
-            for start in range(0, len(firsts), _MAX_COMPARED)
-        ]
-    )
-    return _numbered(list(zip(groups.tolist(), (predictions[row] for row in firsts), strict=True)))[copies]
+    groups = list[int]()
+    for rows in batched(firsts, _MAX_COMPARED, strict=False):
+        groups += (len(groups) + _SketchTree(sketches[list(rows)]).groups(radius)).tolist()
+    return _number_distinct(zip(groups, (predictions[row] for row in firsts), strict=True))[copies]
 
 
-def _numbered(keys: Sequence[Hashable]) -> Integers:
+def _number_distinct(keys: Iterable[Hashable]) -> Integers:
+    """Give equal keys equal numbers, counting from 0 in order of first appearance."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
 
 
 def first_frames(paths: Sequence[str], frames: Sequence[int]) -> Mask:
-    """Which rows begin a file. A name may come twice, and a frame that could not be scored has no row."""
-    is_further = [
-        row > 0 and paths[row] == paths[row - 1] and frames[row] > frames[row - 1]
-        for row in range(len(paths))
-    ]
-    return ~np.array(is_further, bool)
+    """Return a mask of the rows that begin a new file, given each row's path and frame number.
+
+    Testing for frame 0 or for a new path would not do. A frame that could not be scored has no row, and the
+    same path may be given twice.
+    """
+    is_first = [i == 0 or paths[i] != paths[i - 1] or frames[i] <= frames[i - 1] for i in range(len(paths))]
+    return np.array(is_first, bool)
 
 
 @dataclass(frozen=True)
 class HarmlessOutliers:
     """Clean images that score high although they are harmless, such as a source's blank forms.
 
-    In the calibration they would raise the threshold for every image. They are kept apart instead, and excuse
-    only their own near copies: those with one of their `predictions` and a score of at most their highest.
+    In the calibration they would raise the threshold for every image, so they are kept here instead. A scan
+    then trusts their near copies, and nothing else gains from their high scores.
+
+    Attributes:
+        sketches: The images' sketches.
+        predictions: Their predicted class indices.
+        scores: Their scores for `attacked`.
     """
 
     sketches: Floats
@@ -101,28 +114,39 @@ class HarmlessOutliers:
     scores: Floats
 
     def excuse(self, sketches: Floats, predictions: Integers, scores: Floats, radius: float) -> Mask:
-        is_near = cdist(sketches, self.sketches) <= max(radius, _MIN_FAMILIAR_RADIUS)
+        """Return a mask of the new images that a scan should trust.
+
+        Such an image is a near copy of an outlier with the same prediction, and it scores no higher than the
+        highest outlier, up to rounding.
+        """
+        is_near = cdist(sketches, self.sketches) <= max(radius, _MIN_OUTLIER_RADIUS)
         is_alike = (is_near & (predictions[:, None] == self.predictions)).any(axis=1)
-        excused: Mask = is_alike & (scores <= self.scores.max() + _ROUNDING)
+        excused: Mask = is_alike & (scores <= self.scores.max() + _SCORE_TOLERANCE)
         return excused
 
 
-def lowest_of_each(groups: Iterable[Hashable], rows: Iterable[int], ranks: Sequence[bytes]) -> list[int]:
-    """For each group, the one of its `rows` with the lowest rank. An attacker cannot pick a keyed digest."""
+def one_per_group(groups: Iterable[Hashable], rows: Iterable[int], digests: Sequence[bytes]) -> list[int]:
+    """Return one of the `rows` of each group: the one whose entry in `digests` is lowest.
+
+    The choice does not depend on the order of the images. If the digests are keyed, an attacker cannot
+    predict it.
+    """
     chosen: dict[Hashable, int] = {}
     for group, row in zip(groups, rows, strict=True):
-        if ranks[row] <= ranks[chosen.get(group, row)]:
+        if digests[row] <= digests[chosen.get(group, row)]:
             chosen[group] = row
     return list(chosen.values())
 
 
-class _Tree:
+class _SketchTree:
+    """The sketches' minimum spanning tree. Cutting its edges above a radius leaves that radius's groups."""
+
     def __init__(self, sketches: Floats) -> None:
         self._parents = spanning_tree(torch.from_numpy(sketches)).parent_of
         self._lengths = np.linalg.norm(sketches - sketches[self._parents], axis=1)
 
     def groups(self, radius: float) -> Integers:
-        """For each point, the root of its component."""
+        """Return each image's group, as the index of one of its members."""
         roots = np.where(self._lengths <= radius, self._parents, np.arange(len(self._parents)))
         while not np.array_equal(roots, higher := roots[roots]):
             roots = higher

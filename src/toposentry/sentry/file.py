@@ -1,4 +1,4 @@
-"""The `.sentry` file: safetensors, with the recipe as JSON in its metadata."""
+"""Reads and writes the `.sentry` file. It is a safetensors file, with a JSON header in its metadata."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -37,12 +37,13 @@ class FittedSentry:
         calibration: The clean images' scores or, for a batch detector, its reference sample.
         fingerprint: What identifies the fitted model.
         class_vectors: A zero-shot model's prompt embeddings.
-        trusted: The keyed digests of the clean images that never count against a batch. They are the images
-            that made up much of the source or, for a batch detector, all of them.
-        radius: The distance between sketches up to which two images are near copies.
-        key: The secret from which each image's views are drawn.
-        familiar: The clean images that score high although they are harmless.
-        probe_scores: For the user's own detector, its scores on the probe images. Otherwise None.
+        trusted: The keyed digests of the clean images that never count against a batch. For a per-image
+            detector these are images that recurred often, such as a placeholder. For a batch detector they
+            are all the clean images.
+        radius: Two images are near copies if their sketches (8 x 8 thumbnails) are at most this far apart.
+        key: The secret from which each image's random seed is derived.
+        harmless_outliers: The clean images that score high although they are harmless, if there are any.
+        probe_scores: The scores of the user's own detector on two fixed test images. None for a built-in one.
     """
 
     detector_name: str
@@ -54,11 +55,14 @@ class FittedSentry:
     trusted: frozenset[bytes]
     radius: float
     key: bytes = field(repr=False)
-    familiar: HarmlessOutliers | None = None
+    harmless_outliers: HarmlessOutliers | None = None
     probe_scores: Floats | None = None
 
     def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
-        """For work that needs a verdict on each image, if given at `alpha`."""
+        """Return the per-image detector and its calibration, or raise an error for a batch detector.
+
+        If `alpha` is given, this also checks that the calibration supports that false positive rate.
+        """
         detector, calibration = self.detector, self.calibration
         if isinstance(detector, BatchDetector) or not isinstance(calibration, Calibration):
             raise ToposentryError(
@@ -73,6 +77,8 @@ class FittedSentry:
 
 @dataclass(frozen=True)
 class _Header:
+    """The JSON part of the file. `chosen` holds the user's options, and `settings` the detector's state."""
+
     format_version: int
     model: ModelRecipe
     weights_sha256: str
@@ -87,6 +93,7 @@ class _Header:
 
 
 def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
+    """Write `fitted` to a file that only its owner can read, replacing any existing file in one step."""
     settings, learnt = fitted.detector.state()
     fingerprint, calibration = fitted.fingerprint, fitted.calibration
     header = _Header(
@@ -102,21 +109,20 @@ def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
     )
     if isinstance(calibration, Calibration):
         header = replace(header, policy=calibration.policy)
-        clean = {"calibration": calibration.scores}
-        clean |= {} if calibration.rows is None else {"calibration_rows": calibration.rows}
+        clean = {"calibration": calibration.scores, "calibration_rows": calibration.scores_with_copies}
     else:
         header = replace(header, permutations=calibration.permutations)
-        clean = add_prefix("reference", calibration.sample)
-    arrays = {
+        clean = {**add_prefix("reference", calibration.sample)}
+    named = {
         **clean,
         "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
         "model.probe": fingerprint.probe,
-        **({} if fitted.class_vectors is None else {"model.class_vectors": fitted.class_vectors}),
-        **({} if fitted.probe_scores is None else {"probe_scores": fitted.probe_scores}),
-        **add_prefix("familiar", asdict(fitted.familiar) if fitted.familiar else {}),
+        "model.class_vectors": fitted.class_vectors,
+        "probe_scores": fitted.probe_scores,
+        **add_prefix("familiar", asdict(fitted.harmless_outliers) if fitted.harmless_outliers else {}),
         **add_prefix("detector", learnt),
     }
-    arrays = {name: np.asarray(values, order="C") for name, values in arrays.items()}
+    arrays = {name: np.asarray(values, order="C") for name, values in named.items() if values is not None}
     text = json.dumps(TypeAdapter(_Header).dump_python(header))
     content = save(arrays, {"toposentry": text, "sha256": checksum(text, arrays)})
     if len(content) > MAX_BYTES:
@@ -125,7 +131,10 @@ def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
 
 
 def read_sentry(path: PathLike, own_class: type[ImageDetector] | str | None = None) -> FittedSentry:
-    """Read and check a `.sentry` file. One with the user's own detector needs that class, or its path."""
+    """Read and check a `.sentry` file.
+
+    If it was fitted with the user's own detector, `own_class` must be that class, or `package.module:Class`.
+    """
     text, arrays = _read(path)
     try:
         content = json.loads(text)
@@ -146,17 +155,18 @@ def read_sentry(path: PathLike, own_class: type[ImageDetector] | str | None = No
             frozenset(row.tobytes() for row in arrays["trusted"]),
             header.radius,
             bytes.fromhex(header.key),
-            HarmlessOutliers(**familiar) if (familiar := strip_prefix("familiar", arrays)) else None,
+            HarmlessOutliers(**outliers) if (outliers := strip_prefix("familiar", arrays)) else None,
             arrays.get("probe_scores"),
         )
     except ToposentryError as error:
         raise ToposentryError(f"cannot use {path}: {error}") from error
     except Exception:
-        # Arrays of the wrong shape fail in many ways. Not chained, since a validation error quotes the key.
+        # Arrays of the wrong shape fail in many ways. The cause is hidden, as it could quote the secret key.
         raise ToposentryError(f"{path} holds an invalid recipe; fit again") from None
 
 
 def _detector_class(name: str, is_own: bool, given: type[ImageDetector] | str | None) -> type[Detector]:
+    """Return the class to restore: the built-in one called `name`, or the one that the user has `given`."""
     if not is_own:
         if given is not None:
             raise ToposentryError(f"it holds the built-in detector '{name}'; leave the detector's class out")
@@ -179,6 +189,7 @@ def _calibration(detector: Detector, header: _Header, arrays: Arrays) -> Calibra
 
 
 def _read(path: PathLike) -> tuple[str, Arrays]:
+    """Return the file's JSON header and its arrays, after checking its size and its checksum."""
     source = Path(path).expanduser()
     if not source.is_file():
         raise ToposentryError(f"'{path}' is not a file; give the .sentry file that fit wrote")

@@ -1,4 +1,4 @@
-"""Telling whether a model is the one that a sentry was fitted on."""
+"""Tells whether a model is the one that a sentry was fitted on."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,15 +13,19 @@ from toposentry.models import Model, ModelRecipe
 from toposentry.models.labels import check_guessed_labels
 from toposentry.models.outputs import check_guessed_reading
 
-# Far above what devices differ by in float32, and far below what another activation function changes.
+# In float32, devices differ by far less than this. Another activation function changes features by far more.
 _TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """The weights' digest, and the features of two fixed images, which also depend on the model's code.
+    """Identifies a model by its settings, its weights and its outputs.
 
-    `device` is the kind that the fit ran on.
+    Attributes:
+        recipe: How the model was loaded, and how it preprocesses images.
+        weights: The SHA-256 digest of its weights.
+        probe: Its features for two fixed test images. Unlike the digest, these depend on the model's code.
+        device: The kind of device that the fit ran on.
     """
 
     recipe: ModelRecipe
@@ -31,6 +35,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: Model) -> Self:
+        """Take the fingerprint of `model`, and refuse a model whose outputs vary from run to run."""
         model.backend.clear_caches()
         probe = _probe(model)
         if np.abs(_probe(model) - probe).max() > _TOLERANCE:
@@ -40,12 +45,16 @@ class Fingerprint:
         return cls(model.recipe, model.backend.weights_digest(), probe, device_kind(model.device))
 
     def default_device(self) -> str:
+        """Return the device to load onto. A fit on a CPU in reduced precision must stay on the CPU."""
         if self.recipe.precision == "float32":
             return "auto"
         return "cpu" if self.device in ("x86", "cpu") else "auto"
 
     def check_device(self, model: Model) -> None:
-        """Scores shift with the rounding, which only in float32 is too fine to matter."""
+        """Raise an error if `model` runs in reduced precision on another kind of device than at the fit.
+
+        Devices round differently, which shifts the scores. Only in float32 is that shift too small to matter.
+        """
         if self.recipe.precision != "float32" and (found := device_kind(model.device)) != self.device:
             raise ToposentryError(
                 f"this sentry was fitted in {self.recipe.precision} on {self.device}, and would not keep its "
@@ -53,6 +62,7 @@ class Fingerprint:
             )
 
     def verify(self, model: Model) -> None:
+        """Raise an error unless `model` is the fitted one, on a device that gives the same scores."""
         self.check_device(model)
         model.backend.clear_caches()
         if difference := self._difference(model):
@@ -69,9 +79,10 @@ class Fingerprint:
             check_guessed_reading(model.network, model.probe_inputs(), model.recipe)
 
     def _difference(self, model: Model) -> str | None:
+        """Return a phrase that says how `model` differs from the fitted one, or None if it does not."""
         if model.backend.weights_digest() != self.weights:
             return "its weights differ"
-        # A classifier's labels only name its outputs, so one given without any takes the saved names.
+        # A classifier's labels only name its outputs, so they are not compared if either model has none.
         unnamed = tuple(map(str, range(len(self.recipe.labels)))) in (model.labels, self.recipe.labels)
         unnamed &= self.recipe.template is None
         for field in ("preprocess", "layers", "template", *(() if unnamed else ("labels",))):
@@ -90,9 +101,9 @@ class Fingerprint:
 
 @torch.no_grad()
 def _probe(model: Model) -> Floats:
+    """Return the model's float32 logits, embedding and hidden features for the test images, scaled to 1."""
     exact = Model(model.backend, replace(model.recipe, precision="float32"), model.class_vectors)
     features = exact(model.preprocess.probe_images())
     parts = (part.nan_to_num(0, 0, 0) for part in (features.logits, features.embedding, features.hidden))
-    return (
-        torch.cat([part / (part.abs().max() + 1e-12) for part in parts if part.numel()], dim=1).cpu().numpy()
-    )
+    scaled = [part / (part.abs().max() + 1e-12) for part in parts if part.numel()]
+    return torch.cat(scaled, dim=1).cpu().numpy()

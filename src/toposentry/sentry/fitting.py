@@ -1,8 +1,13 @@
-"""Fitting on clean images."""
+"""Does the work of `Sentry.fit`.
+
+It measures every clean image once, and groups near copies into scenes, which count as one image each. It then
+fits and calibrates a per-image detector, or builds a batch detector's reference sample.
+"""
 
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,29 +20,25 @@ from toposentry.images.readings import is_blank
 from toposentry.models import Model
 from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration
-from toposentry.sentry.clean_set import MIN_IMAGES, CleanSet, TooManyOutliersError, calibrate, check_enough
-from toposentry.sentry.copies import (
-    HarmlessOutliers,
-    choose_radius,
-    find_scenes,
-    first_frames,
-    lowest_of_each,
-)
+from toposentry.sentry.clean_set import MIN_IMAGES, CleanLayout, TooManyOutliersError, calibrate, check_enough
+from toposentry.sentry.copies import HarmlessOutliers, choose_radius, find_scenes, first_frames, one_per_group
 from toposentry.sentry.file import FittedSentry
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.measuring import content_digest, joined_digest, measure_stream
 from toposentry.sentry.own_detector import probe_scores
 from toposentry.sentry.reference import Reference, fit_reference
 
-# One image must come this often, and make up this share of the clean ones, to be trusted in scans.
-_MIN_TRUSTED, _TRUSTED_SHARE = 5, 0.025
-# A scene that makes up this share of the clean images is what the source is like, however it scores.
-_USUAL_SHARE = 0.2
-_MAX_FAMILIAR = 1_000
+# Scans trust an image that comes at least this many times, and makes up this fraction of the clean files.
+_MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE = 5, 0.025
+# A scene that makes up this fraction of the clean files is taken to be harmless, however it scores.
+_COMMON_SHARE = 0.2
+_MAX_HARMLESS_OUTLIERS = 1_000
 
 
 @dataclass(frozen=True)
-class _Clean:
+class _Image:
+    """What the fit remembers of an image or frame. `content` hashes its pixels, and `digest` is keyed."""
+
     path: str
     frame: int
     content: bytes
@@ -48,17 +49,25 @@ class _Clean:
 
 
 @dataclass(frozen=True)
-class _Sample:
-    """Every image and frame that was given, measured, and the `radius` within which two are near copies."""
+class _MeasuredSet:
+    """All the given images and frames, with their measurements.
 
-    images: list[_Clean]
+    Attributes:
+        images: One entry per image or frame.
+        arrays: The detector's measurements. An image has a row for each way to decode it (a reading).
+        sketches: An 8 x 8 thumbnail of each image.
+        layout: Which rows belong to which image, and which images represent the scenes.
+        radius: The distance between sketches up to which two images are near copies.
+    """
+
+    images: list[_Image]
     arrays: Arrays
     sketches: Floats
-    layout: CleanSet
+    layout: CleanLayout
     radius: float
 
     def one_of_each_scene(self, without: Container[bytes] = ()) -> Arrays:
-        """The usual readings, less those of the images with the given keyed digests."""
+        """Return the measurements of one image per scene, except images whose digest is in `without`."""
         kept = [image for image in self.layout.scenes if self.images[image].digest not in without]
         return take(self.arrays, self.layout.starts[kept])
 
@@ -76,7 +85,7 @@ def fit(
     screen: bool,
     progress: bool,
 ) -> tuple[FittedSentry, FitSummary]:
-    """Measure the clean `stream`, and fit and calibrate a new detector on it. `Sentry` explains the rest."""
+    """Measure the clean `stream`, and fit a new detector on it. `Sentry` documents the arguments."""
     if stream.total is not None:
         check_enough(stream.total)
     detector = make_detector(given, settings)
@@ -86,64 +95,34 @@ def fit(
             f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
         )
     detector.prepare(model, seed)
-    fingerprint = Fingerprint.of(model)
-    clean = _measure(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
+    fingerprint, chosen = Fingerprint.of(model), _settings_to_save(settings)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
-    digests, scenes, examples = {image.digest for image in clean.images}, clean.layout.scenes, None
+
+    clean = _measure(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
+    digests, examples = frozenset(image.digest for image in clean.images), None
     if attacked is not None:
-        found = _measure(model, detector, key, attacked, 0.0, "Attacked examples", progress)
-        examples = found.one_of_each_scene(without=digests)
+        measured = _measure(model, detector, key, attacked, 0.0, "Attacked examples", progress)
+        examples = measured.one_of_each_scene(without=digests)
+
     calibration: Calibration | Reference
-    set_aside, recurring, familiar, probe = list[int](), dict[bytes, str](), None, None
     if isinstance(detector, BatchDetector):
-        calibration, (holdout, training, reference) = fit_reference(
-            detector, clean.one_of_each_scene(), examples, vectors, seed
-        )
-        scored, trusted = 0, frozenset(digests)
+        calibration, sizes = fit_reference(detector, clean.one_of_each_scene(), examples, vectors, seed)
+        trusted, outliers, probe = digests, None, None
     else:
-        calibration = _calibrate(detector, clean, seed, examples, screen)
-        set_aside, probe = (
-            list(calibration.set_aside),
-            None if is_built_in(given) else probe_scores(model, detector),
-        )
-        scenes = np.setdiff1d(scenes, [*set_aside, *calibration.familiar])
-        scored, holdout, training, reference = calibration.size, 0, 0, len(scenes) - calibration.size
-        for image in np.flatnonzero(clean.layout.is_trusted):
-            recurring.setdefault(clean.images[image].digest, clean.images[image].path)
-        trusted = frozenset(recurring)
-        if excused := sorted(calibration.familiar, key=calibration.familiar.__getitem__)[-_MAX_FAMILIAR:]:
-            classes = clean.arrays["predictions"][clean.layout.starts[excused], 0]
-            highest = np.array([calibration.familiar[row] for row in excused])
-            familiar = HarmlessOutliers(clean.sketches[excused], classes, highest)
-            recurring.setdefault(clean.images[excused[-1]].digest, clean.images[excused[-1]].path)
-    streams = [stream] if attacked is None else [stream, attacked]
-    predictions = clean.arrays["predictions"][clean.layout.starts[scenes], 0]
-    summary = FitSummary(
-        reference=reference,
-        calibration=scored,
-        holdout=holdout,
-        training=training,
-        unused=len(scenes) - reference - scored - holdout - training,
-        duplicates=len(clean.images) - len(scenes) - len(set_aside),
-        set_aside=tuple(dict.fromkeys(clean.images[image].path for image in set_aside)),
-        trusted=tuple(recurring.values()),
-        keeps_pixels=detector.keeps_pixels,
-        tells_attacks=isinstance(calibration, Calibration) and calibration.main_verdict == "attacked",
-        smallest_alpha=calibration.smallest_alpha,
-        accuracy=_accuracy([clean.images[image] for image in scenes], predictions, model.labels),
-        unreadable=tuple(file for each in streams for file in each.unreadable),
-        skipped=tuple(file for each in streams for file in each.skipped),
-    )
-    chosen, radius = _saved(settings), clean.radius
+        calibration, sizes = _fit_image_detector(detector, clean, examples, seed, screen), None
+        trusted = frozenset(image.digest for image in compress(clean.images, clean.layout.is_trusted))
+        outliers = _harmless_outliers(clean, calibration)
+        probe = None if is_built_in(given) else probe_scores(model, detector)
     fitted = FittedSentry(
-        name, chosen, detector, calibration, fingerprint, vectors, trusted, radius, key, familiar, probe
+        name, chosen, detector, calibration, fingerprint, vectors, trusted, clean.radius, key, outliers, probe
     )
-    return fitted, summary
+    return fitted, _summarise(fitted, clean, sizes, [stream] if attacked is None else [stream, attacked])
 
 
-def _calibrate(
-    detector: ImageDetector, clean: _Sample, seed: int, examples: Arrays | None, screen: bool
+def _fit_image_detector(
+    detector: ImageDetector, clean: _MeasuredSet, examples: Arrays | None, seed: int, screen: bool
 ) -> Calibration:
+    """Fit and calibrate a per-image detector. If it finds too many outliers, the error names a few."""
     try:
         return calibrate(detector, clean.arrays, seed, examples, layout=clean.layout, screen=screen)
     except TooManyOutliersError as error:
@@ -154,8 +133,54 @@ def _calibrate(
         ) from None
 
 
-def _saved(settings: dict[str, Any]) -> dict[str, Any]:
-    """The initial weights stay out of the file. Naming their rule makes a later fit ask for them again."""
+def _harmless_outliers(clean: _MeasuredSet, calibration: Calibration) -> HarmlessOutliers | None:
+    """Return the highest-scoring harmless outliers in the form that scans use, or None if there are none."""
+    scores = calibration.harmless_outliers
+    if not (images := sorted(scores, key=scores.__getitem__)[-_MAX_HARMLESS_OUTLIERS:]):
+        return None
+    classes = clean.arrays["predictions"][clean.layout.starts[images], 0]
+    return HarmlessOutliers(clean.sketches[images], classes, np.array([scores[image] for image in images]))
+
+
+def _summarise(
+    fitted: FittedSentry, clean: _MeasuredSet, sizes: Sequence[int] | None, streams: list[ImageStream]
+) -> FitSummary:
+    """Say how the fit used its images. `sizes` are those from `fit_reference`, for a batch detector."""
+    calibration, scenes = fitted.calibration, clean.layout.scenes
+    scored, set_aside, trusted = 0, list[int](), list[int]()
+    if isinstance(calibration, Calibration):
+        scored, set_aside = calibration.size, list(calibration.set_aside)
+        scenes = np.setdiff1d(scenes, [*set_aside, *calibration.harmless_outliers])
+        trusted = np.flatnonzero(clean.layout.is_trusted).tolist()
+        # There may be very many harmless outliers, so the one with the highest score stands for them all.
+        trusted += sorted(calibration.harmless_outliers, key=calibration.harmless_outliers.__getitem__)[-1:]
+    holdout, training, reference = sizes or (0, 0, len(scenes) - scored)
+    trusted_paths = dict[bytes, str]()
+    for image in trusted:
+        trusted_paths.setdefault(clean.images[image].digest, clean.images[image].path)
+    return FitSummary(
+        reference=reference,
+        calibration=scored,
+        holdout=holdout,
+        training=training,
+        unused=len(scenes) - reference - scored - holdout - training,
+        duplicates=len(clean.images) - len(scenes) - len(set_aside),
+        set_aside=tuple(dict.fromkeys(clean.images[image].path for image in set_aside)),
+        trusted=tuple(trusted_paths.values()),
+        keeps_pixels=fitted.detector.keeps_pixels,
+        tells_attacks=isinstance(calibration, Calibration) and calibration.main_verdict == "attacked",
+        smallest_alpha=calibration.smallest_alpha,
+        accuracy=_accuracy(clean, scenes, fitted.fingerprint.recipe.labels),
+        unreadable=tuple(file for stream in streams for file in stream.unreadable),
+        skipped=tuple(file for stream in streams for file in stream.skipped),
+    )
+
+
+def _settings_to_save(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the detector's settings without any initial weights, which stay out of the file.
+
+    The selection rule that needs those weights is named instead, so that a later fit asks for them again.
+    """
     if settings.get("initial") is None:
         return settings
     return {**settings, "initial": None, "select": settings.get("select") or "change"}
@@ -169,9 +194,9 @@ def _measure(
     radius: float | None,
     title: str,
     progress: bool,
-) -> _Sample:
-    """Without a `radius`, one is chosen."""
-    parts, sketched, images, counts = list[Arrays](), list[Floats](), list[_Clean](), list[int]()
+) -> _MeasuredSet:
+    """Measure a whole stream, and find its scenes. If `radius` is None, it is chosen from the images."""
+    parts, sketch_parts, images, counts = list[Arrays](), list[Floats](), list[_Image](), list[int]()
     for measured in measure_stream(model, detector, key, stream, title=title, progress=progress):
         if isinstance(detector, BatchDetector):
             parts.append(take(measured.arrays, measured.secret_readings()))
@@ -179,58 +204,60 @@ def _measure(
         else:
             parts.append(measured.arrays)
             counts += [len(frame.readings) for frame in measured.frames]
-        sketched.append(measured.sketches[measured.starts])
-        images += map(_described, measured.frames, measured.digests, strict=True)
+        sketch_parts.append(measured.sketches[measured.starts])
+        images += map(_remember, measured.frames, measured.digests, strict=True)
     if not parts:
         file = stream.unreadable[0]
         raise ToposentryError(f"none of the images could be used; the first, {file.path}: {file.reason}")
-    arrays, starts = join(parts), np.cumsum(counts) - counts
+    arrays, starts, sketches = join(parts), np.cumsum(counts) - counts, np.concatenate(sketch_parts)
+
+    # A file is represented by its first frame.
     is_first = first_frames([image.path for image in images], [image.frame for image in images])
     files = np.flatnonzero(is_first)
-    # Going by content makes the split independent of the key, and of the order and names of the files.
-    contents, sketches = [images[row].content for row in files], np.concatenate(sketched)[files]
+    contents = [images[row].content for row in files]
     if radius is None:
-        radius = choose_radius(sketches[np.unique(contents, return_index=True)[1]])
-    scenes = find_scenes(contents, sketches, arrays["predictions"][starts[files], 0].tolist(), radius)
-    chosen = files[
-        sorted(lowest_of_each(scenes.tolist(), range(len(files)), contents), key=contents.__getitem__)
-    ]
+        radius = choose_radius(sketches[files[np.unique(contents, return_index=True)[1]]])
+    scenes = find_scenes(contents, sketches[files], arrays["predictions"][starts[files], 0].tolist(), radius)
+    # Ordering by content makes the split independent of the key, and of the order and names of the files.
+    chosen = sorted(one_per_group(scenes.tolist(), range(len(files)), contents), key=contents.__getitem__)
     if len(chosen) < min(distinct := len(set(contents)), MIN_IMAGES):
         raise ToposentryError(
             f"the {distinct:,} clean images are near copies of only {len(chosen)} scenes; give more "
             "varied ones or, if they are independent although alike, use --independent"
         )
-    is_common = (np.bincount(scenes)[scenes] >= _USUAL_SHARE * len(files))[is_first.cumsum() - 1]
-    copies, fewest = (
-        Counter(images[row].digest for row in files),
-        max(_MIN_TRUSTED, _TRUSTED_SHARE * len(files)),
-    )
-    is_trusted = np.array([copies[image.digest] >= fewest for image in images])
-    layout = CleanSet(
-        starts, chosen, is_common | is_trusted | [image.is_blank for image in images], is_trusted
-    )
-    return _Sample(images, arrays, np.concatenate(sketched), layout, radius)
+
+    is_common = (np.bincount(scenes)[scenes] >= _COMMON_SHARE * len(files))[is_first.cumsum() - 1]
+    copies = Counter(images[row].digest for row in files)
+    min_copies = max(_MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE * len(files))
+    is_trusted = np.array([copies[image.digest] >= min_copies for image in images])
+    is_harmless = is_common | is_trusted | [image.is_blank for image in images]
+    layout = CleanLayout(starts, files[chosen], is_harmless, is_trusted)
+    return _MeasuredSet(images, arrays, sketches, layout, radius)
 
 
-def _described(frame: Frame, digest: bytes) -> _Clean:
+def _remember(frame: Frame, digest: bytes) -> _Image:
     content = joined_digest([content_digest(pixels) for pixels in frame.readings])
-    return _Clean(
-        frame.path, frame.frame, content, digest, is_blank(frame.pixels), frame.class_index, frame.class_name
-    )
+    blank = is_blank(frame.pixels)
+    return _Image(frame.path, frame.frame, content, digest, blank, frame.class_index, frame.class_name)
 
 
-def _accuracy(clean: Sequence[_Clean], predictions: Integers, labels: Sequence[str]) -> float | None:
-    """By class name if the model knows every image's, and otherwise by class index."""
+def _accuracy(clean: _MeasuredSet, scenes: Integers, labels: Sequence[str]) -> float | None:
+    """Return the model's accuracy on the scenes, or None if they have no labels that suit the model.
+
+    Classes are matched by name if the model knows every image's class name, and otherwise by index.
+    """
 
     def plain(name: str | None) -> str:
         return (name or "").replace("_", " ").casefold()
 
-    known, names = [plain(label) for label in labels], [plain(image.class_name) for image in clean]
+    images = [clean.images[image] for image in scenes]
+    predictions = clean.arrays["predictions"][clean.layout.starts[scenes], 0]
+    known, names = [plain(label) for label in labels], [plain(image.class_name) for image in images]
     if set(names) <= set(known) and len(set(names)) > 1:
         return float(np.mean(np.array(known)[predictions] == np.array(names)))
-    indices = [image.class_index for image in clean]
-    # A few classes under other names are another task's, whose indices mean nothing to this model.
-    is_other_task = all(names) and 2 * len(set(names)) < min(len(labels), len(clean) // 10)
+    indices = [image.class_index for image in images]
+    # A few classes with unknown names belong to another task, whose indices mean nothing to this model.
+    is_other_task = all(names) and 2 * len(set(names)) < min(len(labels), len(images) // 10)
     if not is_other_task and all(index is not None and 0 <= index < len(labels) for index in indices):
         return float(np.mean(predictions == np.array(indices)))
     return None

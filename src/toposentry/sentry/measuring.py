@@ -1,4 +1,8 @@
-"""From a stream of images to a detector's measurements."""
+"""Runs a detector's model passes over a stream of images.
+
+A frame is one image, or one frame of an animated file. A reading is one way to decode a frame, such as with
+or without its EXIF orientation. Most frames have only the usual reading, and every reading is measured.
+"""
 
 import hashlib
 import hmac
@@ -23,10 +27,14 @@ from toposentry.sentry.copies import sketch
 
 @dataclass(frozen=True)
 class Measured:
-    """A few frames at the model's size, with their keyed `digests`.
+    """The measurements of one batch of frames.
 
-    `sketches` and `arrays` have a row for each reading. Frame i's rows begin at `starts[i]`, with its usual
-    one.
+    Attributes:
+        frames: The frames, at the model's input size.
+        digests: Each frame's keyed digest, which covers all of its readings.
+        starts: The row at which each frame's readings begin. The usual reading comes first.
+        sketches: An 8 x 8 thumbnail of each reading, for finding near copies.
+        arrays: What the detector's `measure` gave, with one row per reading.
     """
 
     frames: list[Frame]
@@ -36,9 +44,10 @@ class Measured:
     arrays: Arrays
 
     def secret_readings(self) -> Integers:
-        """The row of one reading of each frame, drawn by the secret key.
+        """Return the row of one reading per frame, chosen by the secret key.
 
-        A batch detector scores no single image, so it cannot tell which reading is the worst.
+        A batch detector scores no single image, so it cannot pick the most suspicious reading. A secret
+        choice at least keeps an attacker from knowing which one will be tested.
         """
         pairs = zip(self.frames, self.digests, strict=True)
         drawn = [int.from_bytes(digest[-4:]) % len(frame.readings) for frame, digest in pairs]
@@ -76,9 +85,8 @@ def measure(
             images = [to_unit_range(image) for image in images]
         pixels = torch.stack(images)
         arrays = detector.measure(model, pixels, seeds)
-        if np.ndim(arrays.get("predictions", 0)) != 2 or any(
-            len(one) != len(images) for one in arrays.values()
-        ):
+        has_rows = all(np.shape(values)[:1] == (len(images),) for values in arrays.values())
+        if not has_rows or np.ndim(arrays.get("predictions", 0)) != 2:
             raise ToposentryError(
                 f"{type(detector).__name__}.measure must give arrays with one row per image, and among them "
                 "`predictions`, with one column per model pass"
@@ -93,34 +101,39 @@ def measure(
             rows, counts = np.repeat(is_scored, counts), counts[is_scored]
             pairs = zip(starts[is_scored], counts, strict=True)
             digests = [joined_digest(seeds[start : start + count]) for start, count in pairs]
-            scored = list(compress(batch, is_scored))
-            yield Measured(
-                scored, digests, counts.cumsum() - counts, sketch(pixels)[rows], take(arrays, rows)
-            )
+            scored, starts = list(compress(batch, is_scored)), counts.cumsum() - counts
+            yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows))
 
 
 def worst_readings(scores: Floats, starts: Integers, margins: Sequence[float]) -> tuple[Floats, Integers]:
-    """Each image's two highest scores and their rows, from the (2, rows) `scores` of its readings.
+    """Find each image's most suspicious reading, separately for `attacked` and for `altered`.
 
-    A harmless image looks a little odd on its side or on a black ground, so every reading but the usual one
-    first has the `margins` taken off.
+    Args:
+        scores: The scores of all readings, of shape (2, rows), with one row per verdict.
+        starts: The index at which each of the N images' readings begin.
+        margins: What to subtract first from the two scores of every reading but the usual one. Even a
+            harmless image looks a little odd on its side or on a black background.
+
+    Returns:
+        The highest scores, and the indices of the readings that gave them. Both have the shape (2, N).
     """
     lowered = scores - np.array(margins)[:, None]
     lowered[:, starts] = scores[:, starts]
     images = np.searchsorted(starts, np.arange(scores.shape[1]), side="right")
-    rows = np.array([np.lexsort((-kind, images))[starts] for kind in lowered])
+    rows = np.array([np.lexsort((-values, images))[starts] for values in lowered])
     return np.take_along_axis(lowered, rows, axis=1), rows
 
 
 def joined_digest(digests: Sequence[bytes]) -> bytes:
-    """Identifies an image by all its readings, since two files may share their usual one alone."""
+    """Return one digest for all of an image's readings, since two files may agree in the usual one only."""
     return digests[0] if len(digests) == 1 else hashlib.sha256(b"".join(digests)).digest()
 
 
 def keyed_digest(key: bytes, pixels: Tensor) -> bytes:
+    """Return a digest of `pixels` that cannot be computed without `key`. It is also the image's seed."""
     return hmac.digest(key, content_digest(pixels), "sha256")
 
 
 def content_digest(pixels: Tensor) -> bytes:
-    """Identifies an image by what the model sees of it, whatever its name or file format."""
+    """Return a digest of the pixels that the model sees, whatever the file's name or format."""
     return hashlib.sha256(pixels.permute(1, 2, 0).contiguous().numpy().data).digest()

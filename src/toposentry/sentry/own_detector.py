@@ -1,7 +1,7 @@
-"""Checking that a user's own detector scores alike before it is saved and after it is loaded.
+"""Checks that a user's own detector gives the same scores before it is saved and after it is loaded.
 
 The file holds the detector's state and not its code. If part of the state is lost, or the code has changed,
-the calibration no longer describes the scores, and the false-alarm rate would silently be wrong.
+the calibration no longer describes the scores, and the false positive rate would silently be wrong.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ from toposentry.sentry.calibration import Calibration
 
 
 def probe_scores(model: Model, detector: ImageDetector) -> Floats:
-    """Return the detector's (2, 2) scores for the two fixed probe images."""
+    """Return the detector's scores for two fixed test images, with one row per verdict."""
     pixels = to_levels(model.preprocess.probe_images())
     return checked_scores(detector, detector.measure(model, pixels, [b"first", b"second"])).both()
 

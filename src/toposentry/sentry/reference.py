@@ -1,4 +1,4 @@
-"""What a batch detector compares a batch with: a sample of the clean images."""
+"""Fits a batch detector, and keeps the sample of clean images that it compares each batch with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,12 @@ _MAX_TRAINING = 500
 
 @dataclass(frozen=True)
 class Reference:
-    """The detector's description of each reference image."""
+    """The clean sample in a batch detector's two-sample test.
+
+    Attributes:
+        sample: What the detector's `describe` gave for the reference images.
+        permutations: The number of permutations in each test.
+    """
 
     sample: Arrays
     permutations: int = PERMUTATIONS
@@ -29,13 +34,16 @@ class Reference:
 
     @property
     def size(self) -> int:
+        """The number of reference images."""
         return len(self.sample["embeddings"])
 
     @property
     def smallest_alpha(self) -> float:
+        """The lowest p-value that this many permutations can give."""
         return 1 / (1 + self.permutations)
 
     def check_alpha(self, alpha: float) -> None:
+        """Raise an error if no test could reject at the false positive rate `alpha`."""
         if alpha < self.smallest_alpha:
             raise ToposentryError(
                 f"{self.permutations} permutations cannot reach alpha {alpha:g}; give "
@@ -43,8 +51,8 @@ class Reference:
             )
 
 
-def split_sizes(detector: BatchDetector, clean: int, attacked: int) -> Sequence[int]:
-    """How many of the clean images go to the holdout, to training and to the reference."""
+def _split_sizes(detector: BatchDetector, clean: int, attacked: int) -> Sequence[int]:
+    """Return how many of the `clean` images go to the holdout, to training and to the reference."""
     holdout = min(detector.holdout_size, clean // 2)
     training = min(attacked, _MAX_TRAINING, (clean - holdout) // 2, detector.max_images // 2)
     return holdout, training, min(clean - holdout - training, _MAX_REFERENCE, detector.max_images // 2)
@@ -53,14 +61,18 @@ def split_sizes(detector: BatchDetector, clean: int, attacked: int) -> Sequence[
 def fit_reference(
     detector: BatchDetector, clean: Arrays, attacked: Arrays | None, class_vectors: Floats | None, seed: int
 ) -> tuple[Reference, Sequence[int]]:
-    """Fit `detector` on disjoint parts of the distinct clean images. Also gives the `split_sizes`."""
+    """Fit `detector` on independent clean images, which are split at random into three parts.
+
+    Returns:
+        The reference sample, and the sizes of the parts: the holdout, the training images and the reference.
+    """
     count, examples = len(clean["predictions"]), 0 if attacked is None else len(attacked["predictions"])
     check_enough(count)
     check_examples(attacked)
-    random, sizes = np.random.default_rng(seed), split_sizes(detector, count, examples)
-    holdout, training, reference, _ = np.split(random.permutation(count), np.cumsum(sizes))
+    rng, sizes = np.random.default_rng(seed), _split_sizes(detector, count, examples)
+    holdout, training, reference, _ = np.split(rng.permutation(count), np.cumsum(sizes))
     detector.set_holdout(take(clean, holdout), class_vectors)
     if attacked is not None:
-        chosen = take(attacked, random.permutation(examples)[: len(training)])
+        chosen = take(attacked, rng.permutation(examples)[: len(training)])
         detector.train(detector.describe(take(clean, training)), detector.describe(chosen), seed)
     return Reference(detector.describe(take(clean, reference))), sizes

@@ -1,4 +1,7 @@
-"""Scanning with a per-image detector: each image's verdict, and then the batch's."""
+"""Scans with a per-image detector. `judge` gives each image its verdict, and `gather` judges the batch.
+
+The two steps are separate so that a stream can use the first alone, and so that several workers can share it.
+"""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -25,9 +28,15 @@ _THUMBNAIL_SIDE = 224
 
 @dataclass(frozen=True)
 class ScoredImages:
-    """A few `images`, with what a test of many needs: their (2, n) `scores`, `digests` and `sketches`.
+    """The results for a few images, with what the test of a batch or a stream needs to know of them.
 
-    The `cards` are of the flagged ones and the most suspicious, and are numbered within these images.
+    Attributes:
+        images: The result for each of n images.
+        scores: Their (2, n) scores for `attacked` and for `altered`. A trusted image has minus infinity.
+        digests: Their keyed digests, for finding exact copies.
+        sketches: Their 8 x 8 thumbnails, for finding near copies.
+        cards: What the HTML report shows of the flagged images and of the most suspicious one. A card's
+            `index` refers to `images`.
     """
 
     images: list[ImageResult]
@@ -40,59 +49,61 @@ class ScoredImages:
 def judge(
     model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool
 ) -> Iterator[ScoredImages]:
+    """Score the images of `stream`, and yield their verdicts one model batch at a time."""
     detector, calibration = fitted.per_image(alpha)
+    policy = calibration.policy
     fitted.fingerprint.check_device(model)
     for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", progress=progress):
-        scores, policy, starts = (
-            checked_scores(detector, measured.arrays),
-            calibration.policy,
-            measured.starts,
-        )
+        scores = checked_scores(detector, measured.arrays)
+        classes, starts = measured.arrays["predictions"][:, 0], measured.starts
         worst, rows = worst_readings(scores.both(), starts, policy.reading_margins)
-        # An image that makes up much of the source, such as a placeholder, could break the false-alarm rate
-        # by itself if it were flagged each time it came.
+        # An image that makes up much of the source, such as a placeholder, could break the false positive
+        # rate by itself if it were flagged each time it came.
         is_trusted = np.array([digest in fitted.trusted for digest in measured.digests])
         is_trusted &= worst[0] <= (np.inf if policy.trusted_up_to is None else policy.trusted_up_to)
-        if fitted.familiar is not None:
-            classes = measured.arrays["predictions"][rows[0], 0]
-            is_trusted |= fitted.familiar.excuse(measured.sketches[rows[0]], classes, worst[0], fitted.radius)
+        if (outliers := fitted.harmless_outliers) is not None:
+            sketches = measured.sketches[rows[0]]
+            is_trusted |= outliers.excuse(sketches, classes[rows[0]], worst[0], fitted.radius)
         judged = np.where(is_trusted, -np.inf, worst)
-        judgements = calibration.judge_images(judged)
-        verdicts = np.array([judgement.verdict(alpha) for judgement in judgements])
+        p_values = calibration.judge_images(judged)
+        verdicts = np.array([each.verdict(alpha) for each in p_values])
+        # A result describes the reading that earned its verdict or, for a clean image, the usual reading.
         shown = np.select([verdicts == "attacked", verdicts == "altered"], list(rows), starts)
         images = [
             ImageResult(
                 path=frame.path,
-                prediction=model.labels[measured.arrays["predictions"][row, 0]],
-                verdict=judgement.verdict(alpha),
-                p_value=judgement.p_value,
-                score=float(worst[int(calibration.main_verdict == "altered"), place]),
+                prediction=model.labels[classes[row]],
+                verdict=own.verdict(alpha),
+                p_value=own.p_value,
+                score=float(worst[int(calibration.main_verdict == "altered"), index]),
                 frame=frame.frame,
-                attacked_p_value=judgement.attacked_p_value,
-                altered_p_value=judgement.altered_p_value,
+                attacked_p_value=own.attacked_p_value,
+                altered_p_value=own.altered_p_value,
                 evidence={name: float(values[row]) for name, values in scores.evidence.items()},
-                reading=[None, *frame.other_readings][row - starts[place]],
-                trusted=bool(is_trusted[place]),
+                reading=[None, *frame.other_readings][row - starts[index]],
+                trusted=bool(is_trusted[index]),
             )
-            for place, (frame, judgement, row) in enumerate(
-                zip(measured.frames, judgements, shown, strict=True)
-            )
+            for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
         ]
         most_suspicious = min(images, key=suspicion)
         cards = [
-            _card(model, measured, scores, place, shown[place])
-            for place, image in enumerate(images)
+            _card(model, measured, scores, index, shown[index])
+            for index, image in enumerate(images)
             if image.verdict != "clean" or image is most_suspicious
         ]
         yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards)
 
 
 def scan(model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
+    """Return the report on `stream`, with a verdict on each image and one on the whole batch."""
     return gather(fitted, judge(model, fitted, stream, alpha, progress=progress), stream, alpha)
 
 
 def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStream, alpha: float) -> Report:
-    """The report on `parts`, in input order. Once they end, `stream` has listed what was left out."""
+    """Join the `parts` that `judge` gave, in input order, and add the verdict on the whole batch.
+
+    `stream` supplies the lists of unreadable and skipped files, which are complete once `parts` is exhausted.
+    """
     _, calibration = fitted.per_image(alpha)
     images, cards, digests = list[ImageResult](), list[ImageCard](), list[bytes]()
     scores, sketches = list[Floats]([np.empty((2, 0))]), []
@@ -106,17 +117,15 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
 
     is_first = first_frames([image.path for image in images], [image.frame for image in images])
     files = np.flatnonzero(is_first)
-    described = (
-        [digests[row] for row in files],
-        np.concatenate(sketches or [np.empty(0)])[files],
-        [images[row].prediction for row in files],
-    )
-    # In a large batch, independent images may run together into one scene, and leave the unusual ones over.
-    grouped, apart = (Grouping(is_first, find_scenes(*described, radius)) for radius in (fitted.radius, 0))
-    pairs = np.concatenate(scores, axis=1)
-    batch, worst = judge_batches(
-        calibration, np.stack([pairs, np.full_like(pairs, np.inf)], 1), [grouped, apart]
-    )
+    digests, predictions = [digests[row] for row in files], [images[row].prediction for row in files]
+    file_sketches = np.concatenate(sketches or [np.empty(0)])[files]
+    # In a large batch, ordinary images may be mistaken for near copies and merge, which overweights the
+    # unusual ones. The batch is therefore tested with near copies grouped, and with exact copies only.
+    grouped = Grouping(is_first, find_scenes(digests, file_sketches, predictions, fitted.radius))
+    ungrouped = Grouping(is_first, find_scenes(digests, file_sketches, predictions, 0))
+    # A second batch with infinite scores shows whether one of this size could have been flagged at all.
+    batches = np.stack([actual := np.concatenate(scores, axis=1), np.full_like(actual, np.inf)], axis=1)
+    batch, worst_case = judge_batches(calibration, batches, [grouped, ungrouped])
     is_flagged = np.array([image.verdict != "clean" for image in images], bool)
     verdict = batch.verdict(alpha)
     return Report(
@@ -130,7 +139,7 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
         model=fitted.fingerprint.recipe.source.name,
         distinct=grouped.size,
         flagged_scenes=len(np.unique(grouped.scenes[is_first.cumsum() - 1][is_flagged])),
-        too_small=worst.verdict(alpha) != calibration.main_verdict,
+        too_small=worst_case.verdict(alpha) != calibration.main_verdict,
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),
         images=tuple(images),
@@ -139,12 +148,12 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
     )
 
 
-def _card(model: Model, measured: Measured, scores: Scores, place: int, row: int) -> ImageCard:
-    others = tuple(model.labels[index] for index in measured.arrays["predictions"][row, 1:])
+def _card(model: Model, measured: Measured, scores: Scores, index: int, row: int) -> ImageCard:
+    """Return what the HTML report shows of frame `index`, in the reading that was measured in `row`."""
+    view_labels = tuple(model.labels[label] for label in measured.arrays["predictions"][row, 1:])
     cloud = None if scores.clouds is None else scores.clouds[row].copy()
-    return ImageCard(
-        place, _thumbnail(measured.frames[place].readings[row - measured.starts[place]]), cloud, others
-    )
+    pixels = measured.frames[index].readings[row - measured.starts[index]]
+    return ImageCard(index, _thumbnail(pixels), cloud, view_labels)
 
 
 def _thumbnail(pixels: Tensor) -> Array:

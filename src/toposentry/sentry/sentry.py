@@ -1,4 +1,4 @@
-"""The class that users hold: fit it once, and then scan with it."""
+"""Defines `Sentry`, which users fit once and then scan with."""
 
 import secrets
 from typing import Any, Self
@@ -36,8 +36,8 @@ class Sentry:
         detector: The name of a built-in detector, or your own `ImageDetector`. Yours may be an instance, of
             which the sentry fits a copy, or the text `package.module:Class`.
         seed: Decides which clean images the detector learns from, and which calibrate it.
-        key: The secret from which each image's views are drawn. Leave it out, so that a random one is made,
-            except in experiments that must give the same result again.
+        key: The secret that seeds each image's views, which are random harmless variations such as a crop.
+            Leave it out, so that a random key is made, except in experiments that must be repeatable.
         **settings: Options of a built-in detector, such as `order` or `layers`.
 
     Attributes:
@@ -76,12 +76,12 @@ class Sentry:
             name: value.tolist() if isinstance(value, np.generic | np.ndarray) else value
             for name, value in settings.items()
         }
-        if isinstance(made := make_detector(detector, settings), BatchDetector):
-            made.prepare(model, seed)
+        if isinstance(built := make_detector(detector, settings), BatchDetector):
+            built.prepare(model, seed)
         self.model = model
-        self.detector = detector if is_built_in(detector) else type(made).__name__
+        self.detector = detector if is_built_in(detector) else type(built).__name__
         self.summary: FitSummary | None = None
-        self._given, self._seed, self._key, self._settings = detector, seed, key, settings
+        self._given_detector, self._seed, self._key, self._settings = detector, seed, key, settings
         self._fitted: FittedSentry | None = None
 
     def fit(
@@ -119,7 +119,7 @@ class Sentry:
         clean, examples = as_stream(images), None if attacked is None else as_stream(attacked)
         options = {"independent": independent, "screen": screen, "progress": progress}
         self._fitted, self.summary = fit(
-            self.model, self._given, self._settings, key, self._seed, clean, examples, **options
+            self.model, self._given_detector, self._settings, key, self._seed, clean, examples, **options
         )
         return self
 
@@ -257,16 +257,15 @@ class Sentry:
         return sentry
 
     def _trial_scan(self) -> None:
-        """Find any fault in a loaded file now, and not in the middle of a scan."""
+        """Scan a test image, so that any fault in a loaded file shows now and not in the middle of a scan."""
         model, fitted = self.model, self.fitted
         detector, probe = fitted.detector, model.preprocess.probe_images()[:1]
         if not isinstance(detector, BatchDetector):
             self.scan(probe, alpha=(1 + self.smallest_alpha) / 2).to_json()
             return
         assert isinstance(fitted.calibration, Reference)
-        described = join([detector.describe(detector.measure(model, probe, [b""]))] * MIN_BATCH_SIZE)
-        detector.test(
-            take(fitted.calibration.sample, slice(MIN_BATCH_SIZE)), described, permutations=1, seed=0
-        )
-        if len({len(values) for values in fitted.calibration.sample.values()}) != 1:
+        sample = fitted.calibration.sample
+        batch = join([detector.describe(detector.measure(model, probe, [b""]))] * MIN_BATCH_SIZE)
+        detector.test(take(sample, slice(MIN_BATCH_SIZE)), batch, permutations=1, seed=0)
+        if len({len(values) for values in sample.values()}) != 1:
             raise ToposentryError("its reference arrays differ in length")
