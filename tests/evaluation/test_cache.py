@@ -19,7 +19,6 @@ from toposentry.evaluation import identity
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.code_hash import code_digest
 from toposentry.evaluation.datasets import open_dataset
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import Splits, Study
 from toposentry.evaluation.trials import Trials
 from toposentry.papers.goibert import training
@@ -89,8 +88,8 @@ def test_trials_follow_an_own_detectors_code_but_not_its_comments(study: Study):
     def power(p_value: float, note: str = "") -> float:
         notebook = {"__name__": "notebook", "MMD": MMD}
         exec("from types import SimpleNamespace" + OWN_DETECTOR.format(p_value=p_value, note=note), notebook)
-        trials = Trials(study, Plan((PGD,), trials=4), {"own": notebook["Own"]()}, image_set, [image_set])
-        return trials.rejections(image_set, 5).hits["own"].mean()
+        trials = Trials(study, {"own": notebook["Own"]()}, image_set, [image_set], alpha=0.05, training=50)
+        return trials.rejections(image_set, 5, 4).hits["own"].mean()
 
     assert power(1.0) == 0
     before = entries(study)
@@ -99,13 +98,25 @@ def test_trials_follow_an_own_detectors_code_but_not_its_comments(study: Study):
     assert power(0.0) == 1
 
 
+def test_trials_follow_their_settings(study: Study):
+    image_set = study.image_set(PGD, 20)
+
+    def hits(alpha: float, count: int) -> np.ndarray:
+        trials = Trials(study, {"mmd": MMD()}, image_set, [], alpha)
+        return trials.rejections("clean", 5, count).hits["mmd"]
+
+    assert hits(alpha=1, count=4).tolist() == [True] * 4
+    assert hits(alpha=0, count=4).tolist() == [False] * 4
+    assert hits(alpha=0, count=6).tolist() == [False] * 6
+
+
 def test_epochs_follow_the_training_code(tmp_path: Path, monkeypatch: pytest.MonkeyPatch):
     images = torch.randint(256, (8, 1, 28, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     trainer = training.Trainer(images, torch.arange(8) % 2, Cache(tmp_path), torch.device("cpu"))
     first, again = (trainer.trained(trainer.untrained(), 1).fc2.bias for _ in range(2))
     assert torch.equal(first, again)
     assert len(list(tmp_path.iterdir())) == 1
-    monkeypatch.setattr(training, "_BATCH", 2)
+    monkeypatch.setattr(training, "_BATCH_SIZE", 2)
     assert not torch.equal(first, trainer.trained(trainer.untrained(), 1).fc2.bias)
 
 

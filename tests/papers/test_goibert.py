@@ -13,6 +13,7 @@ from toposentry.cli.app import app
 from toposentry.demo.digits import digit_images
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.controls import noise_like
+from toposentry.evaluation.study import Study
 from toposentry.images.convert import channels_first
 from toposentry.papers.goibert import ablation
 from toposentry.papers.goibert.training import Trainer
@@ -59,6 +60,12 @@ def test_pruning_nearly_everything_costs_accuracy(folder):
     ((control, some, most),) = reproduce(folder, "pruning", "--select random --pruned 0.1,0.99 --epochs 1")
     assert min(control["Clean"]["value"], some["Clean"]["value"]) > 0.7 > most["Clean"]["value"]
     assert control["PGD 51/255"]["value"] < control["Clean"]["value"]
+
+
+def test_pruning_attacks_through_the_study(folder, monkeypatch):
+    monkeypatch.setattr(Study, "attack", lambda self, settings, originals: originals)
+    (rows,) = reproduce(folder, "pruning", "--select random --pruned 0.1 --epochs 1")
+    assert [row["PGD 51/255"] for row in rows] == [row["Clean"] for row in rows]
 
 
 def test_an_attack_wakes_the_backgrounds_edges(folder):

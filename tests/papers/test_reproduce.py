@@ -17,10 +17,10 @@ from toposentry.demo import digits as digits_module
 from toposentry.detectors.batch.mmd import MMD
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.datasets import open_dataset
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import Splits, Study
 from toposentry.evaluation.trials import Rejections, Trials, _with_same_distances
 from toposentry.papers.vu import clusters, monotonicity, power
+from toposentry.papers.vu.settings import VuSettings
 from toposentry.report.tables import Table
 
 PGD = AttackSettings("pgd", 25, 10, at_input_size=True, seed=0)
@@ -71,11 +71,11 @@ def test_intervals_of_power_cover_other_images_too():
     assert np.mean(covered) > 0.9
 
 
-def test_a_cell_too_small_for_a_batch_size_says_so(study, monkeypatch):
+def test_a_set_too_small_for_a_batch_size_says_so(study, monkeypatch):
     whole = study.image_set
-    monkeypatch.setattr(study, "cell", lambda settings, count: whole(settings, 30))
-    plan = Plan((PGD,), 40, detectors=("mmd",), batch_sizes=(5, 20), trials=4, clean_trials=4, training=5)
-    assert power.run(study, plan).tables[0].rows[1] == ["PGD 25/255", 30, "20", "too few images"]
+    monkeypatch.setattr(study, "image_set", lambda settings, count: whole(settings, 30))
+    settings = VuSettings((PGD,), 40, 5, detectors=("mmd",), batch_sizes=(5, 20), trials=4, clean_trials=4)
+    assert power.run(study, settings).tables[0].rows[1] == ["PGD 25/255", 30, "20", "too few images"]
 
 
 def test_no_trial_tests_an_image_that_was_trained_on(study):
@@ -91,21 +91,20 @@ def test_no_trial_tests_an_image_that_was_trained_on(study):
             used.append([*self.spent, *reference["numbers"], *batch["numbers"]])
             return super().test(reference, batch, **options)
 
-    used, plan = [], Plan((PGD,), images=40, training=15, trials=10, clean_trials=10)
-    image_sets = list(study.image_sets(plan))
-    trials = Trials(study, plan, {"spy": Spy()}, image_sets[0], image_sets)
+    used, image_sets = [], VuSettings((PGD,), images=40).image_sets(study)
+    trials = Trials(study, {"spy": Spy()}, image_sets[0], image_sets, alpha=0.05, training=15)
     for source in (*image_sets, "clean", "one class"):
-        trials.rejections(source, 6)
+        trials.rejections(source, 6, 10)
     assert [len(set(numbers)) for numbers in used] == [42] * 60
 
 
 def test_the_monotonicity_table_is_the_losses_ratio(study):
-    image_set, plan = study.image_set(PGD, 30), Plan((PGD,), images=30)
+    image_set, settings = study.image_set(PGD, 30), VuSettings((PGD,), images=30)
     texts, clean, attacked = (
         gudhi_deaths(points).sum()
         for points in (study.texts, image_set.originals["embeddings"], image_set.changed["embeddings"])
     )
-    row = monotonicity.run(study, plan).tables[0].rows[0]
+    row = monotonicity.run(study, settings).tables[0].rows[0]
     assert (row[3].value, row[7].value) == pytest.approx(
         (abs((attacked - texts) / (clean - texts)), attacked / clean), rel=1e-3
     )

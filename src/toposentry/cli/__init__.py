@@ -1,4 +1,4 @@
-"""The `toposentry` command: arguments in, exit status out."""
+"""The `toposentry` command, which turns arguments into library calls and results into an exit status."""
 
 from toposentry.cli.app import main
 

@@ -1,22 +1,33 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` stays quick."""
+"""The `toposentry` program, and its `demo`, `fit` and `attack` commands.
 
+Each command imports what it needs when it runs, so that `--help` does not wait for torch.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from toposentry.cli import options, reproduce, studies
+from toposentry.cli import options, reproduce
 from toposentry.cli.evaluate import evaluate
+from toposentry.cli.groups import expand_groups, given
+from toposentry.cli.options import flag, option
 from toposentry.cli.outputs import check_outputs
 from toposentry.cli.scanning import scan, watch
 from toposentry.cli.status import ERROR, exits, run_program
 from toposentry.errors import ToposentryError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode="markdown")
-_SETTINGS = ("order", "sigma", "max_dim", "layers", "share", "select", "initial", "form", "infinite_bars")
+_DEMO_FOLDER = Path("toposentry-demo")
+_DETECTOR_FORMS = (
+    f"{options.IMAGE_DETECTOR_NAMES}, a batch test ({options.BATCH_DETECTOR_NAMES}), "
+    "or package.module:Class for your own."
+)
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     run_program(lambda: app(prog_name="toposentry"))
 
 
@@ -40,14 +51,10 @@ def overview(
     """
 
 
-@app.command()
-@exits
 def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = Path(
-        "toposentry-demo"
-    ),
+    output: Annotated[Path, option("The folder to write to.", "DIR", None, "--output", "-o")] = _DEMO_FOLDER,
     offline: Annotated[
-        bool, typer.Option("--offline", help="Download nothing: train a small CNN on digits instead of CLIP.")
+        bool, flag("--offline", "Download nothing: use a small CNN on digits, not CLIP.")
     ] = False,
 ) -> int:
     """Fit, attack and scan on built-in images, and write an HTML report."""
@@ -58,76 +65,58 @@ def demo(
     return 0
 
 
-@app.command()
-@exits
+def _graph_option(text: str, metavar: str) -> Any:
+    return option(text, metavar, "Induced graphs (persistence-diagram, raw-graph)")
+
+
+@dataclass
+class _DetectorOptions(options.LossOptions):
+    """The options that `fit` passes to a built-in detector."""
+
+    layers: Annotated[
+        list[str] | None,
+        _graph_option("The layers to read, also for lid and mahalanobis. Default: detected.", "LIST"),
+    ] = None
+    share: Annotated[
+        float | None, _graph_option("The share of each layer's weights to keep. Default: 0.025.", "X")
+    ] = None
+    select: Annotated[
+        str | None,
+        _graph_option(
+            f"One of {options.RULE_NAMES}. Default: change with --initial, else magnitude.", "RULE"
+        ),
+    ] = None
+    initial: Annotated[
+        str | None, _graph_option("The weights before training, as safetensors or a state dict.", "FILE")
+    ] = None
+    form: Annotated[str | None, _graph_option("auto (default), class or poster.", "NAME")] = None
+    infinite_bars: Annotated[
+        str | None, _graph_option("close or match. Default: match with --form poster, else close.", "RULE")
+    ] = None
+
+
 def fit(
+    *,
     images: options.Images,
     model: options.ModelName,
-    to: Annotated[
-        str | None, typer.Option("-o", metavar="FILE", help="The .sentry file to write. Required.")
-    ] = None,
-    labels: options.Labels = None,
-    detector: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME",
-            help=f"{options.IMAGE_DETECTOR_NAMES}, a batch test ({options.BATCH_DETECTOR_NAMES}), "
-            "or package.module:Class for your own.",
-        ),
-    ] = "default",
+    to: Annotated[str | None, option("The .sentry file to write. Required.", "FILE", None, "-o")] = None,
+    detector: Annotated[str, option(_DETECTOR_FORMS, "NAME")] = "default",
     attacked: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="IMAGES",
-            help="Attacked examples, for the papers' detectors to train on. May be repeated.",
-        ),
+        option("Attacked examples, for the papers' detectors to train on. May be repeated.", "IMAGES"),
     ] = None,
     independent: Annotated[
-        bool, typer.Option("--independent", help="Count near copies as separate images, here and in scans.")
+        bool, flag("--independent", "Count near copies as separate images, here and in scans.")
     ] = False,
     screen: Annotated[
         bool,
         typer.Option(help="Set aside clean images that score as attacks do, and refuse if there are many."),
     ] = True,
-    order: options.Order = None,
-    sigma: options.Sigma = None,
-    max_dim: options.MaxDim = None,
-    layers: Annotated[
-        list[str] | None,
-        options.graph_option("The layers to read, also for lid and mahalanobis. Default: found.", "LIST"),
-    ] = None,
-    share: Annotated[
-        float | None, options.graph_option("The share of each layer's weights kept. Default: 0.025.", "X")
-    ] = None,
-    select: Annotated[
-        str | None,
-        options.graph_option(
-            f"{options.RULE_NAMES}. Default: change with --initial, else magnitude.", "RULE"
-        ),
-    ] = None,
-    initial: Annotated[
-        str | None,
-        options.graph_option("The weights before training, as safetensors or a state dict.", "FILE"),
-    ] = None,
-    form: Annotated[str | None, options.graph_option("auto (default), class or poster.", "NAME")] = None,
-    infinite_bars: Annotated[
-        str | None, options.graph_option("close, or match: the default of the poster's form.", "RULE")
-    ] = None,
-    seed: Annotated[int, options.seed_option("Splits the images. The key is always secret.")] = 0,
-    template: options.Template = None,
-    revision: options.Revision = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
-    outputs: options.Outputs = None,
-    output: options.OutputBesideFile = None,
-    embedding: options.Embedding = None,
-    hidden: options.Hidden = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    interpolation: options.Interpolation = None,
-    resize_mode: options.ResizeMode = None,
-    crop_fraction: options.CropFraction = None,
+    detector_options: _DetectorOptions,
+    seed: Annotated[
+        int, option("The seed that splits the images. It does not affect the secret key.", "N")
+    ] = 0,
+    model_options: options.ModelOrOutputOptions,
 ) -> int:
     """Learn what clean images are like, and save a sentry.
 
@@ -135,86 +124,59 @@ def fit(
 
     Example: `toposentry fit photos/ --model timm/resnet18.a1_in1k -o photos.sentry`
     """
-    arguments = dict(locals())
-    if (file := options.destination(arguments)) == "-":
+    if (file := model_options.take_destination(to)) == "-":
         raise ToposentryError(
             "a sentry holds a secret key and is not written to standard output; give a file"
         )
-    check_outputs([file], [*images, *(attacked or ()), labels, initial])
+    check_outputs([file], [*images, *(attacked or ()), model_options.labels, detector_options.initial])
     from toposentry.detectors import make_detector
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
     from toposentry.sentry import Sentry
 
     stream, examples = ImageStream(images), ImageStream(attacked) if attacked else None
-    arguments["layers"] = layers and list(studies.items(layers))
-    settings = options.given(arguments, _SETTINGS)
-    make_detector(detector, settings)  # A mistake here should not wait for the model's download.
-    sentry = Sentry(options.model_from(arguments), detector, seed=seed, **settings)
+    detector_options.layers = detector_options.layers and list(options.items(detector_options.layers))
+    settings = given(detector_options)
+    make_detector(detector, settings)  # This reports a wrong setting before the model is downloaded.
+    sentry = Sentry(model_options.load(model), detector, seed=seed, **settings)
     sentry.fit(stream, attacked=examples, independent=independent, screen=screen, progress=True).save(file)
     assert sentry.summary is not None
     Terminal().fit(sentry.summary, sentry.model.recipe, Path(file))
     return 0
 
 
-app.command()(exits(scan))
-app.command()(exits(watch))
-
-
-@app.command()
-@exits
 def attack(
+    *,
     images: options.Images,
     model: options.ModelName,
-    to: Annotated[
-        str | None, typer.Option("-o", metavar="DIR", help="A new or empty folder. Required.")
-    ] = None,
-    labels: options.Labels = None,
-    attack: Annotated[str, typer.Option(metavar="NAME", help=f"One of {options.ATTACK_NAMES}.")] = "pgd",
-    eps: Annotated[str, typer.Option(metavar="X", help="The most that any pixel may change.")] = "4/255",
+    to: Annotated[str | None, option("A new or empty folder. Required.", "DIR", None, "-o")] = None,
+    attack: Annotated[str, option(f"One of {options.ATTACK_NAMES}.", "NAME")] = "pgd",
+    eps: Annotated[str, option("The budget: the most that any pixel may change.", "X")] = "4/255",
     steps: options.Steps = None,
     at_input_size: options.AtInputSize = False,
     spare_black: Annotated[
-        bool, typer.Option("--spare-black", help="Leave black pixels, such as a digit's background, alone.")
+        bool, flag("--spare-black", "Leave black pixels, such as a background, alone.")
     ] = False,
     only_successful: Annotated[
-        bool, typer.Option("--only-successful", help="Write only the images whose prediction changed.")
+        bool, flag("--only-successful", "Write only the images whose prediction changed.")
     ] = False,
     evade: Annotated[
-        str | None,
-        studies.option("Also aim to pass this sentry. Takes 100 steps by default.", "FILE", "Evasion"),
+        str | None, option("Also try to pass this sentry. Takes 100 steps by default.", "FILE", "Evasion")
     ] = None,
     without_key: Annotated[
-        bool,
-        typer.Option(
-            "--without-key", help="Use all of that file but its secret key.", rich_help_panel="Evasion"
-        ),
+        bool, flag("--without-key", "Do not use that sentry's secret key.", "Evasion")
     ] = False,
-    alpha: Annotated[float, studies.option("The alpha that the scan will use.", "A", "Evasion")] = 0.05,
-    seed: Annotated[int, options.seed_option("Draws the attack's random choices.")] = 0,
-    template: options.Template = None,
-    revision: options.Revision = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
-    outputs: options.Outputs = None,
-    output: options.OutputBesideFile = None,
-    embedding: options.Embedding = None,
-    hidden: options.Hidden = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    interpolation: options.Interpolation = None,
-    resize_mode: options.ResizeMode = None,
-    crop_fraction: options.CropFraction = None,
+    alpha: Annotated[float, option("The alpha that the scan will use.", "A", "Evasion")] = 0.05,
+    seed: Annotated[int, option("The seed for the attack's random choices.", "N")] = 0,
+    model_options: options.ModelOrOutputOptions,
 ) -> int:
     """Craft attacked images, to test your own set-up.
 
-    Writes lossless PNG files, and a manifest.json that says which of them changed the prediction.
+    It writes lossless PNG files, and a manifest.json that says which of them changed the prediction.
 
     Example: `toposentry attack spare/ --model timm/resnet18.a1_in1k --attack pgd --eps 4/255 -o attacked/`
     """
-    arguments = dict(locals())
-    folder = Path(options.destination(arguments)).expanduser()
+    folder = Path(model_options.take_destination(to)).expanduser()
     if without_key and evade is None:
         raise ToposentryError("--without-key needs a sentry to aim at; give --evade FILE")
     from toposentry.attacks.evasion import Evasion, evasion_steps
@@ -231,10 +193,11 @@ def attack(
     stream = ImageStream(images)
     check_unused(folder)
     if evade is None:
-        loaded, evasion = options.model_from(arguments), None
+        loaded, evasion = model_options.load(model), None
     else:
-        given = options.model_from(arguments) if options.describe_model(arguments) else model
-        sentry = Sentry.load(evade, given, device=device)
+        # Given only the model's name, the sentry loads the model with the recipe in its own file.
+        fitted_model = model_options.load(model) if model_options.describes_model else model
+        sentry = Sentry.load(evade, fitted_model, device=model_options.device)
         loaded, evasion = sentry.model, Evasion.against(sentry, with_key=not without_key, alpha=alpha)
     manifest = save_attacks(
         loaded, stream, settings, folder, evasion, only_successful=only_successful, progress=True
@@ -243,5 +206,6 @@ def attack(
     return ERROR if manifest.unreadable else 0
 
 
-app.command()(exits(evaluate))
+for _command in (demo, fit, scan, watch, attack, evaluate):
+    app.command()(expand_groups(exits(_command)))
 app.add_typer(reproduce.app, name="reproduce")

@@ -2,87 +2,70 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
-from toposentry.cli import options, studies
+from toposentry.cli import options
+from toposentry.cli.options import flag, items, numbers, option, report_option
 from toposentry.cli.outputs import check_outputs, write_reports
-from toposentry.cli.studies import items, numbers, option
+
+
+@dataclass
+class _ProtocolOptions:
+    """The options that the `evaluate` function takes as they are, under the same names."""
+
+    alpha: options.Alpha = 0.05
+    cache: options.CacheFolder = options.DEFAULT_CACHE
+    seed: options.StudySeed = 0
+    count: options.Successes = 100
+    holdout: Annotated[
+        int | None, option("Clean images to fit on. Default: half, up to 1,000.", "N", "Images")
+    ] = None
+    pool: Annotated[
+        int | None, option("Clean images to test. Default: a quarter, up to 400.", "N", "Images")
+    ] = None
+    mixed: Annotated[bool, flag("--mixed", "Fit on clean, noisy and recompressed images.", "Images")] = False
+    steps: options.Steps = None
+    at_input_size: options.AtInputSize = False
 
 
 def evaluate(
-    data: Annotated[list[str], typer.Argument(metavar="IMAGES", help=f"Clean images. {studies.DATA_FORMS}")],
+    *,
+    data: Annotated[list[str], typer.Argument(metavar="IMAGES", help=f"Clean images. {options.DATA_FORMS}")],
     model: options.ModelName,
-    labels: options.Labels = None,
     detector: Annotated[
-        list[str],
-        typer.Option(metavar="LIST", help="Any that fit takes, or package.module:Class for your own."),
+        list[str], option("Any detectors that fit takes, or package.module:Class for your own.", "LIST")
     ] = ["default,padding,squeezing,nearest-neighbour,low-confidence"],
-    alpha: options.Alpha = 0.05,
-    json: Annotated[str | None, options.report_option("every figure as JSON")] = None,
-    html: Annotated[str | None, options.report_option("a self-contained page, with ROC curves")] = None,
-    cache: studies.CacheFolder = studies.CACHE,
-    seed: studies.Seed = 0,
-    count: studies.Count = 100,
-    holdout: Annotated[
-        int | None, option("Clean images to fit on. Default: half, up to 1,000.", "N", "Images")
-    ] = None,
-    pool: Annotated[
-        int | None, option("Clean images to test. Default: a quarter, up to 400.", "N", "Images")
-    ] = None,
-    mixed: Annotated[
-        bool,
-        typer.Option(
-            "--mixed", help="Fit on a mix of clean, noisy and recompressed images.", rich_help_panel="Images"
-        ),
-    ] = False,
+    json: Annotated[str | None, report_option("all the results as JSON")] = None,
+    html: Annotated[str | None, report_option("a self-contained page, with ROC curves")] = None,
+    protocol: _ProtocolOptions,
     attack: Annotated[
-        list[str] | None, option(f"{studies.ATTACK_FORMS} Default: fgsm, pgd and minimal.", "LIST", "Attacks")
+        list[str] | None, option(f"{options.ATTACK_FORMS} Default: fgsm, pgd and minimal.", "LIST", "Attacks")
     ] = None,
-    eps: studies.Budgets = ["4/255"],
-    steps: options.Steps = None,
-    at_input_size: options.AtInputSize = False,
+    eps: options.Budgets = ["4/255"],
     attacked: Annotated[
         list[str],
         option(
-            "Images attacked elsewhere, in place of the default attacks. May be repeated.", "DIR", "Attacks"
+            "Images attacked elsewhere, to replace the default attacks. May be repeated.", "DIR", "Attacks"
         ),
     ] = [],
     transfer: Annotated[
         str | None,
-        option("Attack this model instead, and keep the images that transfer.", "MODEL", "Attacks"),
+        option("Attack this model instead, and keep the images that fool yours.", "MODEL", "Attacks"),
     ] = None,
     evade: Annotated[
         bool,
-        typer.Option(
-            "--evade",
-            help="Add attackers who know the default detector, within the first of --eps.",
-            rich_help_panel="Evasion",
-        ),
+        flag("--evade", "Add attackers who know the default detector. They use the first --eps.", "Evasion"),
     ] = False,
-    evade_images: Annotated[int, option("Images that they attack.", "N", "Evasion")] = 50,
-    evade_steps: Annotated[int, option("Their steps.", "N", "Evasion")] = 100,
-    resubmit: Annotated[
-        int, option("Submissions that one of them may make of each image.", "K", "Evasion")
-    ] = 5,
-    batch_size: studies.BatchSizes = ["10,50,100"],
-    share: Annotated[list[str], option("Attacked shares of a batch.", "LIST", "Batches")] = ["0.05,1"],
-    trials: studies.Trials = 200,
-    template: options.Template = None,
-    revision: options.Revision = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
-    outputs: options.Outputs = None,
-    output: options.Output = None,
-    embedding: options.Embedding = None,
-    hidden: options.Hidden = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    interpolation: options.Interpolation = None,
-    resize_mode: options.ResizeMode = None,
-    crop_fraction: options.CropFraction = None,
+    evade_images: Annotated[int, option("The number of images that they attack.", "N", "Evasion")] = 50,
+    evade_steps: Annotated[int, option("The number of steps that they take.", "N", "Evasion")] = 100,
+    resubmit: Annotated[int, option("How often one of them may submit each image.", "K", "Evasion")] = 5,
+    batch_size: options.BatchSizes = ["10,50,100"],
+    share: Annotated[list[str], option("The attacked shares of a batch.", "LIST", "Batches")] = ["0.05,1"],
+    trials: options.Trials = 200,
+    model_options: options.ModelOptions,
 ) -> int:
     """Measure detectors on your own model: attacks caught, harmless changes flagged, and cost.
 
@@ -90,52 +73,36 @@ def evaluate(
 
     Example: `toposentry evaluate photos/ --model timm/resnet18.a1_in1k --html evaluation.html`
     """
-    arguments = dict(locals())
-    check_outputs([json, html, str(cache / "entry")], [*data, *attacked, labels])
+    check_outputs([json, html, str(protocol.cache / "entry")], [*data, *attacked, model_options.labels])
     from toposentry import evaluation
     from toposentry.evaluation.datasets import as_dataset
-    from toposentry.evaluation.evading import Evader
-    from toposentry.models import load_model
     from toposentry.report.terminal import Terminal
 
-    evader = Evader(next(iter(items(eps)), ""), evade_images, evade_steps, resubmit) if evade else None
+    first_budget = next(iter(items(eps)), "")
+    evader = evaluation.Evader(first_budget, evade_images, evade_steps, resubmit) if evade else None
     sizes, shares = numbers("batch-size", batch_size, int), numbers("share", share, float)
-    dataset = as_dataset(data, cache.expanduser() / "datasets")
+    dataset = as_dataset(data, protocol.cache.expanduser() / "datasets")
     with redirect_stdout(sys.stderr):
-        loaded = options.model_from(arguments, default_labels=dataset.classes)
-        found = evaluation.evaluate(
+        loaded = model_options.load(model, dataset.classes)
+        other_options = options.ModelOptions(device=model_options.device)
+        result = evaluation.evaluate(
             loaded,
             dataset,
             detectors=items(detector),
             attacks=items(attack) if attack else None,
             eps=items(eps),
             attacked={name: name for name in attacked},
-            transfer=None
-            if transfer is None
-            else load_model(transfer, default_labels=loaded.labels, device=device),
+            transfer=None if transfer is None else other_options.load(transfer, list(loaded.labels)),
             evade=evader,
             batch_sizes=sizes,
             shares=shares,
+            trials=trials,
             progress=True,
-            **options.given(arguments, _PASSED_ON),
+            **vars(protocol),
         )
-    terminal = Terminal(stderr=write_reports([(json, found.to_json), (html, found.to_html)]))
-    for line in (found.title, *found.notes()):
+    terminal = Terminal(stderr=write_reports([(json, result.to_json), (html, result.to_html)]))
+    for line in (result.title, *result.notes()):
         terminal.say(line)
-    for table in found.tables():
+    for table in result.tables():
         terminal.table(table.title, table.texts())
     return 0
-
-
-_PASSED_ON = (
-    "steps",
-    "at_input_size",
-    "mixed",
-    "count",
-    "holdout",
-    "pool",
-    "trials",
-    "alpha",
-    "cache",
-    "seed",
-)

@@ -1,100 +1,17 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from toposentry.cli.groups import given
 from toposentry.errors import ToposentryError
 
 if TYPE_CHECKING:
     from toposentry.models import Model
-
-
-def _model_option(text: str, metavar: str, panel: str = "Model") -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-def seed_option(text: str) -> Any:
-    return typer.Option(metavar="N", help=text)
-
-
-def _module_option(text: str, metavar: str) -> Any:
-    return _model_option(text, metavar, "Your own module (--model package.module:function)")
-
-
-def _loss_option(text: str, metavar: str) -> Any:
-    return _model_option(text, metavar, "Topological losses (tpsammd, mksammd)")
-
-
-def report_option(kind: str) -> Any:
-    return typer.Option(
-        metavar="OUT", help=f"Write {kind}; '-' is standard output.", rich_help_panel="Reports"
-    )
-
-
-def graph_option(text: str, metavar: str) -> Any:
-    return _model_option(text, metavar, "Induced graphs (persistence-diagram, raw-graph)")
-
-
-Images = Annotated[
-    list[str],
-    typer.Argument(metavar="IMAGES", help="Image files, folders (recursive), or .npy or .npz arrays."),
-]
-ModelName = Annotated[
-    str,
-    typer.Option(
-        "--model",
-        metavar="MODEL",
-        help="A Hugging Face id, a local folder, or package.module:function.",
-        rich_help_panel="Model",
-    ),
-]
-Labels = Annotated[
-    str | None, _model_option("Class names: one a line, or JSON or CSV. Zero-shot models need them.", "FILE")
-]
-Template = Annotated[str | None, _model_option("The zero-shot prompt. Default: 'a photo of a {}'.", "TEXT")]
-Revision = Annotated[str | None, _model_option("A Hugging Face branch, tag or commit.", "NAME")]
-Device = Annotated[str, _model_option("cpu, cuda, cuda:1, ... Default: CUDA if there is one.", "NAME")]
-Precision = Annotated[
-    str, _model_option("float32 or bfloat16. Default: bfloat16 where it is native.", "NAME")
-]
-Outputs = Annotated[
-    str | None,
-    _model_option("What a classifier returns: logits, probabilities, multi-label or embedding.", "KIND"),
-]
-_OUTPUT = "Which of several returned tensors holds the classes' scores."
-Output = Annotated[str | None, _model_option(_OUTPUT, "KEY_OR_INDEX")]
-OutputBesideFile = Annotated[
-    str | None, _model_option(f"{_OUTPUT} Without -o, this is the long form of -o.", "KEY_OR_INDEX")
-]
-Embedding = Annotated[str | None, _model_option("A classifier's embedding layer. Default: found.", "LAYER")]
-Hidden = Annotated[str | None, _model_option("The layer for hidden features. Default: found.", "LAYER")]
-Size = Annotated[str | None, _module_option("Input size: 224, or height and width as 240,320.", "N")]
-Mean = Annotated[str | None, _module_option("Channel means for pixels in 0 to 1: 0.485,0.456,0.406.", "LIST")]
-Std = Annotated[str | None, _module_option("Channel standard deviations: 0.229,0.224,0.225.", "LIST")]
-Interpolation = Annotated[str | None, _module_option("bilinear (default) or bicubic.", "NAME")]
-ResizeMode = Annotated[str | None, _module_option("crop (default) or squash.", "NAME")]
-CropFraction = Annotated[float | None, _module_option("The share kept by the centre crop. Default: 1.", "X")]
-Alpha = Annotated[float, typer.Option(metavar="A", help="The false-alarm rate.")]
-AtInputSize = Annotated[
-    bool, typer.Option("--at-input-size", help="Resize to the model's input first, and perturb there.")
-]
-Steps = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        help="Default: 10; 40 for minimal, 50 for deepfool, 100 for apgd and autoattack, "
-        "500 for cw, 5,000 for square and boundary.",
-    ),
-]
-Order = Annotated[
-    float | None, _loss_option("The power of the bar lengths in total persistence. Default: 1.", "X")
-]
-Sigma = Annotated[
-    float | None, _loss_option("The multi-scale kernel's scale. Default: the median squared death / 8.", "X")
-]
-MaxDim = Annotated[int | None, _loss_option("The highest degree of homology. Default: 0.", "N")]
 
 IMAGE_DETECTOR_NAMES = (
     "default, persistence-diagram, raw-graph, lid, mahalanobis, padding, squeezing, nearest-neighbour, "
@@ -105,40 +22,167 @@ ATTACK_NAMES = (
     "fgsm, bim, pgd, targeted, embedding, minimal, apgd, autoattack, square, cw, deepfool and boundary"
 )
 RULE_NAMES = "change, growth, magnitude, random"
-_CHECKPOINT = ("labels", "template", "revision", "device", "precision", "embedding", "hidden")
-_RETURNED = ("outputs", "output")
-_MODULE = ("size", "mean", "std", "interpolation", "resize_mode", "crop_fraction")
+DATA_FORMS = (
+    "A folder of images, an .npy or .npz file, or cifar10, cifar100, mnist, fashion-mnist or imagenet."
+)
+ATTACK_FORMS = f"Any of {ATTACK_NAMES}. Write pgd:1/255 to give one attack its own budget."
+DEFAULT_CACHE = Path(".cache/toposentry")
+_WHICH_OUTPUT = "Which of several returned tensors holds the class scores."
+_STEPS_HELP = (
+    "The attack's iterations. Default: 10; 40 for minimal, 50 for deepfool, 100 for apgd and autoattack, "
+    "500 for cw, 5,000 for square and boundary."
+)
 
 
-def given(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: arguments[name] for name in names if arguments.get(name) is not None}
+def option(text: str, metavar: str, panel: str | None = None, *names: str) -> Any:
+    """Declare an option that takes a value. `panel` is the section of the help page that lists it."""
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
 
 
-def destination(arguments: dict[str, Any], default: str | None = None) -> str:
-    """Where a command writes. That is `-o` or else `--output`, which then no longer describes the model."""
-    found: str | None = arguments["to"] or arguments.pop("output") or default
-    if found is None:
-        raise ToposentryError("nowhere to write the result; give -o and a path")
-    return found
+def flag(name: str, text: str, panel: str | None = None) -> Any:
+    """Declare an option that takes no value and has no `--no-` form."""
+    return typer.Option(name, help=text, rich_help_panel=panel)
 
 
-def describe_model(arguments: dict[str, Any]) -> bool:
-    """Whether they say more of the model than its name and where it runs."""
-    return bool(given(arguments, _CHECKPOINT + _RETURNED + _MODULE).keys() - {"device", "precision"})
+def report_option(content: str) -> Any:
+    """Declare an option that names the file to write `content` to."""
+    return option(f"Write {content}; '-' is standard output.", "OUT", "Reports")
 
 
-def model_from(arguments: dict[str, Any], default_labels: list[str] | None = None) -> Model:
-    """The model that a command's parsed `arguments` describe."""
-    from toposentry.models import load_model
+def _model_option(text: str, metavar: str) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Model", show_default=False)
 
-    options = given(arguments, _CHECKPOINT + _RETURNED + _MODULE)
-    for name, kind in (("size", int), ("mean", float), ("std", float)):
-        if name in options:
+
+def _module_option(text: str, metavar: str) -> Any:
+    return option(text, metavar, "Your own module (--model package.module:function)")
+
+
+def _loss_option(text: str, metavar: str) -> Any:
+    return option(text, metavar, "Topological losses (tpsammd, mksammd)")
+
+
+Images = Annotated[
+    list[str],
+    typer.Argument(metavar="IMAGES", help="Image files, folders (recursive), or .npy or .npz arrays."),
+]
+ModelName = Annotated[
+    str, option("A Hugging Face id, a local folder, or package.module:function.", "MODEL", "Model", "--model")
+]
+Device = Annotated[str, _model_option("cpu, cuda, cuda:1, ... Default: CUDA if it is available.", "NAME")]
+Alpha = Annotated[float, option("The false positive rate: the chance of flagging clean input.", "A")]
+AtInputSize = Annotated[bool, flag("--at-input-size", "Resize images to the model's input before attacking.")]
+Steps = Annotated[int | None, option(_STEPS_HELP, "N")]
+CacheFolder = Annotated[Path, option("Where to keep attacked images, features, trials and downloads.", "DIR")]
+StudySeed = Annotated[int, option("The seed for the splits, the attacks and the trials.", "N")]
+Successes = Annotated[int, option("Successful images wanted from each attack.", "N", "Images", "--images")]
+Budgets = Annotated[list[str], option("The budgets. Each attack runs with each one.", "LIST", "Attacks")]
+BatchSizes = Annotated[list[str], option("The batch sizes to test.", "LIST", "Batches")]
+Trials = Annotated[int, option("Batches to test for each attack and batch size.", "N", "Batches")]
+
+
+@dataclass
+class ModelOptions:
+    """The options that describe a model. Each has the name of its argument in `load_model`."""
+
+    labels: Annotated[
+        str | None,
+        _model_option("Class names, one per line or as JSON or CSV. Zero-shot models need them.", "FILE"),
+    ] = None
+    template: Annotated[
+        str | None, _model_option("The zero-shot prompt. Default: 'a photo of a {}'.", "TEXT")
+    ] = None
+    revision: Annotated[str | None, _model_option("A Hugging Face branch, tag or commit.", "NAME")] = None
+    device: Device = "auto"
+    precision: Annotated[str, _model_option("float32 or bfloat16. Default: bfloat16 if native.", "NAME")] = (
+        "auto"
+    )
+    outputs: Annotated[
+        str | None,
+        _model_option("What a classifier returns: logits, probabilities, multi-label or embedding.", "KIND"),
+    ] = None
+    output: Annotated[str | None, _model_option(_WHICH_OUTPUT, "KEY_OR_INDEX")] = None
+    embedding: Annotated[str | None, _model_option("The embedding layer. Default: detected.", "LAYER")] = None
+    hidden: Annotated[
+        str | None, _model_option("The layer of hidden features. Default: detected.", "LAYER")
+    ] = None
+    size: Annotated[str | None, _module_option("Input size: 224, or height and width as 240,320.", "N")] = (
+        None
+    )
+    mean: Annotated[str | None, _module_option("Channel means, from 0 to 1: 0.485,0.456,0.406.", "LIST")] = (
+        None
+    )
+    std: Annotated[str | None, _module_option("Channel standard deviations: 0.229,0.224,0.225.", "LIST")] = (
+        None
+    )
+    interpolation: Annotated[str | None, _module_option("bilinear (default) or bicubic.", "NAME")] = None
+    resize_mode: Annotated[str | None, _module_option("crop (default) or squash.", "NAME")] = None
+    crop_fraction: Annotated[
+        float | None, _module_option("The share of each side that the centre crop keeps. Default: 1.", "X")
+    ] = None
+
+    @property
+    def describes_model(self) -> bool:
+        """Whether any option was given other than the device and the precision."""
+        return bool(given(self).keys() - {"device", "precision"})
+
+    def load(self, name: str, default_labels: list[str] | None = None) -> Model:
+        """Load the model `name` with these options."""
+        from toposentry.models import load_model
+
+        options = given(self)
+        for key, kind in (("size", int), ("mean", float), ("std", float)):
+            if (text := options.get(key)) is None:
+                continue
             try:
-                parts = options[name].strip("()[]").replace(",", " ").replace("x", " ").split()
-                options[name] = [kind(part) for part in parts]
+                options[key] = list(map(kind, text.strip("()[]").replace(",", " ").replace("x", " ").split()))
             except ValueError:
-                raise ToposentryError(
-                    f"--{name} is '{options[name]}'; give numbers, with commas between"
-                ) from None
-    return load_model(arguments["model"], default_labels=default_labels, **options)
+                raise ToposentryError(f"--{key} is '{text}'; give numbers, with commas between") from None
+        return load_model(name, default_labels=default_labels, **options)
+
+
+@dataclass
+class ModelOrOutputOptions(ModelOptions):
+    """The model options of a command that has `-o`. There, `--output` may also name the result."""
+
+    output: Annotated[
+        str | None, _model_option(f"{_WHICH_OUTPUT} Without -o, this is the long form of -o.", "KEY_OR_INDEX")
+    ] = None
+
+    def take_destination(self, short_form: str | None, default: str | None = None) -> str:
+        """Return the path to write to, from `-o` or else from `--output`.
+
+        In the second case `output` is cleared, as it does not describe the model.
+        """
+        if not short_form:
+            short_form, self.output = self.output, None
+        if (destination := short_form or default) is None:
+            raise ToposentryError("nowhere to write the result; give -o and a path")
+        return destination
+
+
+@dataclass
+class LossOptions:
+    """The settings of the topological losses of Vu et al."""
+
+    order: Annotated[
+        float | None, _loss_option("The power of the bar lengths in total persistence. Default: 1.", "X")
+    ] = None
+    sigma: Annotated[
+        float | None,
+        _loss_option("The multi-scale kernel's scale. Default: the median squared death / 8.", "X"),
+    ] = None
+    max_dim: Annotated[int | None, _loss_option("The highest degree of homology. Default: 0.", "N")] = None
+
+
+def items(values: list[str]) -> tuple[str, ...]:
+    """Return the distinct values of an option that may be repeated, or may list its values with commas."""
+    return tuple(dict.fromkeys(item.strip() for value in values for item in value.split(",") if item.strip()))
+
+
+def numbers[T: (int, float)](name: str, values: list[str], kind: Callable[[str], T]) -> tuple[T, ...]:
+    """Return the distinct numbers in the list option `--name`, in increasing order."""
+    try:
+        return tuple(sorted(set(map(kind, items(values)))))
+    except ValueError:
+        wanted, text = "whole numbers" if kind is int else "numbers", ",".join(values)
+        raise ToposentryError(f"--{name} is '{text}'; give {wanted}, with commas between") from None

@@ -1,4 +1,4 @@
-"""The files that a command writes: checking their names first, and writing them at the end."""
+"""Checks the names of the files that a command will write, and writes them when the work is done."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1")
 
 
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
-    """Refuse, before any slow work, an output that is unwritable or would replace another file named."""
+    """Refuse, before any slow work, an output that cannot be written or would replace another named file."""
     taken = {Path(name).expanduser().resolve() for name in inputs if name}
     for name in outputs:
         if name is None:
@@ -29,11 +29,11 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -
 
 
 def write_reports(reports: Sequence[tuple[str | None, Callable[[], str | bytes]]]) -> bool:
-    """Write each report that has a target. True if one took standard output."""
+    """Write each report that has a target, and return whether one of them went to standard output."""
     for target, render in reports:
         if target is None:
             continue
-        content = made.encode() if isinstance(made := render(), str) else made
+        content = rendered.encode() if isinstance(rendered := render(), str) else rendered
         if target in STANDARD_OUTPUT:
             sys.stdout.buffer.write(content)
             sys.stdout.buffer.flush()

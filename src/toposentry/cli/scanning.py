@@ -1,4 +1,4 @@
-"""The commands that use a fitted sentry."""
+"""The `scan` and `watch` commands, which use a fitted sentry."""
 
 import hashlib
 import math
@@ -15,22 +15,21 @@ from typing import Annotated, Any
 import typer
 
 from toposentry.cli import options
+from toposentry.cli.options import flag, option, report_option
 from toposentry.cli.outputs import STANDARD_OUTPUT, check_outputs, write_reports
 from toposentry.cli.status import INTERRUPTED, VERDICT_STATUS
 from toposentry.errors import ToposentryError, import_extra
 
 SentryFile = Annotated[str, typer.Argument(metavar="FILE", help="The .sentry file that fit wrote.")]
 FittedModel = Annotated[
-    str | None,
-    typer.Option("--model", metavar="MODEL", help="The fitted model, if it is your own code or has moved."),
+    str | None, option("The fitted model, if it is your own code or has moved.", "MODEL", None, "--model")
 ]
-FittedDetector = Annotated[
-    str | None,
-    typer.Option(metavar="CLASS", help="The fitted detector as package.module:Class, if it is your own."),
-]
+FittedDetector = Annotated[str | None, option("Your own fitted detector, as package.module:Class.", "CLASS")]
 
 
 class FailOn(StrEnum):
+    """Which verdicts decide the exit status: the batch's alone, or also those of single images."""
+
     BATCH = "batch"
     IMAGE = "image"
 
@@ -45,16 +44,13 @@ def scan(
         FailOn,
         typer.Option(help="Whether the batch's verdict alone, or any image's too, sets the exit status."),
     ] = FailOn.BATCH,
-    json: Annotated[str | None, options.report_option("the report as JSON")] = None,
-    csv: Annotated[str | None, options.report_option("a row an image")] = None,
-    parquet: Annotated[str | None, options.report_option("those rows as Parquet")] = None,
-    html: Annotated[str | None, options.report_option("a self-contained page")] = None,
+    json: Annotated[str | None, report_option("the report as JSON")] = None,
+    csv: Annotated[str | None, report_option("one row per image as CSV")] = None,
+    parquet: Annotated[str | None, report_option("one row per image as Parquet")] = None,
+    html: Annotated[str | None, report_option("a self-contained page")] = None,
     device: options.Device = "auto",
     ray: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ADDRESS", help="Scan on a Ray cluster: host:port, auto, or local to start one."
-        ),
+        str | None, option("Scan on a Ray cluster: host:port, auto, or local to start one.", "ADDRESS")
     ] = None,
 ) -> int:
     """Judge each image, and the batch: clean, attacked or altered.
@@ -63,7 +59,7 @@ def scan(
 
     Example: `toposentry scan photos.sentry incoming/ --html report.html`
     """
-    if is_unasked := bool(ray) and not (json or csv or parquet):
+    if is_default_parquet := bool(ray) and not (json or csv or parquet):
         parquet = time.strftime(f"scan-%Y%m%d-%H%M%S-{os.getpid()}.parquet")
     check_outputs([json, csv, parquet, html], [file, *images])
     if parquet:
@@ -73,7 +69,7 @@ def scan(
     from toposentry.sentry import Sentry
 
     stream = ImageStream(images)
-    with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no part of the report.
+    with redirect_stdout(sys.stderr):  # Keep whatever the user's model prints out of the report.
         if ray:
             from toposentry.serving.cluster import scan_on_ray
 
@@ -83,7 +79,7 @@ def scan(
         else:
             sentry = Sentry.load(file, model, detector=detector, device=device)
             if fail_on is FailOn.IMAGE:
-                sentry.fitted.per_image()
+                sentry.fitted.per_image()  # This refuses a batch detector, which judges no single image.
             report = sentry.scan(stream, alpha=alpha, progress=True)
 
     def to_html() -> str:
@@ -91,12 +87,12 @@ def scan(
 
         return render_html(report)
 
-    is_taken = write_reports(
+    uses_stdout = write_reports(
         [(json, report.to_json), (csv, report.to_csv), (parquet, report.to_parquet), (html, to_html)]
     )
-    (terminal := Terminal(stderr=is_taken)).scan(report)
-    if is_unasked:
-        terminal.say(f"Wrote a row an image to {parquet}; --parquet chooses the name.")
+    (terminal := Terminal(stderr=uses_stdout)).scan(report)
+    if is_default_parquet:
+        terminal.say(f"Wrote one row per image to {parquet}; --parquet chooses the name.")
     return VERDICT_STATUS[report.outcome(any_image=fail_on is FailOn.IMAGE)]
 
 
@@ -107,27 +103,22 @@ def watch(
     detector: FittedDetector = None,
     alpha: options.Alpha = 0.05,
     run_length: Annotated[
-        float, typer.Option(metavar="N", help="The least mean number of images between false alarms.")
+        float, option("The minimum mean number of images between false alarms.", "N")
     ] = 10_000,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="Append the lines to this file.")
-    ] = "-",
+    output: Annotated[str, option("The file to append the lines to.", "OUT", None, "--output", "-o")] = "-",
     state: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Where progress is kept. Default: beside the sentry.")
+        str | None, option("Where to save progress. Default: beside the sentry.", "FILE")
     ] = None,
-    settle: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long a file must be unchanged to be read.")
-    ] = 1.0,
+    settle: Annotated[float, option("How long a file must be unchanged before it is read.", "SECONDS")] = 1.0,
     patience: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", help="How much longer one may stay unreadable, or keep changing."),
+        float, option("How much longer to wait for a file that is unreadable or keeps changing.", "SECONDS")
     ] = 30.0,
-    once: Annotated[bool, typer.Option("--once", help="Stop when no file is waiting.")] = False,
+    once: Annotated[bool, flag("--once", "Stop when no file is waiting.")] = False,
     device: options.Device = "auto",
 ) -> int:
     """Judge images as they arrive, one JSON line each, and raise an alarm when attacks begin.
 
-    It resumes where it stopped. With --once, it exits as scan does, going by this run's alarms.
+    It resumes where it stopped. With --once, this run's alarms set the exit status, as for scan.
 
     Example: `toposentry watch photos.sentry incoming/ -o verdicts.jsonl`
     """
@@ -140,10 +131,10 @@ def watch(
     check_outputs([output, state], [file])
     target = sys.stdout.buffer if output in STANDARD_OUTPUT else Path(output).expanduser()
     with ExitStack() as stack, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
-        stack.enter_context(_handling(signal.SIGTERM, signal.default_int_handler))
-        # logrotate sends SIGHUP. The log needs no signal to notice that it was rotated.
+        stack.enter_context(_signal_handler(signal.SIGTERM, signal.default_int_handler))
+        # Ignore the SIGHUP that logrotate sends, since the log notices a rotation by itself.
         if hasattr(signal, "SIGHUP"):
-            stack.enter_context(_handling(signal.SIGHUP, signal.SIG_IGN))
+            stack.enter_context(_signal_handler(signal.SIGHUP, signal.SIG_IGN))
         from toposentry.report.terminal import Terminal
         from toposentry.results import outcome
         from toposentry.sentry import Sentry
@@ -158,11 +149,11 @@ def watch(
         journal = stack.enter_context(open_journal(Path(state).expanduser()))
         log = stack.enter_context(closing(Log(target)))
         names = log.path or output, state, f"{state}-journal", "/dev/stderr"
-        own = {Path(name).expanduser().resolve() for name in names}
+        own_files = {Path(name).expanduser().resolve() for name in names}
         terminal.say(
             f"Watching {folder}, with {len(journal.done):,} files done. Progress is kept in {state}."
         )
-        watching = Watch(monitor, root, journal, log, own, settle, patience)
+        watching = Watch(monitor, root, journal, log, own_files, settle, patience)
         for arrival in stack.enter_context(closing(watching.run(once=once))):
             seen |= {arrival.alarm, "incomplete" if arrival.verdict == "unreadable" else None}
             if arrival.verdict == "skipped":
@@ -170,12 +161,12 @@ def watch(
             else:
                 terminal.arrival(arrival)
         return VERDICT_STATUS[outcome(seen)]
-    # Stopped with files perhaps unread, which must not pass for clean.
+    # The run was interrupted and may have left files unread, so its status must not mean clean.
     return INTERRUPTED
 
 
 @contextmanager
-def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
+def _signal_handler(number: signal.Signals, handler: Any) -> Iterator[None]:
     before = signal.signal(number, handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Standard output and standard error that never lose a byte unnoticed.
+"""Replacements for standard output and standard error that notice when any output is lost.
 
 Python's own streams ignore a short write when they are unbuffered. Rich and Typer answer a closed pipe by
 exiting with 1, which here means attacked.
@@ -13,14 +13,16 @@ from toposentry.errors import ToposentryError, first_line
 
 
 class StandardStream(io.FileIO):
-    """Writes all that it is given at once, or sets `has_failed`.
+    """An unbuffered stream that writes every byte that it is given, or else sets `has_failed`.
 
-    A failure on standard output also raises. Standard error only carries remarks, so the work goes on.
+    A failure on standard output also raises an error. Standard error carries no results, so after a failure
+    there the work goes on.
     """
 
     has_failed = False
 
     def write(self, content: Buffer, /) -> int:
+        """Write all of `content`, repeating the system call after a short write."""
         left = whole = memoryview(content).cast("B")
         try:
             while left:
@@ -35,7 +37,7 @@ class StandardStream(io.FileIO):
 
 
 def replace_standard_streams() -> list[StandardStream]:
-    """Put a `StandardStream` under `sys.stdout` and `sys.stderr`, and return those."""
+    """Make `sys.stdout` and `sys.stderr` write through a `StandardStream` each, and return those streams."""
     streams = []
     for name in ("stdout", "stderr"):
         # A stream that is closed, or is a Windows console or a Python caller's own object, is left alone.
@@ -43,8 +45,7 @@ def replace_standard_streams() -> list[StandardStream]:
         if isinstance(getattr(buffer, "raw", buffer), io.FileIO):
             text.flush()
             streams.append(stream := StandardStream(text.fileno(), "w", closefd=False))
-            # A file name that the terminal's encoding lacks must not cost the verdict.
-            setattr(
-                sys, name, io.TextIOWrapper(stream, text.encoding, "backslashreplace", write_through=True)
-            )
+            # Escape what the terminal cannot encode, so that an odd file name does not crash the report.
+            wrapper = io.TextIOWrapper(stream, text.encoding, "backslashreplace", write_through=True)
+            setattr(sys, name, wrapper)
     return streams

@@ -1,4 +1,4 @@
-"""Exit statuses, and turning any failure into one line."""
+"""Defines the exit statuses, and reports any failure as one line."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ VERDICT_STATUS = {"clean": 0, "attacked": 1, "incomplete": ERROR, "altered": 3}
 
 
 def run_program(program: Callable[[], object]) -> NoReturn:
-    """Exit as `program` does, but with an error if it crashes or if any of its output is lost."""
+    """Run `program` and exit with its status, or with `ERROR` if it crashes or any of its output is lost."""
     streams = replace_standard_streams()
     status: int | str | None = 0
     try:
@@ -27,34 +27,39 @@ def run_program(program: Callable[[], object]) -> NoReturn:
         status = stop.code
     except KeyboardInterrupt:
         status = INTERRUPTED
-    except BaseException as error:  # A panic in a Rust library is no Exception.
-        _complain(error)
+    except BaseException as error:  # A panic in a Rust library is not an Exception.
+        _print_error(error)
         status = ERROR
     sys.exit(ERROR if any(stream.has_failed for stream in streams) else status)
 
 
 def exits(command: Callable[..., int]) -> Callable[..., None]:
-    """Exit with the status that `command` returns. A crash must not exit with 1, which means attacked."""
+    """Wrap `command` so that the program exits with the status that it returns.
+
+    A crash exits with `ERROR`, because Python's usual status of 1 here means attacked.
+    """
 
     @wraps(command)
     def run(**arguments: object) -> None:
         try:
-            # Pillow warns of what is then refused or read anyway, such as a huge image or odd metadata.
+            # Pillow warns of huge images and odd metadata, but such a file is refused or read anyway.
             warnings.filterwarnings("ignore", module="PIL")
             status = command(**arguments)
         except SystemExit as stop:
-            # Users' code may exit, with a message or with any status.
-            _complain(ToposentryError(stop.code if isinstance(stop.code, str) else "stopped before the end"))
+            # A user's own model may call sys.exit, and its status must not pass for a verdict.
+            _print_error(
+                ToposentryError(stop.code if isinstance(stop.code, str) else "stopped before the end")
+            )
             status = ERROR
         except Exception as error:
-            _complain(error)
+            _print_error(error)
             status = ERROR
         raise typer.Exit(status)
 
     return run
 
 
-def _complain(error: BaseException) -> None:
+def _print_error(error: BaseException) -> None:
     from toposentry.results import printable
 
     if os.environ.get("TOPOSENTRY_DEBUG"):

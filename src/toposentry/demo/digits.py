@@ -26,7 +26,7 @@ def digit_setup(count: int) -> DemoSetup:
 
 
 def trained_model() -> Model:
-    """Return the digit classifier. Each call returns its own copy of a network that is trained once per process.
+    """Return a new copy of the digit classifier, which is trained only once per process.
 
     Training is seeded, so one machine gets the same weights each time.
     """

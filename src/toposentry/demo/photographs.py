@@ -1,4 +1,4 @@
-"""Real CLIP, on random crops of the photographs that scikit-image ships."""
+"""A pretrained CLIP model, with random crops of the photographs that scikit-image ships."""
 
 from importlib.resources import files
 
@@ -30,11 +30,12 @@ _PHOTOGRAPHS = {
 
 
 def photograph_setup(count: int) -> DemoSetup:
+    """Return CLIP as a zero-shot classifier of the photographs' subjects, with `count` crops."""
     return DemoSetup(load_model(MODEL, labels=_PHOTOGRAPHS.values()), *random_crops(count), eps="4/255")
 
 
 def random_crops(count: int) -> tuple[Array, Array]:
-    """`count` independent square crops, and the photograph that each is from."""
+    """Return `count` independent square crops, and the index of the photograph that each is from."""
     generator = np.random.default_rng(0)
     folder = files("skimage") / "data"
     photographs = [Image.open(str(folder / name)).convert("RGB") for name in _PHOTOGRAPHS]

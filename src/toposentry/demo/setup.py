@@ -1,4 +1,4 @@
-"""What a demo plays out on."""
+"""The model and the images that a demo runs on."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,14 @@ from toposentry.models import Model
 
 @dataclass(frozen=True)
 class DemoSetup:
-    """A model, uint8 N x H x W x C `images` in random order with their `labels`, and an attack budget.
+    """A model, images for it, and a budget to attack them with.
 
-    `scan_options` is what the `scan` command needs to find the model again.
+    Attributes:
+        model: The model to guard.
+        images: uint8 images of shape (N, H, W, C), in random order.
+        labels: The class of each image.
+        eps: An attack budget that fools the model, such as "4/255".
+        scan_options: The options that the `scan` command needs to load the model again.
     """
 
     model: Model

@@ -1,7 +1,7 @@
-"""One protocol that measures any detector on any model."""
+"""Measures any detector on any model, by one protocol: attacks caught, harmless changes flagged, and cost."""
 
 from toposentry.evaluation.evading import Evader
 from toposentry.evaluation.request import evaluate
-from toposentry.evaluation.results import Evaluation
+from toposentry.evaluation.results import BatchRow, Cost, Evaluation, EvasionRow, ImageRow, ImageSetRow
 
-__all__ = ["Evader", "Evaluation", "evaluate"]
+__all__ = ["BatchRow", "Cost", "Evader", "Evaluation", "EvasionRow", "ImageRow", "ImageSetRow", "evaluate"]

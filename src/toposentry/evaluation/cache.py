@@ -1,4 +1,4 @@
-"""Slow results kept on disk, so that a stopped experiment resumes."""
+"""Keeps slow results on disk, so that a stopped experiment resumes."""
 
 import hashlib
 from collections.abc import Callable
@@ -14,12 +14,20 @@ from toposentry.files import write_atomically
 
 @dataclass(frozen=True)
 class Cache:
+    """A folder with one safetensors file per result, named by a hash of all that decides the result."""
+
     folder: Path
 
     def get(self, recipe: object, inputs: Array, compute: Callable[[], Arrays], *, code: str) -> Arrays:
-        """What `compute` gives, stored under a hash of `inputs`, of the text of `recipe`, and of `code`.
+        """Return the stored result of `compute`, which is called only if there is none yet.
 
-        Together they must hold all that decides the result. `code` is a `code_digest` of what computes it.
+        `recipe`, `inputs` and `code` together must hold everything that decides the result.
+
+        Args:
+            recipe: The settings. Their `repr` is hashed.
+            inputs: The input data. Its shape and bytes are hashed.
+            compute: Computes the result, as named arrays.
+            code: The `code_digest` of the code that `compute` runs.
         """
         digest = hashlib.sha256(repr((code, recipe, inputs.shape)).encode())
         digest.update(np.ascontiguousarray(inputs).data)

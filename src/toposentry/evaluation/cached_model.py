@@ -16,9 +16,9 @@ from toposentry.models.backends.protocol import Activations
 
 
 class CachedModel(Model):
-    """`model`, with its passes stored under `identity` in the SQLite file `path`.
+    """A `model` whose activations are stored per image, under `identity`, in the SQLite file `path`.
 
-    Passes that need a gradient are not stored.
+    Passes that need a gradient, or that read a layer with a function of their own, are not stored.
     """
 
     def __init__(self, model: Model, identity: object, path: Path) -> None:
@@ -28,16 +28,14 @@ class CachedModel(Model):
     def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
         if pixels.requires_grad or request.read:
             return super()._activations(pixels, request)
-        # A view without a cheaper pass gets an ordinary one, which other detectors can use too.
+        # A view (a transformed copy of an image) that has no cheaper pass gets an ordinary pass, so that
+        # other detectors can reuse the stored activations.
         recipe, is_int8 = request.recipe, request.is_view and request.recipe.int8_views
         request = replace(request, is_view=is_int8 or request.corner < 1)
-        kind = repr(
-            (self._identity, recipe.layers, recipe.precision, is_int8, request.corner, pixels.shape[1:])
-        )
+        setting = self._identity, recipe.layers, recipe.precision, is_int8, request.corner, pixels.shape[1:]
+        prefix = repr(setting).encode()
         names = ["output", "embedding", "hidden", *(f"tap:{name}" for name in request.taps)]
-        digests = (
-            hashlib.sha256(kind.encode() + to_unit_range(one).cpu().numpy().tobytes()) for one in pixels
-        )
+        digests = (hashlib.sha256(prefix + to_unit_range(one).cpu().numpy().tobytes()) for one in pixels)
         keys = [[digest.digest() + name.encode() for name in names] for digest in digests]
         with closing(sqlite3.connect(self._path, timeout=600)) as database, database, torch.no_grad():
             database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
@@ -50,10 +48,7 @@ class CachedModel(Model):
                     pairs = [(key, value) for key, (value,) in zip(keys[number], rows[number], strict=True)]
                     database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", pairs)
         columns = (
-            np.stack([np.frombuffer(row[place][0], np.float32) for row in rows])
-            for place in range(len(names))
+            [np.frombuffer(value, np.float32) for (value,) in column] for column in zip(*rows, strict=True)
         )
-        return {
-            name: torch.from_numpy(values).to(self.device)
-            for name, values in zip(names, columns, strict=True)
-        }
+        tensors = (torch.from_numpy(np.stack(column)).to(self.device) for column in columns)
+        return dict(zip(names, tensors, strict=True))

@@ -1,6 +1,7 @@
-"""A per-image detector, fitted and calibrated as `fit` does, and its figures on sets of images."""
+"""Fits and calibrates a per-image detector as `fit` does, and measures its rates on sets of images."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 
 import numpy as np
 from sklearn.metrics import roc_curve
@@ -18,67 +19,64 @@ from toposentry.sentry.clean_set import calibrate
 from toposentry.stats import conformal_p_values
 from toposentry.stats.intervals import Estimate, auc, jackknife, share
 
-# Which clean and which changed images may be drawn, to the (2, trials, size) scores of batches.
-_Draw = Callable[[Integers, Integers], Floats]
+# Takes the indices of the clean and of the changed images that may be drawn. Returns the scores of random
+# batches of them, of shape (2, trials, batch size).
+_DrawBatches = Callable[[Integers, Integers], Floats]
 
 
 class CalibratedDetector:
+    """A detector, fitted and calibrated on the images `fitted`. `clean` holds its scores of the pool."""
+
     def __init__(self, name: str, detector: ImageDetector, study: Study, plan: Plan, fitted: Arrays) -> None:
         self.name, self.detector, self._study, self._plan = name, detector, study, plan
         self.alpha = plan.alpha
-        self.calibration = calibrate(
-            detector, measure_group(study, detector, fitted, name), study.splits.seed
-        )
+        measured = measure_group(study, detector, fitted, name)
+        self.calibration = calibrate(detector, measured, study.splits.seed)
         self.calibration.check_alpha(plan.alpha, detector)
         self.clean = self.scores(study.pool)
 
     def scores(self, group: Arrays) -> Floats:
-        """(2, n), for `attacked` and for `altered`."""
-        return checked_scores(
-            self.detector, measure_group(self._study, self.detector, group, self.name)
-        ).both()
+        """Return the (2, N) scores of a group of N images: one row for attacked and one for altered."""
+        measured = measure_group(self._study, self.detector, group, self.name)
+        return checked_scores(self.detector, measured).both()
 
     def verdicts(self, judgements: Sequence[PValues]) -> Array:
+        """Return the verdict that each set of p-values gets at `alpha`."""
         return np.array([judgement.verdict(self.alpha) for judgement in judgements])
 
     def image_row(self, title: str, scores: Floats) -> ImageRow:
-        main = int(self.calibration.main_verdict == "altered")
-        clean, own = self.clean[main], scores[main]
-        p_values = conformal_p_values(own, self.calibration.main_scores)
-        caught = (
-            share(p_values <= rate) if rate * (self.calibration.size + 1) >= 1 else None
-            for rate in (0.05, 0.01)
-        )
-        verdicts = self.verdicts(self.calibration.judge_images(scores))
-        alarms, hits, _ = roc_curve(
-            np.arange(len(clean) + len(own)) >= len(clean), np.concatenate([clean, own])
-        )
-        return ImageRow(
-            title,
-            self.name,
-            None if scores is self.clean else auc(clean, own),
-            next(caught),
-            next(caught),
-            share(verdicts == "attacked"),
-            share(verdicts != "clean"),
-            ()
-            if scores is self.clean
-            else tuple(zip(alarms.round(4).tolist(), hits.round(4).tolist(), strict=True)),
-        )
+        """Return the rates at which single images with these `scores` are caught."""
+        calibration = self.calibration
+        main = int(calibration.main_verdict == "altered")
+        clean, changed = self.clean[main], scores[main]
+        p_values, ranks = conformal_p_values(changed, calibration.main_scores), calibration.size + 1
+        caught = [share(p_values <= rate) if rate * ranks >= 1 else None for rate in (0.05, 0.01)]
+        verdicts = self.verdicts(calibration.judge_images(scores))
+        rates = caught[0], caught[1], share(verdicts == "attacked"), share(verdicts != "clean")
+        if scores is self.clean:
+            return ImageRow(title, self.name, None, *rates, ())
+        is_changed = np.repeat([False, True], [len(clean), len(changed)])
+        false_positives, true_positives, _ = roc_curve(is_changed, np.concatenate([clean, changed]))
+        curve = zip(false_positives.round(4).tolist(), true_positives.round(4).tolist(), strict=True)
+        return ImageRow(title, self.name, auc(clean, changed), *rates, tuple(curve))
 
     def batch_row(self, title: str, scores: Floats, size: int, changed: int) -> BatchRow:
-        def draw(clean: Integers, own: Integers) -> Floats:
+        """Return the rates for batches of `size` images, of which `changed` are drawn from these `scores`."""
+
+        def draw(clean_rows: Integers, changed_rows: Integers) -> Floats:
             random, trials = self._random(size), self._plan.trials
-            parts = (
-                scores[:, random.choice(own, (trials, changed))],
-                self.clean[:, random.choice(clean, (trials, size - changed))],
-            )
-            return np.concatenate(parts, axis=2)
+            drawn = scores[:, random.choice(changed_rows, (trials, changed))]
+            rest = self.clean[:, random.choice(clean_rows, (trials, size - changed))]
+            return np.concatenate([drawn, rest], axis=2)
 
         return BatchRow(title, size, changed, self.name, *self._rates(draw, scores.shape[1]))
 
     def one_class_row(self, size: int) -> BatchRow | None:
-        """Each batch is of one predicted class, among those with ten images or more in the pool."""
+        """Return the rates for clean batches that each hold one predicted class.
+
+        Only classes with at least ten images in the pool are used. The result is None if there is no such
+        class.
+        """
         classes = self._study.predictions(self._study.pool)
         names, counts = np.unique(classes, return_counts=True)
         if len(common := names[counts >= MIN_SET_SIZE]) == 0:
@@ -87,17 +85,19 @@ class CalibratedDetector:
         def draw(clean: Integers, _: Integers) -> Floats:
             random, members = self._random(size), [clean[classes[clean] == name] for name in common]
             members = [rows for rows in members if len(rows)]
-            return self.clean[
-                :, [random.choice(members[trial % len(members)], size) for trial in range(self._plan.trials)]
-            ]
+            batches = [random.choice(rows, size) for rows in islice(cycle(members), self._plan.trials)]
+            return self.clean[:, batches]
 
         return BatchRow("One class", size, size, self.name, *self._rates(draw, 0))
 
     def _random(self, size: int) -> np.random.Generator:
         return np.random.default_rng([self._study.splits.seed, size])
 
-    def _rates(self, draw: _Draw, count: int) -> list[Estimate]:
-        """Batches called attacked, and flagged. Trials share images, so intervals also leave images out."""
+    def _rates(self, draw: _DrawBatches, count: int) -> list[Estimate]:
+        """Return the shares of batches called attacked and flagged, when `count` changed images can be drawn.
+
+        Trials share images, so each interval covers both that of the trials and a jackknife over the images.
+        """
         pool = self.clean.shape[1]
 
         def hits(kept: Mask) -> Array:

@@ -1,4 +1,4 @@
-"""A hash of the code that decides a result, so that the cache never returns what other code computed."""
+"""Hashes the code that decides a result, so that the cache never returns what other code computed."""
 
 import dis
 import hashlib
@@ -16,7 +16,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def code_digest(*roots: object, without: Iterable[object] = ()) -> str:
-    """A hash of `roots` and of every function, class and constant that their code names, at any depth.
+    """Return a hash of `roots` and of each function, class and constant that their code names, at any depth.
 
     A root is a function, a class, a module, or an object together with its attributes. The hash is taken from
     the loaded bytecode, so comments, docstrings and annotations do not count, and a class that was defined in
@@ -47,7 +47,7 @@ def _module_of(value: object) -> str:
 
 
 def _is_followed(module: str, packages: set[str]) -> bool:
-    """True for `packages`, and for the user's own files and notebooks."""
+    """Return whether a module's code is hashed. It is for `packages`, and for the user's own code."""
     if (package := module.partition(".")[0]) in sys.stdlib_module_names or not package:
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
@@ -56,7 +56,7 @@ def _is_followed(module: str, packages: set[str]) -> bool:
 
 
 def _parts(value: object, packages: set[str]) -> Iterator[object]:
-    """What `value` is made of, one level down."""
+    """Yield what `value` is made of, one level down."""
     match value:
         case Mapping():
             yield from value.items()
@@ -67,10 +67,8 @@ def _parts(value: object, packages: set[str]) -> Iterator[object]:
         case Tensor():
             yield value.detach().cpu().double().numpy()
         case np.ndarray():
-            yield (
-                value.shape,
-                value.tolist() if value.dtype == object else hashlib.sha256(value.tobytes()).digest(),
-            )
+            content = value.tolist() if value.dtype == object else hashlib.sha256(value.tobytes()).digest()
+            yield value.shape, content
         case partial():
             yield value.func, value.args, value.keywords
         case property():
@@ -98,13 +96,13 @@ def _parts(value: object, packages: set[str]) -> Iterator[object]:
 
 
 def _decides_behaviour(name: str, value: object) -> bool:
-    """False for the docstring, annotations and other notes that Python keeps in a class or a module."""
+    """Return whether a member of a class or module matters. Docstrings, annotations and the like do not."""
     return not name.startswith("__") or (isinstance(value, FunctionType) and "annotate" not in name)
 
 
 @cache
 def _instructions(code: CodeType) -> tuple[str, tuple[str, ...]]:
-    """The bytecode as text with no line numbers, and the global names that it reads."""
+    """Return the bytecode as text with no line numbers, and the global names that it reads."""
     lines, names = list[object](), list[str]()
     for step in dis.get_instructions(code):
         argument = step.argval

@@ -1,8 +1,9 @@
-"""The images of an experiment: a folder, an array file, or a standard data set by name."""
+"""Opens the images of an experiment: a folder, an array file, or a standard data set by name."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from toposentry.images.folders import walk
 from toposentry.results import Unreadable
 from toposentry.sentry.measuring import content_digest
 
-# The name, and torchvision's class.
-STANDARD = {
+# These are the data sets that can be given by name, each with its class in torchvision.
+_STANDARD = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
     "mnist": "MNIST",
@@ -30,9 +31,14 @@ STANDARD = {
 
 @dataclass(frozen=True)
 class Dataset:
-    """`item(row)` gives a path or an image for each row below `size`.
+    """A collection of images that can be read in any order.
 
-    `classes` are the names, and `labels` each row's class, if known.
+    Attributes:
+        name: The name to show in titles and errors.
+        size: The number of images.
+        item: Returns the path or the image at a row.
+        classes: The class names, if they are known.
+        labels: The class of each row, if it is known.
     """
 
     name: str
@@ -42,14 +48,15 @@ class Dataset:
     labels: Sequence[int | None] = ()
 
     def require_labels(self) -> Integers:
+        """Return the class of each row, or raise an error if the data set has no labels."""
         if len(self.labels) == 0 or self.labels[0] is None:
             raise ToposentryError(f"{self.name} has no labels; give an .npz file with the key 'labels'")
         return np.array(self.labels, np.int64)
 
     def shuffled(self, resize: Callable[[Tensor], Tensor], seed: int) -> Iterator[tuple[int, Array]]:
-        """The row and the uint8 H x W x C pixels, after `resize`, of each distinct image.
+        """Yield, in random order, the row and the resized uint8 (H, W, C) pixels of each distinct image.
 
-        Each comes once, so that no two splits share one.
+        Copies of an image are dropped, so that no two splits share one.
         """
         order, seen = np.random.default_rng(seed).permutation(self.size).tolist(), set()
         for row, pixels in self.read(order, lambda pixels: to_levels(resize(pixels))):
@@ -58,21 +65,24 @@ class Dataset:
                 yield row, pixels.permute(1, 2, 0).contiguous().numpy()
 
     def read(self, rows: Sequence[int], prepare: Callable[[Tensor], Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """Each of the `rows` that is an image, with its first frame."""
+        """Yield each of the `rows` that is an image, with its first frame after `prepare`."""
         stream = ImageStream(self.item(row) for row in rows)
         for frame in stream.frames(prepare):
-            _refuse(stream.unreadable)
+            _refuse_unreadable(stream.unreadable)
             if frame.frame == 0:
                 yield rows[stream.done - 1], frame.pixels
-        _refuse(stream.unreadable)
+        _refuse_unreadable(stream.unreadable)
 
 
 def open_dataset(name: str, downloads: Path, *, training: bool = False) -> Dataset:
-    """A path that exists wins over a standard name, whose test or `training` split is kept in `downloads`."""
+    """Open the path `name` or, if no such path exists, the standard data set of that name.
+
+    A standard data set is kept in the folder `downloads`. It gives its test split, unless `training` is set.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         found = list(walk(path))
-        _refuse([file for file in found if isinstance(file, Unreadable)])
+        _refuse_unreadable([file for file in found if isinstance(file, Unreadable)])
         if any(isinstance(file, Path) and is_array_file(file) for file in found):
             raise ToposentryError(f"the folder {name} holds array files; give one, or a folder of images")
         return Dataset(path.resolve().name, len(found), found.__getitem__, None)
@@ -81,44 +91,37 @@ def open_dataset(name: str, downloads: Path, *, training: bool = False) -> Datas
             batch = read_array_file(path)
         except ToposentryError as error:
             raise ToposentryError(f"{name}: {error}") from error
-        return Dataset(
-            path.stem,
-            len(batch.images),
-            lambda row: batch.images[row : row + 1],
-            _spelt(batch.classes),
-            batch.labels,
-        )
+        images, classes = batch.images, _readable(batch.classes)
+        return Dataset(path.stem, len(images), lambda row: images[row : row + 1], classes, batch.labels)
     if path.is_file():
         return Dataset(path.name, 1, lambda _: path, None)
-    if name.lower() not in STANDARD:
+    if name.lower() not in _STANDARD:
         raise ToposentryError(
             f"'{name}' is no data set; give a folder of images, an .npy or .npz file, "
-            f"or one of {', '.join(STANDARD)}"
+            f"or one of {', '.join(_STANDARD)}"
         )
     return _standard(name.lower(), downloads, training)
 
 
 def as_dataset(images: Images | Dataset, downloads: Path) -> Dataset:
-    """Anything that `fit` takes, or a standard name. Files are read when needed, and the rest at once."""
+    """Make a data set of anything that `fit` takes, or of a standard name.
+
+    Files are read when they are needed. Images from any other source are read at once.
+    """
     if isinstance(images, Dataset):
         return images
     sources = [images] if isinstance(images, str | os.PathLike) else images
-    if not (
-        isinstance(sources, list | tuple)
-        and sources
-        and all(isinstance(one, str | os.PathLike) for one in sources)
-    ):
+    listed = sources if isinstance(sources, list | tuple) else []
+    if not listed or not all(isinstance(source, str | os.PathLike) for source in listed):
         stream = ImageStream(images)
         held = [frame.pixels[None] for frame in stream.frames(to_levels) if frame.frame == 0]
-        _refuse(stream.unreadable)
+        _refuse_unreadable(stream.unreadable)
         return Dataset("the given images", len(held), held.__getitem__, None)
-    parts = [open_dataset(os.fspath(source), downloads) for source in sources]
+    parts = [open_dataset(os.fspath(source), downloads) for source in listed]
     if len(parts) == 1:
         return parts[0]
-    rows = [(part, row) for part in parts for row in range(part.size)]
-    return Dataset(
-        "the given images", len(rows), lambda row: rows[row][0].item(rows[row][1]), parts[0].classes
-    )
+    readers = [partial(part.item, row) for part in parts for row in range(part.size)]
+    return Dataset("the given images", len(readers), lambda row: readers[row](), parts[0].classes)
 
 
 def _standard(name: str, downloads: Path, training: bool) -> Dataset:
@@ -128,23 +131,19 @@ def _standard(name: str, downloads: Path, training: bool) -> Dataset:
     split = {"split": "train" if training else "val"}
     options = split if name == "imagenet" else {"train": training, "download": True}
     try:
-        data = getattr(datasets, STANDARD[name])(downloads, **options)
+        data = getattr(datasets, _STANDARD[name])(downloads, **options)
     except (OSError, RuntimeError) as error:
-        raise ToposentryError(
-            f"torchvision cannot get {name} ({first_line(error)}); put its files in {downloads}, or give a "
-            "path"
-        ) from error
-    # ImageNet lists each class's synonyms.
-    classes = [names if isinstance(names, str) else names[0] for names in data.classes]
-    return Dataset(
-        name, len(data), lambda row: data[row][0], _spelt(classes), np.asarray(data.targets).tolist()
-    )
+        advice = f"put its files in {downloads}, or give a path"
+        raise ToposentryError(f"torchvision cannot get {name} ({first_line(error)}); {advice}") from error
+    # ImageNet lists several synonyms for each class, of which the first is kept.
+    classes = _readable([names if isinstance(names, str) else names[0] for names in data.classes])
+    return Dataset(name, len(data), lambda row: data[row][0], classes, np.asarray(data.targets).tolist())
 
 
-def _spelt(classes: list[str] | None) -> list[str] | None:
+def _readable(classes: list[str] | None) -> list[str] | None:
     return classes and [name.replace("_", " ") for name in classes]
 
 
-def _refuse(unreadable: Sequence[Unreadable]) -> None:
+def _refuse_unreadable(unreadable: Sequence[Unreadable]) -> None:
     for file in unreadable:
         raise ToposentryError(f"cannot read {file.path}: {file.reason}; repair or remove it")

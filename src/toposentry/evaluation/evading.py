@@ -1,4 +1,4 @@
-"""Attackers who know the default detector, and how they fare as their steps grow."""
+"""Measures attackers who know the default detector, after more and more steps of their search."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -24,13 +24,27 @@ from toposentry.sentry import calibration
 from toposentry.stats.intervals import share
 
 _ATTACKERS_KEY = b"attacker"
-# From the attacker's best outcome to the worst.
+# These run from the attacker's best outcome to the worst. "failed" means that the model was not fooled.
 _OUTCOMES = ("clean", "altered", "attacked", "failed")
 
 
 @dataclass(frozen=True)
 class Evader:
-    """Attacks `images` within `eps` for `steps`. One attacker may `resubmit` that many versions of each."""
+    """The settings of the attackers who know the default detector. Give one to `evaluate` as `evade`.
+
+    Three attackers are measured. The first lacks the sentry's secret key, the second lacks it but may submit
+    several versions of each image, and the third has the key.
+
+    Args:
+        eps: The budget: the most that any pixel may change, as a share of the pixel range.
+        images: The number of images to attack.
+        steps: The number of steps of the search.
+        resubmit: The number of versions of each image that the second attacker may submit.
+
+    Example:
+        >>> Evader("8/255", images=20, steps=80).checkpoints
+        [10, 20, 40, 60, 80]
+    """
 
     eps: float | str = "4/255"
     images: int = 50
@@ -44,33 +58,27 @@ class Evader:
 
     @property
     def checkpoints(self) -> list[int]:
+        """The numbers of steps after which the attackers are measured."""
         return sorted({max(1, self.steps * part // 8) for part in (1, 2, 4, 6, 8)})
 
 
 def evasion_rows(
     study: Study, calibrated: CalibratedDetector, evader: Evader, at_input_size: bool
 ) -> Iterator[EvasionRow]:
-    """One search serves all three attackers.
+    """Yield one row for each attacker and checkpoint. One search serves all three attackers.
 
-    No key is better than another, so the search's own stands for a stolen one, and the protocol's for one
-    that stayed secret.
+    All keys are equally good. The key that the search uses therefore stands for a stolen one, and the
+    evaluation's key for one that stayed secret.
     """
     detector = calibrated.detector
     if not isinstance(detector, DefaultDetector):
         raise ToposentryError("evasion aims at the default detector, but 'default' names another")
     evasion = Evasion(detector, calibrated.calibration, _ATTACKERS_KEY, calibrated.alpha)
     originals, size = study.originals(evader.images), evasion_batch_size(study.model, detector)
-    fitted = hashlib.sha256(calibrated.calibration.scores.round(4).tobytes()).hexdigest()
-    recipe = study.identity, replace(evader, images=1), fitted, calibrated.alpha, at_input_size
-    code = code_digest(
-        _outcomes,
-        Evader,
-        Evasion,
-        CalibratedDetector,
-        type(detector),
-        calibration,
-        type(study.model.preprocess),
-    )
+    fit_digest = hashlib.sha256(calibrated.calibration.scores.round(4).tobytes()).hexdigest()
+    recipe = study.identity, replace(evader, images=1), fit_digest, calibrated.alpha, at_input_size
+    classes = Evader, Evasion, CalibratedDetector, type(detector), type(study.model.preprocess)
+    code = code_digest(_outcomes, calibration, *classes)
     parts = []
     with study.progress("Evading", len(originals["numbers"])) as show:
         for start in range(0, len(originals["numbers"]), size):
@@ -79,13 +87,12 @@ def evasion_rows(
             parts.append(study.cache.get(recipe, group["pixels"], search, code=code))
             show(start + len(group["numbers"]))
     titles = "Without the key", f"Without the key, {evader.resubmit} submissions", "With the key"
-    for title, outcomes in zip(titles, join(parts)["outcomes"].transpose(2, 1, 0), strict=True):
-        for steps, own in zip(evader.checkpoints, np.array(_OUTCOMES)[outcomes], strict=True):
-            fooled = own[own != "failed"]
+    eps = f"{whole_levels(evader.eps)}/255"
+    for title, by_step in zip(titles, join(parts)["outcomes"].transpose(2, 1, 0), strict=True):
+        for steps, outcomes in zip(evader.checkpoints, np.array(_OUTCOMES)[by_step], strict=True):
+            fooled = outcomes[outcomes != "failed"]
             verdicts = (share(fooled == name) if len(fooled) else None for name in _OUTCOMES[2::-1])
-            yield EvasionRow(
-                title, f"{whole_levels(evader.eps)}/255", steps, share(own != "failed"), *verdicts
-            )
+            yield EvasionRow(title, eps, steps, share(outcomes != "failed"), *verdicts)
 
 
 def _outcomes(
@@ -96,20 +103,24 @@ def _outcomes(
     group: Arrays,
     at_input_size: bool,
 ) -> Arrays:
-    """(images, checkpoints, attackers) places in `_OUTCOMES`."""
+    """Attack a group of images, and return how each attacker fared.
+
+    The outcomes are indices into `_OUTCOMES`, of shape (images, checkpoints, attackers).
+    """
     model, before = study.model, study.predictions(group)
 
     def best(images: Sequence[Tensor], row: int, key: bytes) -> Array:
-        """The best outcome among the first image, the first two, and so on."""
-        measured = measure_pixels(model, evasion.detector, study.resized(iter(images)), key)
-        verdicts = calibrated.verdicts(
-            calibrated.calibration.judge_images(evasion.detector.score(measured).both())
-        )
+        """Return the best outcome among the first image, among the first two, and so on."""
+        measured = measure_pixels(model, evasion.detector, study.resized(images), key)
+        scores = evasion.detector.score(measured).both()
+        verdicts = calibrated.verdicts(calibrated.calibration.judge_images(scores))
         failed = np.array(model.labels)[measured["predictions"][:, 0]] == before[row]
         return np.minimum.accumulate([_OUTCOMES.index(name) for name in np.where(failed, "failed", verdicts)])
 
-    sources, own = list(study.sources(group, at_input_size)), classes_named(model, before.tolist())
-    task = AttackTask(model, sources, own, whole_levels(evader.eps), evader.steps, False, torch.Generator())
+    sources, classes = list(study.sources(group, at_input_size)), classes_named(model, before.tolist())
+    task = AttackTask(
+        model, sources, classes, whole_levels(evader.eps), evader.steps, False, torch.Generator()
+    )
     found = [
         [
             [*best(one.submissions(), row, KEY)[[0, -1]], *best([one.checked[1]], row, _ATTACKERS_KEY)]

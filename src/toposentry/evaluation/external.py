@@ -1,4 +1,4 @@
-"""Images that were attacked elsewhere."""
+"""Reads images that were attacked elsewhere, and recognises the clean images that they were made from."""
 
 import json
 from dataclasses import dataclass
@@ -17,29 +17,27 @@ from toposentry.images import Images
 from toposentry.images.convert import channels_first
 from toposentry.models import Model
 
-_GRID = 12
-# Outlines this alike are of one picture. So are similar ones, if no value differs by more than the budget.
+_THUMBNAIL_SIDE = 12
+# Two images show one picture if the cosine similarity of their thumbnails is above _SAME. So do two whose
+# similarity is above _SIMILAR, if no value differs by more than _LARGEST_BUDGET levels.
 _SAME, _SIMILAR, _LARGEST_BUDGET = 0.98, 0.7, 64
 
 
 @dataclass(frozen=True)
 class ExternalAttacks:
-    """uint8 N x H x W x C `pixels` at the model's size: the successes among `tried`."""
+    """The successes among `tried` attacks, as uint8 (N, H, W, C) `pixels` at the model's input size."""
 
     pixels: Array
     tried: int
 
 
 def read_attacked(title: str, images: Images, model: Model, downloads: Path) -> ExternalAttacks:
-    """Of a folder that `attack` wrote, only the images that still fool the model."""
+    """Read attacked images. From a folder that `attack` wrote, keep only those that still fool the model."""
     successes, tried = _manifest(images)
-    if tried:
-        images = list(successes)
-    found = (
-        list(as_dataset(images, downloads).shuffled(model.preprocess.resize, 0))
-        if successes or not tried
-        else []
-    )
+    found = []
+    if successes or not tried:
+        dataset = as_dataset(list(successes) or images, downloads)
+        found = list(dataset.shuffled(model.preprocess.resize, 0))
     if successes:
         recorded, pixels = list(successes.values()), channels_first(np.stack([image for _, image in found]))
         with torch.no_grad():
@@ -58,14 +56,16 @@ def read_attacked(title: str, images: Images, model: Model, downloads: Path) -> 
 
 
 def _manifest(images: Images) -> tuple[dict[Path, str], int]:
-    """The successes with their predictions, and the number tried. Nothing, unless `attack` wrote them."""
+    """Return the prediction for each successful file, and the number of images tried.
+
+    Both are empty unless `images` is a folder that `attack` wrote.
+    """
     if not isinstance(images, str | Path) or not (file := Path(images).expanduser() / MANIFEST).is_file():
         return {}, 0
     try:
         rows = json.loads(file.read_bytes())["images"]
-        return {
-            file.parent / Path(row["path"]).name: row["prediction"] for row in rows if row["success"]
-        }, len(rows)
+        successes = (row for row in rows if row["success"])
+        return {file.parent / Path(row["path"]).name: row["prediction"] for row in successes}, len(rows)
     except ValueError, KeyError, TypeError:
         return {}, 0
 
@@ -75,19 +75,18 @@ class Originals:
 
     def __init__(self, attacked: Array) -> None:
         self._attacked = attacked
-        self._outlines = torch.cat(
-            [_outline(part) for part in np.array_split(attacked, len(attacked) // 256 + 1)]
-        )
+        batches = np.array_split(attacked, len(attacked) // 256 + 1)
+        self._thumbnails = torch.cat([_thumbnails(batch) for batch in batches])
 
     def recognise(self, image: Array) -> bool:
-        likeness, rows = (self._outlines @ _outline(image[None])[0]).topk(3)
-        gaps = (
-            np.abs(self._attacked[row].astype(np.int16) - image).max() for row in rows[likeness > _SIMILAR]
-        )
-        return bool(likeness[0] > _SAME) or any(gap <= _LARGEST_BUDGET for gap in gaps)
+        """Return whether one of the attacked images was probably made from this uint8 (H, W, C) image."""
+        similarity, rows = (self._thumbnails @ _thumbnails(image[None])[0]).topk(3)
+        similar = (self._attacked[row].astype(np.int16) for row in rows[similarity > _SIMILAR])
+        gaps = (np.abs(attacked - image).max() for attacked in similar)
+        return bool(similarity[0] > _SAME) or any(gap <= _LARGEST_BUDGET for gap in gaps)
 
 
-def _outline(images: Array) -> torch.Tensor:
-    """Coarse enough that a perturbation averages out."""
-    coarse = adaptive_avg_pool2d(channels_first(images).float(), _GRID)
+def _thumbnails(images: Array) -> torch.Tensor:
+    """Return a centred unit vector per image, from a thumbnail so coarse that a perturbation averages out."""
+    coarse = adaptive_avg_pool2d(channels_first(images).float(), _THUMBNAIL_SIDE)
     return normalize((coarse - coarse.mean((2, 3), keepdim=True)).flatten(1))

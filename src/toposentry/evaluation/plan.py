@@ -1,77 +1,54 @@
-"""What an experiment varies."""
+"""The settings of an evaluation, and the checks and attack lists that the papers' settings use too."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Literal
 
 from toposentry.attacks.run import AttackSettings
-from toposentry.detectors import BATCH_DETECTORS
 from toposentry.errors import ToposentryError
-from toposentry.graphs.selection import RULES, check_selection
 from toposentry.sentry.reference import MIN_BATCH_SIZE
-from toposentry.topology import Loss
 
 MIN_SET_SIZE = 10
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Each of the `attacks` makes a cell of `images` successes.
+    """How `evaluate` tests its detectors.
 
-    A batch test runs `trials` times on each cell, size and attacked share, and `clean_trials` times on clean
-    batches. The trials are shared among up to `folds` parts of the images, each with `training` images from
-    the others.
-
-    Pruning removes each of the `pruned` shares by each of the `rules`, and trains for `epochs` more or, with
-    `rewind`, from the initial weights.
+    Attributes:
+        batch_sizes: The sizes of the batches to test.
+        shares: The shares of a batch that are attacked.
+        trials: The number of batches for each set of images, size and share.
+        alpha: The false positive rate at which verdicts are given.
     """
 
-    attacks: tuple[AttackSettings, ...]
-    images: int = 200
-    order: float = 1.0
-    sigma: float | None = None
-    max_dim: int = 0
-    detectors: tuple[str, ...] = tuple(BATCH_DETECTORS)
-    batch_sizes: tuple[int, ...] = (5, 10, 20, 50)
-    shares: tuple[float, ...] = (1.0,)
-    trials: int = 200
-    clean_trials: int = 1_000
-    training: int = 50
-    folds: int = 5
-    permutations: int = 199
-    alpha: float = 0.05
-    rules: tuple[str, ...] = RULES
-    pruned: tuple[float, ...] = (0.33, 0.67, 0.9)
-    epochs: int = 2
-    rewind: bool = False
+    batch_sizes: Sequence[int]
+    shares: Sequence[float]
+    trials: int
+    alpha: float
 
     def __post_init__(self) -> None:
-        self.loss("mk")
-        for rule, share in product(self.rules, self.pruned):
-            check_selection(share, rule)
         if not all(0 < share <= 1 for share in self.shares):
             raise ToposentryError(f"the attacked shares are {self.shares}; give numbers above 0, up to 1")
-        least = {
-            "epochs": (self.epochs, 0),
-            "images": (self.images, MIN_SET_SIZE),
-            "the batch size": (min(self.batch_sizes, default=0), 1),
-            "trials": (min(self.trials, self.clean_trials), 2),
-            "training, unless it is 0,": (self.training or MIN_BATCH_SIZE, MIN_BATCH_SIZE),
-            "the number of detectors": (len(self.detectors), 1),
-        }
-        for name, (value, bound) in least.items():
-            if value < bound:
-                raise ToposentryError(f"{name} must be at least {bound}, and is {value}")
+        check_at_least("the batch size", min(self.batch_sizes, default=0), 1)
+        check_at_least("trials", self.trials, 2)
 
-    def loss(self, kind: Literal["tp", "mk"]) -> Loss:
-        return Loss(kind, self.order, self.sigma, self.max_dim)
+
+def check_at_least(name: str, value: int, minimum: int) -> None:
+    """Raise an error that names the setting, if its value is below the minimum."""
+    if value < minimum:
+        raise ToposentryError(f"{name} must be at least {minimum}, and is {value}")
+
+
+def check_counts(images: int, training: int = 0) -> None:
+    """Refuse too few attacked `images` to measure, or too few `training` examples to train on."""
+    check_at_least("images", images, MIN_SET_SIZE)
+    check_at_least("training, unless it is 0,", training or MIN_BATCH_SIZE, MIN_BATCH_SIZE)
 
 
 def attack_grid(
     names: Iterable[str], budgets: Sequence[float | str], steps: int | None, *, at_input_size: bool, seed: int
 ) -> tuple[AttackSettings, ...]:
-    """Each attack with each budget, or with its own if it is named as in `pgd:1/255`."""
+    """Return each attack with each budget. An attack named as in `pgd:1/255` gets only that budget."""
     attacks = (
         AttackSettings.parse(name.strip(), budget, steps, at_input_size=at_input_size, seed=seed)
         for name, _, own in (text.partition(":") for text in names)

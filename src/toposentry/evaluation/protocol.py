@@ -1,11 +1,11 @@
-"""Every detector on every set of images: singly, in batches, and against the clock."""
+"""Measures every detector on every set of images: on single images, on batches, and for its speed."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 
 from toposentry.arrays import Arrays
 from toposentry.attacks.registry import find_attack
+from toposentry.attacks.run import AttackSettings
 from toposentry.detectors import BatchDetector, Detector
 from toposentry.detectors.batch.topological import TopologicalMMD
 from toposentry.detectors.views import is_small
@@ -22,18 +22,30 @@ from toposentry.sentry.reference import MIN_BATCH_SIZE
 _USUAL_NOISE = 4
 
 
-def harmless_sets(study: Study, plan: Plan, at_input_size: bool) -> Iterator[ImageSet]:
-    """Noise of 4/255 and of each larger budget that an attack uses up, JPEG, a mild blur, and brightening."""
-    budgets = {settings.levels for settings in plan.attacks if not find_attack(settings.attack).is_minimal}
+def harmless_sets(
+    study: Study, attacks: Iterable[AttackSettings], count: int, at_input_size: bool
+) -> Iterator[ImageSet]:
+    """Yield sets of `count` images under noise, JPEG compression, a mild blur, and brightening.
+
+    There is one set for noise of 4/255, and one for each larger budget of an attack that uses all of its
+    budget.
+    """
+    budgets = {settings.levels for settings in attacks if not find_attack(settings.attack).is_minimal}
     levels = sorted({_USUAL_NOISE, *(budget for budget in budgets if budget > _USUAL_NOISE)})
     size = next(study.sources(study.originals(1), at_input_size)).shape[1:]
-    return study.controls(levels, 0.5 if is_small(size) else 1.0, plan.images, at_input_size)
+    return study.controls(levels, 0.5 if is_small(size) else 1.0, count, at_input_size)
 
 
 def examine(
-    study: Study, plan: Plan, detectors: Mapping[str, Detector], made: Iterable[ImageSet], fitted: Arrays
+    study: Study, plan: Plan, detectors: Mapping[str, Detector], pending: Iterable[ImageSet], fitted: Arrays
 ) -> tuple[Evaluation, dict[str, CalibratedDetector]]:
-    """Also gives the fitted per-image detectors. They come first, so that an error waits for no attack."""
+    """Fit the detectors on the images `fitted`, and measure them on the pool and on each `pending` set.
+
+    The detectors are fitted before the sets are made, so that an error does not wait for a slow attack.
+
+    Returns:
+        The evaluation, without its rows on evasion, and the fitted per-image detectors by name.
+    """
     calibrated = {
         name: CalibratedDetector(name, detector, study, plan, fitted)
         for name, detector in detectors.items()
@@ -42,55 +54,46 @@ def examine(
     tests = {name: detector for name, detector in detectors.items() if isinstance(detector, BatchDetector)}
     for test in tests.values():
         test.set_holdout(fitted, study.texts if isinstance(test, TopologicalMMD) else None)
-    image_sets = list(made)
-    titles, pool = (
-        ["Clean", "One class", *(image_set.title for image_set in image_sets)],
-        len(study.pool["numbers"]),
-    )
+    image_sets, pool = list(pending), len(study.pool["numbers"])
+    sources = [ImageSetRow("Clean", True, pool, pool)]
+    sources += [ImageSetRow(one.title, one.is_harmless, one.size, one.tried) for one in image_sets]
+    titles = ["One class", *(source.images for source in sources)]
     if len(set(titles)) < len(titles):
         raise ToposentryError(f"two sets of images are called '{max(titles, key=titles.count)}'; rename one")
-    trials = Trials(study, plan, tests, image_sets[0], image_sets)
+    trials = Trials(study, tests, image_sets[0], image_sets, plan.alpha)
 
-    def tested(title: str, source: BatchSource, size: int, changed: int) -> Iterator[BatchRow]:
-        found = trials.rejections(source, size, size - changed) if tests and size >= MIN_BATCH_SIZE else None
-        yield from (BatchRow(title, size, changed, name, None, found.share(name)) for name in tests if found)
+    def test_rows(title: str, source: BatchSource, size: int, changed: int) -> list[BatchRow]:
+        """Return a row for each batch detector, or no rows if there are too few images to test."""
+        if not tests or size < MIN_BATCH_SIZE:
+            return []
+        found = trials.rejections(source, size, plan.trials, 0 if source == "clean" else size - changed)
+        return [BatchRow(title, size, changed, name, None, found.share(name)) for name in tests if found]
 
     images = [one.image_row("Clean", one.clean) for one in calibrated.values()]
     batches = list[BatchRow]()
-    # A batch that its images cannot fill would count copies as independent.
+    # A batch that is larger than its set of images is skipped, as it would count copies as independent.
     for size in (size for size in plan.batch_sizes if size <= pool):
         batches += [one.batch_row("Clean", one.clean, size, 0) for one in calibrated.values()]
-        batches += [replace(row, changed=0) for row in tested("Clean", "clean", size, size)]
+        batches += test_rows("Clean", "clean", size, 0)
         batches += filter(None, (one.one_class_row(size) for one in calibrated.values()))
-        batches += tested("One class", "one class", size, size)
+        batches += test_rows("One class", "one class", size, size)
     for image_set in image_sets:
-        scores = {one: one.scores(image_set.changed) for one in calibrated.values()}
-        images += [one.image_row(image_set.title, own) for one, own in scores.items()]
+        title, shares = image_set.title, [1] if image_set.is_harmless else plan.shares
+        scored = [(one, one.scores(image_set.changed)) for one in calibrated.values()]
+        images += [one.image_row(title, scores) for one, scores in scored]
         for size in plan.batch_sizes:
-            for changed in sorted(
-                {size} if image_set.is_harmless else {max(1, int(size * part + 1e-9)) for part in plan.shares}
-            ):
-                if changed > image_set.size or size - changed > pool:
-                    continue
-                batches += [one.batch_row(image_set.title, own, size, changed) for one, own in scores.items()]
-                batches += tested(image_set.title, image_set, size, changed)
+            for changed in sorted({max(1, int(size * share + 1e-9)) for share in shares}):
+                if changed <= image_set.size and size - changed <= pool:
+                    batches += [one.batch_row(title, scores, size, changed) for one, scores in scored]
+                    batches += test_rows(title, image_set, size, changed)
 
-    sources = (
-        ImageSetRow("Clean", True, pool, pool),
-        *(
-            ImageSetRow(image_set.title, image_set.is_harmless, image_set.size, image_set.tried)
-            for image_set in image_sets
-        ),
-    )
     costs = tuple(_cost(name, detector, study.model, study.pool) for name, detector in detectors.items())
-    count = len(fitted["numbers"])
-    return Evaluation(
-        study.title, plan.alpha, count, sources, tuple(images), tuple(batches), (), costs
-    ), calibrated
+    rows = tuple(sources), tuple(images), tuple(batches)
+    return Evaluation(study.title, plan.alpha, len(fitted["numbers"]), *rows, (), costs), calibrated
 
 
 def _cost(name: str, detector: Detector, model: Model, pool: Arrays) -> Cost:
-    """Of one batch of real passes and its scoring, without reading files."""
+    """Time the model passes and the scoring of one batch, without the cache and without reading files."""
     images, start = pool["pixels"][: model.inference_batch_size], time.perf_counter()
     measured = measure_pixels(model, detector, images)
     (detector.describe if isinstance(detector, BatchDetector) else detector.score)(measured)

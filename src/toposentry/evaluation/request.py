@@ -1,7 +1,8 @@
-"""`evaluate`: from what a user asks for to the protocol's parts."""
+"""The `evaluate` function, which checks what the user asks for and runs the protocol."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +15,7 @@ from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.datasets import Dataset, as_dataset
 from toposentry.evaluation.evading import Evader, evasion_rows
 from toposentry.evaluation.external import Originals, read_attacked
-from toposentry.evaluation.plan import Plan, attack_grid
+from toposentry.evaluation.plan import Plan, attack_grid, check_counts
 from toposentry.evaluation.protocol import examine, harmless_sets
 from toposentry.evaluation.results import Evaluation
 from toposentry.evaluation.study import ImageSet, Splits, Study, TooFewSuccessesError
@@ -54,13 +55,49 @@ def evaluate(
     seed: int = 0,
     progress: bool = False,
 ) -> Evaluation:
-    """Measure `detectors` on the clean `images`, on attacks of them and on harmless changes.
+    """Measure detectors on clean images, on attacks of them, and on harmless changes to them.
 
-    A detector is a name, `package.module:Class`, or an `ImageDetector`. `holdout` images are fitted on, with
-    a quarter under noise and a quarter recompressed if `mixed`; `pool` others are tested; and each attack
-    runs on the rest until it has `count` successes. `attacked` names sets that were attacked elsewhere, and
-    then `attacks` defaults to none. With `transfer`, the attacks work on that model instead. `evade` adds the
-    attackers who know the default detector. With a `cache` folder, a stopped run resumes.
+    The images are shuffled and split in three. The detectors are fitted on the holdout, false positives are
+    counted on the pool, and the attacks and harmless changes start from the rest.
+
+    Args:
+        model: The model to attack and to guard, from `load_model` or `wrap`.
+        images: At least 200 clean images, and better 1,500. Give anything that `Sentry.fit` takes, or one of
+            the names cifar10, cifar100, mnist, fashion-mnist and imagenet.
+        detectors: One detector, a list of them, or a dict from titles to detectors. Each is a built-in name,
+            the text `package.module:Class`, or an `ImageDetector`.
+        attacks: The names of the attacks. Write `pgd:1/255` to give one attack its own budget. The default is
+            fgsm, pgd and minimal, or no attack if `attacked` is given.
+        eps: The budget, or a list of budgets, as a share of the pixel range. Each attack runs with each
+            budget.
+        steps: The attacks' iterations. By default each attack takes its usual number.
+        at_input_size: Whether images are resized to the model's input before they are changed.
+        attacked: Sets of images that were attacked elsewhere, by title. Their originals are kept out of the
+            splits.
+        transfer: Another model. The attacks then work on it, and only images that also fool `model` count.
+        evade: Adds the attackers who know the default detector, which must then be among the `detectors`.
+        mixed: Whether a quarter of the holdout gets noise, and another quarter is recompressed.
+        count: The number of successful images wanted from each attack, and of images in each harmless set.
+        holdout: The number of clean images to fit on. The default is half of the images, up to 1,000.
+        pool: The number of clean images to test. The default is a quarter of the images, up to 400.
+        batch_sizes: The sizes of the batches to test.
+        shares: The shares of a batch that are attacked.
+        trials: The number of batches for each set of images, size and share.
+        alpha: The false positive rate at which verdicts are given.
+        cache: A folder for attacked images and model passes, so that a stopped run resumes.
+        seed: The seed for the splits, the attacks and the trials.
+        progress: Whether to show progress bars on standard error.
+
+    Returns:
+        Every measured rate with its 95% interval, and the cost of each detector.
+
+    Example:
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(300)
+        >>> options = {"detectors": "default", "attacks": "pgd:32/255", "count": 20, "batch_sizes": [10]}
+        >>> result = evaluate(digits.model, digits.images, trials=10, **options)
+        >>> result.row("PGD 32/255", "default").auc.value > 0.8
+        True
     """
     require_model(model)
     check_rate(alpha)
@@ -68,35 +105,27 @@ def evaluate(
         require_model(transfer)
     if not isinstance(evade, Evader | None) or not isinstance(attacked, Mapping | None):
         raise ToposentryError("evade takes an Evader, and attacked a dict from titles to images")
-    made = _detectors(detectors, model, seed)
-    if evade is not None and "default" not in made:
+    prepared = _detectors(detectors, model, seed)
+    if evade is not None and "default" not in prepared:
         raise ToposentryError("evasion aims at the default detector; add it to the detectors")
     if attacks is None:
         attacks = () if attacked else USUAL_ATTACKS
-    grid = _attacks([attacks] if isinstance(attacks, str) else attacks, eps, steps, at_input_size, seed)
+    budgets, listed = [eps] if isinstance(eps, str | float | int) else eps, list[AttackSettings]()
+    parse = partial(attack_grid, budgets=budgets, steps=steps, at_input_size=at_input_size, seed=seed)
+    for attack in [attacks] if isinstance(attacks, str) else attacks:
+        listed += parse([attack]) if isinstance(attack, str) else [attack]
+    grid = list(dict.fromkeys(listed))
     if transfer is not None and not grid:
         raise ToposentryError("transfer needs an attack to run on the other model; name one")
-    plan = Plan(
-        grid,
-        count,
-        batch_sizes=tuple(batch_sizes),
-        shares=tuple(shares),
-        trials=trials,
-        clean_trials=trials,
-        training=0,
-        alpha=alpha,
-    )
+    check_counts(count)
+    plan, attacked = Plan(tuple(batch_sizes), tuple(shares), trials, alpha), attacked or {}
     with TemporaryDirectory() as temporary:
         folder = Path(cache or temporary).expanduser()
         dataset = as_dataset(images, folder / "datasets")
-        outside = {
-            title: read_attacked(title, given, model, folder) for title, given in (attacked or {}).items()
-        }
-        splits = _splits(dataset, holdout, pool, seed)
-        barred = (
-            Originals(np.concatenate([one.pixels for one in outside.values()])).recognise if outside else None
-        )
-        study = Study(model, dataset, Cache(folder), splits, is_barred=barred, progress=progress)
+        external = {title: read_attacked(title, given, model, folder) for title, given in attacked.items()}
+        splits, pixels = _splits(dataset, holdout, pool, seed), [one.pixels for one in external.values()]
+        is_original = Originals(np.concatenate(pixels)).recognise if pixels else None
+        study = Study(model, dataset, Cache(folder), splits, is_excluded=is_original, progress=progress)
         unmeasured = list[str]()
 
         def image_sets() -> Iterator[ImageSet]:
@@ -105,14 +134,14 @@ def evaluate(
                     yield study.image_set(settings, count, transfer)
                 except TooFewSuccessesError as error:
                     unmeasured.append(str(error))
-            for title, one in outside.items():
-                yield ImageSet(
-                    title, False, one.tried, {}, study.group("Attacked", one.pixels, -len(one.pixels))
-                )
-            yield from harmless_sets(study, plan, at_input_size)
+            for title, one in external.items():
+                # Negative numbers say that these images have no originals in the data set.
+                group = study.group("Attacked", one.pixels, -len(one.pixels))
+                yield ImageSet(title, False, one.tried, {}, group)
+            yield from harmless_sets(study, grid, count, at_input_size)
 
         fitted = study.mixed(at_input_size) if mixed else study.holdout
-        evaluation, calibrated = examine(study, plan, made, image_sets(), fitted)
+        evaluation, calibrated = examine(study, plan, prepared, image_sets(), fitted)
         evasions = () if evade is None else evasion_rows(study, calibrated["default"], evade, at_input_size)
         return replace(evaluation, evasions=tuple(evasions), unmeasured=tuple(unmeasured))
 
@@ -127,24 +156,8 @@ def _splits(dataset: Dataset, holdout: int | None, pool: int | None, seed: int) 
     return Splits(usual[0] if holdout is None else holdout, usual[1] if pool is None else pool, seed)
 
 
-def _attacks(
-    attacks: Sequence[str | AttackSettings],
-    eps: Sequence[float | str] | float | str,
-    steps: int | None,
-    at_input_size: bool,
-    seed: int,
-) -> tuple[AttackSettings, ...]:
-    budgets = [eps] if isinstance(eps, str | float | int) else eps
-    grids = (
-        attack_grid([attack], budgets, steps, at_input_size=at_input_size, seed=seed)
-        if isinstance(attack, str)
-        else [attack]
-        for attack in attacks
-    )
-    return tuple(dict.fromkeys(settings for grid in grids for settings in grid))
-
-
 def _detectors(given: Detectors, model: Model, seed: int) -> dict[str, Detector]:
+    """Return the detectors by title, each prepared for the model."""
     if not isinstance(given, Mapping):
         listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         given = {one if isinstance(one, str) else type(one).__name__: one for one in listed}
@@ -152,10 +165,8 @@ def _detectors(given: Detectors, model: Model, seed: int) -> dict[str, Detector]
             raise ToposentryError("two detectors have one name; give a dict from names to detectors")
     if not given:
         raise ToposentryError("no detectors were given; name at least one")
-    return {name: _detector(one, model, seed) for name, one in given.items()}
-
-
-def _detector(given: str | ImageDetector, model: Model, seed: int) -> Detector:
-    detector = make_detector(given.lower() if is_built_in(given) else given, {})
-    detector.prepare(model, seed)
-    return detector
+    detectors = {}
+    for name, one in given.items():
+        detectors[name] = make_detector(one.lower() if is_built_in(one) else one, {})
+        detectors[name].prepare(model, seed)
+    return detectors

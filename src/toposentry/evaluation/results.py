@@ -1,7 +1,11 @@
-"""What an evaluation found, and its tables, JSON and page. Every estimate is a share, with a 95% interval."""
+"""The results of an evaluation, and their tables, JSON and HTML page.
+
+Each `Estimate` is a share from 0 to 1. It has a `value`, and a 95% interval from `low` to `high`.
+"""
 
 import json
-from dataclasses import asdict, astuple, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 
 from matplotlib.figure import Figure
 
@@ -13,7 +17,14 @@ from toposentry.stats.intervals import Estimate
 
 @dataclass(frozen=True)
 class ImageSetRow:
-    """A set of `count` images. Those of an attack are its successes among `tried`."""
+    """One set of images that the detectors were tested on.
+
+    Attributes:
+        images: The title of the set, such as "Clean", "PGD 4/255" or "JPEG 75".
+        is_harmless: Whether the images are clean or harmlessly changed, and not attacked.
+        count: The number of images in the set. For an attack, these are the images that fooled the model.
+        tried: The number of images that were attacked to get them. For a harmless set it equals `count`.
+    """
 
     images: str
     is_harmless: bool
@@ -23,9 +34,24 @@ class ImageSetRow:
 
 @dataclass(frozen=True)
 class ImageRow:
-    """`caught_5` and `caught_1` spend 5% and 1% false alarms on the main score alone, as `auc` and `roc` do.
+    """How one detector judged the single images of one set.
 
-    `attacked` and `flagged`, which is any verdict but clean, are what `scan` says at the evaluation's alpha.
+    A detector may give an image two scores, one for attacked and one for altered. `auc`, `caught_5`,
+    `caught_1` and `roc` use only its main score. `attacked` and `flagged` are the verdicts of `scan`, which
+    use both.
+
+    Attributes:
+        images: The title of the set of images.
+        detector: The detector's name.
+        auc: The area under the ROC curve, against the clean images. It is None for the clean images
+            themselves.
+        caught_5: The share of images caught at a false positive rate of 5%. It is None if there are too few
+            calibration images for that rate.
+        caught_1: The same at a false positive rate of 1%.
+        attacked: The share of images that are called attacked, at the evaluation's alpha.
+        flagged: The share of images that get any verdict but clean, at the evaluation's alpha.
+        roc: The ROC curve, as (false positive rate, true positive rate) pairs. It is empty for the clean
+            images.
     """
 
     images: str
@@ -40,7 +66,18 @@ class ImageRow:
 
 @dataclass(frozen=True)
 class BatchRow:
-    """Batches of `size`, with `changed` of them from `images` and the rest clean."""
+    """How one detector judged batches of one size and make-up.
+
+    Attributes:
+        images: The title of the set that the changed images come from. "One class" means clean batches in
+            which every image has the same predicted class.
+        size: The number of images in each batch.
+        changed: How many of them come from that set. The others are clean.
+        detector: The detector's name.
+        attacked: The share of batches that are called attacked. It is None for a batch detector, which cannot
+            tell an attack from another change.
+        flagged: The share of batches that get any verdict but clean.
+    """
 
     images: str
     size: int
@@ -52,7 +89,19 @@ class BatchRow:
 
 @dataclass(frozen=True)
 class EvasionRow:
-    """After `steps`, `fooled` of the tried images change the prediction. The verdicts are shares of those."""
+    """How an attacker who knows the default detector fared after some number of steps.
+
+    The three verdicts are shares of the images that fooled the model, and are None if no image did.
+
+    Attributes:
+        attacker: What the attacker has, such as "With the key".
+        eps: The budget, such as "4/255".
+        steps: The number of steps taken so far.
+        fooled: The share of the attacked images that changed the model's prediction.
+        attacked: The share of those that are called attacked.
+        altered: The share of those that are called altered.
+        clean: The share of those that are called clean, which is what the attacker wants.
+    """
 
     attacker: str
     eps: str
@@ -65,6 +114,14 @@ class EvasionRow:
 
 @dataclass(frozen=True)
 class Cost:
+    """What one detector costs per image.
+
+    Attributes:
+        detector: The detector's name.
+        passes: The number of model passes per image.
+        milliseconds: The time per image, measured over one batch and without reading files.
+    """
+
     detector: str
     passes: int
     milliseconds: float
@@ -72,9 +129,21 @@ class Cost:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`fitted` clean images set the detectors up, and the set "Clean" holds others.
+    """Everything that `evaluate` measured.
 
-    `unmeasured` tells of the attacks that succeeded too seldom.
+    Each rate is a share from 0 to 1. It has a `value`, and a 95% interval from `low` to `high`.
+
+    Attributes:
+        title: The names of the model and of the data set.
+        alpha: The false positive rate at which verdicts were given.
+        fitted: The number of clean images that the detectors were fitted on. The set "Clean" holds other
+            images.
+        sources: One row for each set of images.
+        images: One row for each set of images and per-image detector.
+        batches: One row for each set of images, batch size, number of changed images, and detector.
+        evasions: One row for each attacker who knows the default detector, and number of steps.
+        costs: One row for each detector.
+        unmeasured: One message for each attack that succeeded too seldom to be measured.
     """
 
     title: str
@@ -88,9 +157,19 @@ class Evaluation:
     unmeasured: tuple[str, ...] = ()
 
     def row(self, images: str, detector: str) -> ImageRow:
+        """Look up how one detector judged the single images of one set.
+
+        Args:
+            images: The title of the set, such as "Clean" or "PGD 4/255".
+            detector: The detector's name.
+
+        Returns:
+            The row of `images` with that title and detector.
+        """
         return {(row.images, row.detector): row for row in self.images}[images, detector]
 
     def notes(self) -> list[str]:
+        """Return the sentences that explain the tables and name any attack that was not measured."""
         return [
             f"Detectors were fitted on {self.fitted:,} clean images and tested on others, at alpha "
             f"{self.alpha:g}.",
@@ -100,47 +179,37 @@ class Evaluation:
         ]
 
     def tables(self) -> list[Table]:
-        sources: list[list[Entry]] = [
-            [source.images, "harmless" if source.is_harmless else "attack", source.count, source.tried]
-            for source in self.sources
-        ]
-        verdicts = ["Attacked", "Flagged"]
-        parts: list[tuple[str, list[str], list[list[Entry]]]] = [
-            ("Sets of images", ["Images", "Kind", "Count", "Tried"], sources),
-            (
-                "Single images",
-                ["Images", "Detector", "AUC", "Caught at 5%", "Caught at 1%", *verdicts],
-                [list(vars(row).values())[:-1] for row in self.images],
-            ),
-            (
-                "Batches",
-                ["Images", "Size", "Of those", "Detector", *verdicts],
-                [list(vars(row).values()) for row in self.batches],
-            ),
-            (
-                "Attackers who know the default detector",
-                ["Attacker", "Budget", "Steps", "Fool the model", "Of those: attacked", "Altered", "Clean"],
-                [list(vars(row).values()) for row in self.evasions],
-            ),
-            (
-                "Cost of an image",
-                ["Detector", "Model passes", "Milliseconds"],
-                [[name, passes, f"{time:.3g}"] for name, passes, time in map(astuple, self.costs)],
-            ),
-        ]
-        return [Table(title, columns, rows, digits=1, scale=100) for title, columns, rows in parts if rows]
+        """Return the tables that have any rows, with the rates shown as percentages."""
+        tables = []
+
+        def add(title: str, columns: list[str], rows: Iterable[Iterable[Entry]]) -> None:
+            # The ROC curve, which ends an image's row, has no column.
+            if lines := [list(row)[: len(columns)] for row in rows]:
+                tables.append(Table(title, columns, lines, digits=1, scale=100))
+
+        def values(rows: Iterable[object]) -> Iterable[Iterable[Entry]]:
+            return (vars(row).values() for row in rows)
+
+        kinds, verdicts = ("attack", "harmless"), ["Attacked", "Flagged"]
+        sources = ((row.images, kinds[row.is_harmless], row.count, row.tried) for row in self.sources)
+        add("Sets of images", ["Images", "Kind", "Count", "Tried"], sources)
+        columns = ["Images", "Detector", "AUC", "Caught at 5%", "Caught at 1%", *verdicts]
+        add("Single images", columns, values(self.images))
+        add("Batches", ["Images", "Size", "Of those", "Detector", *verdicts], values(self.batches))
+        columns = ["Attacker", "Budget", "Steps", "Fool the model", "Of those: attacked", "Altered", "Clean"]
+        add("Attackers who know the default detector", columns, values(self.evasions))
+        costs = ((row.detector, row.passes, f"{row.milliseconds:.3g}") for row in self.costs)
+        add("Cost of an image", ["Detector", "Model passes", "Milliseconds"], costs)
+        return tables
 
     def figure(self) -> Figure:
-        """The ROC curves, a plot for each set of images."""
+        """Return a Matplotlib figure of the ROC curves, with one plot for each set of changed images."""
         titles = [source.images for source in self.sources[1:]]
         figure, plots = panels("Images caught against false alarms", len(titles), min(3, len(titles)))
         for plot, title in zip(plots, titles, strict=True):
             for number, row in enumerate(row for row in self.images if row.images == title):
-                plot.plot(
-                    *zip(*row.roc, strict=True),
-                    color=colour(number),
-                    label=printable(row.detector).replace("$", r"\$"),
-                )
+                label = printable(row.detector).replace("$", r"\$")
+                plot.plot(*zip(*row.roc, strict=True), color=colour(number), label=label)
             plot.axvline(self.alpha, color="black", linestyle="--", linewidth=0.8)
             plot.set_title(printable(title), parse_math=False, fontsize="medium", wrap=True)
             plot.set_xscale("symlog", linthresh=0.01, linscale=0.4)
@@ -150,8 +219,10 @@ class Evaluation:
         return figure
 
     def to_json(self) -> str:
+        """Return every attribute as JSON text."""
         return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"
 
     def to_html(self) -> str:
+        """Return a self-contained HTML page with the notes, the ROC curves and the tables."""
         tables = {table.title: table.texts() for table in self.tables()}
         return render_tables(self.title, self.notes(), self.figure(), tables)

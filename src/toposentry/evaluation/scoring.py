@@ -1,4 +1,4 @@
-"""A detector's measurements of a study's images, from the same loop that `fit` and `scan` use."""
+"""Takes a detector's measurements of a study's images, by the same loop that `fit` and `scan` use."""
 
 from collections.abc import Callable
 
@@ -26,9 +26,8 @@ def measure_pixels(
 ) -> Arrays:
     """Measure uint8 (N, H, W, C) `images` that have the input size. `show` gets the number done so far."""
     parts, unscored = list[Arrays](), list[Unreadable]()
-    for measured in measure(
-        model, detector, key, (Frame("", one) for one in channels_first(images)), unscored
-    ):
+    frames = (Frame("", image) for image in channels_first(images))
+    for measured in measure(model, detector, key, frames, unscored):
         parts.append(measured.arrays)
         show(sum(len(part["predictions"]) for part in parts))
     if unscored:

@@ -1,4 +1,4 @@
-"""One model on one data set: disjoint splits, attacked images and their features, all cached."""
+"""A study is one model on one data set. It provides disjoint splits and attacked images, with a cache."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.cached_model import CachedModel
 from toposentry.evaluation.datasets import Dataset
 from toposentry.evaluation.identity import attack_code, identify
-from toposentry.evaluation.plan import MIN_SET_SIZE, Plan
+from toposentry.evaluation.plan import MIN_SET_SIZE
 from toposentry.images.convert import channels_first
 from toposentry.models import Model
 from toposentry.models.backends.pytorch import TorchBackend
@@ -26,8 +26,9 @@ from toposentry.progress import progress_bar
 
 # An attack that seldom succeeds is given up after this many tries for each image wanted.
 _MAX_TRIES = 10
-# Up to this many input pixels, a pass costs about as little as looking it up.
-_CHEAP_PASS = 64 * 64
+# Up to this many input pixels, a model pass costs about as little as looking it up in the cache.
+_CHEAP_PASS_PIXELS = 64 * 64
+_Change = Callable[[Tensor], Tensor]
 
 
 class TooFewSuccessesError(ToposentryError):
@@ -36,7 +37,10 @@ class TooFewSuccessesError(ToposentryError):
 
 @dataclass(frozen=True)
 class Splits:
-    """How many clean images go to the holdout, which detectors fit on, and to the pool of clean samples."""
+    """The number of clean images in the holdout and in the pool, and the seed that draws them.
+
+    Detectors are fitted on the holdout, and the pool is the clean test set.
+    """
 
     holdout: int = 1_000
     pool: int = 500
@@ -51,9 +55,15 @@ class Splits:
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """`originals` and their `changed` versions, row for row. Of an attack, the successes among `tried`.
+    """Images after one attack or one harmless change.
 
-    An attack's `changed` also holds `moves`: for each image, how many of its values moved by 0 to 255 levels.
+    Attributes:
+        title: The name of the attack or change.
+        is_harmless: Whether it is a harmless change and not an attack.
+        tried: The number of images that were changed. An attack's set keeps only the successes among them.
+        originals: The group of images before the change. It is empty for images that were attacked elsewhere.
+        changed: The group after the change, row for row. After an attack it also holds `moves`, which counts
+            for each image how many of its values moved by 0, 1, ... 255 levels.
     """
 
     title: str
@@ -64,14 +74,17 @@ class ImageSet:
 
     @property
     def size(self) -> int:
+        """The number of images in the set."""
         return len(self.changed["numbers"])
 
 
 class Study:
-    """The shuffled data set is cut into holdout, pool, and the originals that attacks and controls change.
+    """Shuffles a data set, and cuts it into the holdout, the pool, and the originals that get changed.
 
-    A group of images is `pixels` (uint8 N x H x W x C, at the model's size), `embeddings`, `logits`, and the
-    `numbers` of their originals in the shuffled data set. `is_barred` keeps images out of it.
+    The methods take and return groups of images. A group is a dict of arrays with one row per image: `pixels`
+    (uint8 (N, H, W, C), at the model's input size), `embeddings`, `logits`, and `numbers`, which are the
+    positions of the originals in the shuffled data set. Images for which `is_excluded` returns True are left
+    out altogether.
     """
 
     def __init__(
@@ -81,115 +94,106 @@ class Study:
         cache: Cache,
         splits: Splits,
         *,
-        is_barred: Callable[[Array], bool] | None = None,
+        is_excluded: Callable[[Array], bool] | None = None,
         progress: bool = False,
     ) -> None:
         self.model, self.cache, self.splits = model, cache, splits
         self.progress = partial(progress_bar, shown=progress)
         self.title = f"{model.recipe.source.name} on {dataset.name}"
-        self._step = max(16, model.batch_size // 2)
-        self._dataset, shuffled = dataset, dataset.shuffled(model.preprocess.resize, splits.seed)
-        self._unread = (item for item in shuffled if not (is_barred and is_barred(item[1])))
+        self._chunk_size = max(16, model.batch_size // 2)
+        self.dataset, shuffled = dataset, dataset.shuffled(model.preprocess.resize, splits.seed)
+        self._unread = (item for item in shuffled if not (is_excluded and is_excluded(item[1])))
         self._read: list[tuple[int, Array]] = []
-        self._clean = splits.holdout + splits.pool
-        if len(self._images(self._clean, MIN_SET_SIZE)) < MIN_SET_SIZE:
+        self._first_original = splits.holdout + splits.pool
+        if len(self._images(self._first_original, MIN_SET_SIZE)) < MIN_SET_SIZE:
             raise ToposentryError(
                 f"{dataset.name} has {len(self._read):,} distinct images, and the holdout and pool alone "
-                f"take {self._clean:,}; give more images, or a smaller --holdout and --pool"
+                f"take {self._first_original:,}; give more images, or a smaller --holdout and --pool"
             )
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
+        """The model's key in the cache."""
         return identify(self.model, self.cache)
 
     @cached_property
     def cached_model(self) -> Model:
-        """The model, with each pass kept in the cache."""
-        if np.prod(self.model.preprocess.size) <= _CHEAP_PASS:
+        """The model, with each pass kept in the cache unless it is cheap."""
+        if np.prod(self.model.preprocess.size) <= _CHEAP_PASS_PIXELS:
             return self.model
         return CachedModel(self.model, self.identity, self.cache.folder / "passes.sqlite")
 
     @cached_property
     def holdout(self) -> Arrays:
+        """The group of clean images that detectors are fitted on."""
         return self.group("Holdout", self._images(0, self.splits.holdout), 0)
 
     @cached_property
     def pool(self) -> Arrays:
+        """The group of clean images that detectors are tested on."""
         return self.group("Pool", self._images(self.splits.holdout, self.splits.pool), self.splits.holdout)
 
     @property
     def texts(self) -> Floats:
-        """The prompts' unit embeddings."""
+        """The unit embeddings of a zero-shot model's prompts."""
         if self.model.class_vectors is None:
             raise ToposentryError("this result needs text embeddings; give a zero-shot model such as CLIP")
         return torch.nn.functional.normalize(self.model.class_vectors).cpu().numpy()
 
-    def image_sets(self, plan: Plan) -> Iterator[ImageSet]:
-        """The plan's attacks, then the harmless controls. The noise is as large as the largest budget."""
-        for settings in plan.attacks:
-            yield self.image_set(settings, plan.images)
-        levels = max(settings.levels for settings in plan.attacks)
-        yield from islice(self.controls([levels], 1.0, plan.images, plan.attacks[0].at_input_size), 3)
-
     def controls(
         self, budgets: Iterable[int], blur: float, count: int, at_input_size: bool
     ) -> Iterator[ImageSet]:
-        random = np.random.default_rng(self.splits.seed)
-        changes: dict[str, Callable[[Tensor], Tensor]] = {
-            **{
-                f"Noise {levels}/255": partial(controls.noisy, levels=levels, random=random)
-                for levels in budgets
-            },
-            "JPEG 75": partial(recompress, quality=75),
-            f"Blur {blur:g} px": partial(controls.blurred, radius=blur),
-            "Brightness +20%": partial(controls.brightened, factor=1.2),
-        }
+        """Yield sets of `count` images under noise of each budget, JPEG, a blur, and brightening."""
+        noisy = partial(controls.noisy, random=np.random.default_rng(self.splits.seed))
+        changes = {f"Noise {levels}/255": partial(noisy, levels=levels) for levels in budgets}
+        changes["JPEG 75"] = partial(recompress, quality=75)
+        changes[f"Blur {blur:g} px"] = partial(controls.blurred, radius=blur)
+        changes["Brightness +20%"] = partial(controls.brightened, factor=1.2)
         originals = self.originals(count)
         for title, change in changes.items():
-            changed = self.changed(title, change, originals, at_input_size)
+            changed = self._changed(title, change, originals, at_input_size)
             yield ImageSet(title, True, len(changed["numbers"]), originals, changed)
 
     def mixed(self, at_input_size: bool) -> Arrays:
-        """The holdout, with every fourth image under noise of 4/255 and as many recompressed."""
+        """Return the holdout with noise of 4/255 on a quarter of it, and another quarter recompressed."""
         noisy = partial(controls.noisy, levels=4, random=np.random.default_rng(self.splits.seed))
-        changes: Iterator[Callable[[Tensor], Tensor]] = cycle(
-            (noisy, torch.clone, partial(recompress, quality=75), torch.clone)
-        )
-        return self.changed("Mixing", lambda image: next(changes)(image), self.holdout, at_input_size)
+        changes: list[_Change] = [noisy, torch.clone, partial(recompress, quality=75), torch.clone]
+        turns = cycle(changes)
+        return self._changed("Mixing", lambda image: next(turns)(image), self.holdout, at_input_size)
 
     def originals(self, count: int) -> Arrays:
-        return self.group("Originals", self._images(self._clean, count), self._clean)
+        """Return the first `count` images that are in neither the holdout nor the pool."""
+        return self.group("Originals", self._images(self._first_original, count), self._first_original)
 
     def noise_like(self, image_set: ImageSet, at_input_size: bool) -> Arrays:
-        """The pool under noise as large as an attack. The attack's own originals would be the hard images."""
+        """Return the pool under noise that is as large as an attack's perturbations.
+
+        The attack's own originals are not used, because they are only the images on which it succeeded.
+        """
         random, moves = np.random.default_rng(self.splits.seed), cycle(image_set.changed["moves"])
-        return self.changed(
+        return self._changed(
             "Noise", lambda image: controls.noise_like(image, next(moves), random), self.pool, at_input_size
         )
 
-    def changed(
-        self, title: str, change: Callable[[Tensor], Tensor], group: Arrays, at_input_size: bool
-    ) -> Arrays:
+    def _changed(self, title: str, change: _Change, group: Arrays, at_input_size: bool) -> Arrays:
         if at_input_size:
-            # Without the margin of `sources`, which a blur would spread into the image.
+            # `sources` is not used here, because a blur would spread its black margin into the image.
             images = np.stack([change(image).permute(1, 2, 0) for image in channels_first(group["pixels"])])
         else:
             images = self.resized(map(change, self.sources(group, at_input_size)))
         return self.group(title, images, group["numbers"][0])
 
-    def image_set(self, settings: AttackSettings, count: int, stand_in: Model | None = None) -> ImageSet:
-        """Attack the originals in order, until `count` saved images change the prediction or none is left.
+    def image_set(self, settings: AttackSettings, count: int, surrogate: Model | None = None) -> ImageSet:
+        """Attack the originals in order, until `count` of them change the prediction or none is left.
 
-        An attacker with a `stand_in` works on that model, and hopes that the images transfer.
+        With a `surrogate`, the attack works on that model, and only images that also fool this one count.
         """
-        title = settings.title if stand_in is None else f"{settings.title} on {stand_in.recipe.source.name}"
-        target = (
-            (self.model, self.identity) if stand_in is None else (stand_in, identify(stand_in, self.cache))
-        )
+        title = settings.title if surrogate is None else f"{settings.title} on {surrogate.recipe.source.name}"
+        target = None if surrogate is None else (surrogate, identify(surrogate, self.cache))
         originals, attacked, outcomes = [], [], list[bool]()
         with self.progress(title, count) as show:
-            for before in self._originals(count * _MAX_TRIES):
-                after = self._attack(replace(settings, seed=settings.seed + len(outcomes)), before, *target)
+            for before in self._original_chunks(count * _MAX_TRIES):
+                after = self.attack(replace(settings, seed=settings.seed + len(outcomes)), before, target)
                 success = self.predictions(before) != self.predictions(after)
                 outcomes += success.tolist()
                 originals.append(take(before, success))
@@ -207,71 +211,78 @@ class Study:
         return ImageSet(title, False, tried, *groups)
 
     def predictions(self, group: Arrays) -> Array:
-        """The class names."""
+        """Return the name of the class that the model predicts for each image of a group."""
         names: Array = np.array(self.model.labels)[group["logits"].argmax(axis=1)]
         return names
 
     def labels(self, group: Arrays) -> Array:
-        """The data set's own classes."""
-        return self._dataset.require_labels()[[self._read[number][0] for number in group["numbers"]]]
+        """Return the data set's own class for each image of a group."""
+        return self.dataset.require_labels()[[self._read[number][0] for number in group["numbers"]]]
 
     def group(self, title: str, images: Array, first: int) -> Arrays:
-        """uint8 N x H x W x C `images` of the model's size, numbered from `first`."""
+        """Run the model on uint8 (N, H, W, C) `images`, and return them as a group numbered from `first`."""
         parts = []
         with self.progress(title, len(images)) as show:
-            for start in range(0, len(images), 2 * self._step):
-                parts.append(self._measure(images[start : start + 2 * self._step], first + start))
+            for start in range(0, len(images), 2 * self._chunk_size):
+                parts.append(self._measure(images[start : start + 2 * self._chunk_size], first + start))
                 show(start + len(parts[-1]["pixels"]))
         return join(parts)
 
-    def _originals(self, most: int) -> Iterator[Arrays]:
-        for start in range(self._clean, self._clean + most, self._step):
-            if len(images := self._images(start, self._step)) == 0:
+    def _original_chunks(self, most: int) -> Iterator[Arrays]:
+        first = self._first_original
+        for start in range(first, first + most, self._chunk_size):
+            if len(images := self._images(start, self._chunk_size)) == 0:
                 return
             yield self._measure(images, start)
 
     def _images(self, start: int, count: int) -> Array:
+        """Return up to `count` images of the shuffled data set from position `start` on."""
         self._read += islice(self._unread, max(0, start + count - len(self._read)))
         return np.array([pixels for _, pixels in self._read[start : start + count]])
 
     def sources(self, originals: Arrays, at_input_size: bool) -> Iterator[Tensor]:
-        """The images to change. At their own size they are read again, as they may be too large to keep."""
+        """Yield the uint8 (C, H, W) images that an attack or a harmless change starts from.
+
+        Images at their own size are read again from the data set, as they may be too large to keep in memory.
+        """
         if at_input_size:
             return map(self.model.preprocess.with_margin, channels_first(originals["pixels"]).unbind())
         rows = [self._read[number][0] for number in originals["numbers"]]
         prepare = partial(attackable, self.model, at_input_size=False)
-        return (pixels for _, pixels in self._dataset.read(rows, prepare))
+        return (pixels for _, pixels in self.dataset.read(rows, prepare))
 
-    def resized(self, images: Iterator[Tensor]) -> Array:
+    def resized(self, images: Iterable[Tensor]) -> Array:
+        """Resize (C, H, W) images to the model's input, and return them as one (N, H, W, C) array."""
         return np.stack([self.model.preprocess.resize(image).permute(1, 2, 0).numpy() for image in images])
 
-    def _attack(self, settings: AttackSettings, originals: Arrays, model: Model, identity: object) -> Arrays:
+    def attack(
+        self, settings: AttackSettings, originals: Arrays, surrogate: tuple[Model, object] | None = None
+    ) -> Arrays:
+        """Attack a group of consecutive images, and return all the results, successful or not, as a group.
+
+        This is the only place where the images of an `AttackSettings` are made and cached. `surrogate` is
+        another model for the attack to work on, with its key in the cache.
+        """
+        model, identity = surrogate or (self.model, self.identity)
         sources = list(self.sources(originals, settings.at_input_size))
 
         def run() -> Arrays:
-            generator, made = torch.Generator().manual_seed(settings.seed), list[Tensor]()
+            generator, attacked = torch.Generator().manual_seed(settings.seed), list[Tensor]()
             for batch in batches(model, sources, lambda image: image):
-                made += perturb(model, batch, predict(model, batch), settings, generator)
-            return {"values": _flat(made)}
+                attacked += perturb(model, batch, predict(model, batch), settings, generator)
+            return {"values": _flat(attacked)}
 
-        shapes = [tuple(image.shape) for image in sources]
-        recipe = identity, model.preprocess, settings, shapes
+        recipe = identity, model.preprocess, settings, [tuple(image.shape) for image in sources]
         saved = self.cache.get(recipe, _flat(sources), run, code=attack_code(settings))
-        values = torch.from_numpy(saved["values"])
-        made = [
-            part.view(shape)
-            for part, shape in zip(values.split([x.numel() for x in sources]), shapes, strict=True)
-        ]
-        moves = [
-            (new.int() - old).abs().flatten().bincount(minlength=256)
-            for new, old in zip(made, sources, strict=True)
-        ]
-        measured = self._measure(self.resized(iter(made)), originals["numbers"][0])
+        parts = torch.from_numpy(saved["values"]).split([image.numel() for image in sources])
+        pairs = [(part.view_as(source), source) for part, source in zip(parts, sources, strict=True)]
+        moves = [(new.int() - old).abs().flatten().bincount(minlength=256) for new, old in pairs]
+        measured = self._measure(self.resized(new for new, _ in pairs), originals["numbers"][0])
         return {**measured, "moves": torch.stack(moves).numpy()}
 
     @cached_property
     def _stages(self) -> tuple[str, ...]:
-        """Layers that some detectors will ask for, which a remembered pass had better read at once."""
+        """The layers that some detectors read. A cached pass stores them too, so it need not run again."""
         has_layers = isinstance(self.model.backend, TorchBackend)
         return self.model.stages() if has_layers and self.cached_model is not self.model else ()
 
@@ -288,5 +299,5 @@ class Study:
 
 
 def _flat(images: Sequence[Tensor]) -> Array:
-    """Images of any sizes, as one vector."""
+    """Join images of any sizes into one vector."""
     return torch.cat([image.flatten() for image in images]).numpy()

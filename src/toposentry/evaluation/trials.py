@@ -1,4 +1,8 @@
-"""Repeated batch tests: how often each detector rejects, on images that it was not trained on."""
+"""Repeats batch tests, to measure how often each detector rejects batches that it was not trained on.
+
+A trial tests one batch against as many clean images. The images are split into folds, and each trial draws
+from one fold, with detectors that were trained on the others.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -13,18 +17,19 @@ import torch
 from toposentry.arrays import Array, Arrays, Integers, Mask, checksum, join, take
 from toposentry.detectors import BatchDetector
 from toposentry.evaluation.code_hash import code_digest
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import ImageSet, Study
 from toposentry.stats.intervals import Estimate, share, share_gain, widen
 from toposentry.stats.mmd import squared_distances
 
-# The images of a cell, or clean ones from the pool: any, or those of one predicted class.
+# A batch is drawn from a set of changed images, from the whole pool, or from one predicted class of the pool.
 BatchSource = ImageSet | Literal["clean", "one class"]
+_MAX_FOLDS = 5
+_PERMUTATIONS = 199
 
 
 @dataclass(frozen=True)
 class Rejections:
-    """Each detector's outcome in the same trials. Trial t used fold t mod `folds` of the images.
+    """Whether each detector rejected in each of the same trials. Trial t used fold t mod `folds`.
 
     Trials that draw from the same images are not independent, and folds nearly are. An interval therefore
     covers both that of the trials and that of the folds' means.
@@ -34,9 +39,11 @@ class Rejections:
     folds: int
 
     def share(self, name: str) -> Estimate:
+        """Return the share of trials in which the detector `name` rejected."""
         return widen(share(self.hits[name]), self._by_fold(name), 0, 1)
 
     def gain(self, first: str, second: str) -> Estimate:
+        """Return the rejection rate of the detector `first` less that of `second`."""
         gains = self._by_fold(first) - self._by_fold(second)
         return widen(share_gain(self.hits[first], self.hits[second]), gains, -1, 1)
 
@@ -46,7 +53,7 @@ class Rejections:
 
 @dataclass(frozen=True)
 class _Fold:
-    """The rows that samples are drawn from, and detectors that were trained on other images."""
+    """The rows that the references and the batches are drawn from, and detectors trained on other images."""
 
     clean: Integers
     tested: Integers
@@ -54,20 +61,23 @@ class _Fold:
 
 
 class Trials:
-    """Batches from each of `sources` against as many clean images, with detectors trained on `trained_on`."""
+    """Tests batches from each of `sources` at level `alpha`.
+
+    Each detector is trained on `training` attacked images of `trained_on`, and on as many clean ones.
+    """
 
     def __init__(
         self,
         study: Study,
-        plan: Plan,
         detectors: Mapping[str, BatchDetector],
         trained_on: ImageSet,
         sources: Sequence[BatchSource],
+        alpha: float,
+        training: int = 0,
     ) -> None:
-        self._study, self._plan, self._detectors, self._trained_on = study, plan, detectors, trained_on
-        image_sets = dict.fromkeys(
-            source for source in (trained_on, *sources) if isinstance(source, ImageSet)
-        )
+        self._study, self._detectors, self._trained_on = study, detectors, trained_on
+        self._alpha, self._training = alpha, training
+        image_sets = dict.fromkeys(one for one in (trained_on, *sources) if isinstance(one, ImageSet))
         groups = [study.pool, *(image_set.changed for image_set in image_sets)]
         self._images, sizes = join(groups), [len(group["numbers"]) for group in groups]
         self._pool, *rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
@@ -77,32 +87,30 @@ class Trials:
             settings, arrays = detector.state()
             self._identities.append((name, checksum(repr((type(detector).__name__, settings)), arrays)))
         self._code = code_digest(Trials, *map(type, detectors.values()))
-        # These two are made on first use, so that cached trials cost nothing.
+        # The features and the folds are made on first use, so that cached trials cost nothing.
         self._described, self._fold = cache(self._describe), cache(self._make_fold)
 
-    def rejections(self, source: BatchSource, size: int, among: int = 0) -> Rejections | None:
-        """Batches of `size`, of which `among` are clean. None if the images do not fill two such trials."""
-        plan, study = self._plan, self._study
-        count = plan.clean_trials if source == "clean" else plan.trials
-        folds, tested = min(plan.folds, count), str(source) if isinstance(source, str) else ""
+    def rejections(self, source: BatchSource, size: int, count: int, clean: int = 0) -> Rejections | None:
+        """Test `count` batches of `size` images from `source`, with `clean` of each taken from the pool.
+
+        The result is None if there are too few images for two folds.
+        """
+        study, folds = self._study, min(_MAX_FOLDS, count)
+        tested = str(source) if isinstance(source, str) else ""
         if isinstance(source, ImageSet):
-            folds = min(folds, len(self._rows[source]) // (size - among), len(self._pool) // (size + among))
+            folds = min(folds, len(self._rows[source]) // (size - clean), len(self._pool) // (size + clean))
             tested = hashlib.sha256(source.changed["embeddings"].data).hexdigest()
         if folds < 2:
             return None
-        settings = vars(plan) | {
-            "attacks": None,
-            "batch_sizes": (size, among),
-            "detectors": self._identities,
-        }
+        settings = size, count, clean, self._alpha, self._training, self._identities
         recipe = study.identity, study.splits, settings, tested
         inputs = [group["embeddings"] for group in (study.holdout, study.pool, self._trained_on.changed)]
-        run = partial(self._run, source, size, among, count, folds)
+        run = partial(self._run, source, size, clean, count, folds)
         hits = study.cache.get(recipe, np.concatenate(inputs), run, code=self._code)
         # A clean trial's two samples are a random split, so the level holds whichever images the pool has.
         return Rejections(hits, 1 if source == "clean" else folds) if hits else None
 
-    def _run(self, source: BatchSource, size: int, among: int, count: int, folds: int) -> Arrays:
+    def _run(self, source: BatchSource, size: int, clean: int, count: int, folds: int) -> Arrays:
         hits = {name: np.zeros(count, bool) for name in self._detectors}
         for trial in range(count):
             random = np.random.default_rng([self._study.splits.seed, size, trial])
@@ -110,30 +118,32 @@ class Trials:
             rows = fold.tested
             if source == "one class":
                 names, counts = np.unique(self._classes[rows], return_counts=True)
-                rows = rows[
-                    self._classes[rows] == random.choice(names[counts >= min(size, int(counts.max()))])
-                ]
-            batch = random.permutation(rows)[: size - among]
+                chosen = random.choice(names[counts >= min(size, int(counts.max()))])
+                rows = rows[self._classes[rows] == chosen]
+            batch = random.permutation(rows)[: size - clean]
             reference, others = np.split(random.permutation(np.setdiff1d(fold.clean, batch)), [size])
-            batch = random.permutation(np.concatenate([batch, others[:among]])) if among else batch
+            batch = random.permutation(np.concatenate([batch, others[:clean]])) if clean else batch
             if min(len(reference), len(batch)) < size:
                 return {}
             for name, described in self._described().items():
                 samples = take(described, reference), take(described, batch)
-                test = fold.detectors[name].test(*samples, permutations=self._plan.permutations, seed=trial)
-                hits[name][trial] = test.p_value <= self._plan.alpha
+                test = fold.detectors[name].test(*samples, permutations=_PERMUTATIONS, seed=trial)
+                hits[name][trial] = test.p_value <= self._alpha
         return hits
 
     def _make_fold(self, image_set: ImageSet | None, fold: int, folds: int) -> _Fold:
-        """Without a `image_set`, both samples come from all of the pool that training leaves."""
+        """Choose the rows of a fold, and train copies of the detectors on images outside it.
+
+        Without an `image_set`, both samples come from all of the pool that training leaves.
+        """
         random, numbers = np.random.default_rng([self._study.splits.seed, fold]), self._images["numbers"]
-        clean = tested = random.permutation(self._pool)[self._plan.training :]
+        clean = tested = random.permutation(self._pool)[self._training :]
         if image_set is not None:
             clean, tested = self._pool[fold::folds], self._rows[image_set][fold::folds]
-        # By original, so that a harmless copy of a training image is not tested either.
+        # Images are matched by their originals, so that no harmless copy of a training image is tested.
         free = ~np.isin(numbers, numbers[np.concatenate([clean, tested])])
         spare = [random.permutation(rows[free[rows]]) for rows in (self._pool, self._rows[self._trained_on])]
-        count = min(self._plan.training, *map(len, spare))
+        count = min(self._training, *map(len, spare))
         detectors = {name: copy(detector) for name, detector in self._detectors.items()}
         for name, detector in detectors.items() if count else ():
             examples = [take(self._described()[name], rows[:count]) for rows in spare]
@@ -148,7 +158,10 @@ class Trials:
 
 
 def _with_same_distances(images: Array) -> Array:
-    """N points of N coordinates, as far apart as the N images, so that a trial need not read their pixels."""
+    """Return N points in N dimensions that are as far apart as the N images.
+
+    A trial needs only the distances between images, so it can use these points in place of their many pixels.
+    """
     squared = squared_distances(torch.from_numpy(images).flatten(1)).double()
     gram = (squared.mean(0) + squared.mean(1, keepdim=True) - squared.mean() - squared) / 2
     values, vectors = torch.linalg.eigh(gram)

@@ -1,7 +1,9 @@
-"""The poster's AUC table, with the controls that show what each figure measures."""
+"""Reproduces the poster's AUC table, with controls that show what each AUC measures."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,13 +11,15 @@ from matplotlib.figure import Figure
 from toposentry.arrays import Arrays, Floats, take
 from toposentry.attacks.registry import find_attack
 from toposentry.attacks.run import AttackSettings
-from toposentry.evaluation.plan import MIN_SET_SIZE, Plan
+from toposentry.evaluation.plan import MIN_SET_SIZE
 from toposentry.evaluation.study import ImageSet, Study, TooFewSuccessesError
 from toposentry.papers.goibert.networks import is_lenet_input
+from toposentry.papers.goibert.settings import GoibertSettings
 from toposentry.papers.goibert.subject import Form, Subject
 from toposentry.report.tables import Entry, ExperimentResult, Table, add_legend, colour, panels
 from toposentry.stats.intervals import Estimate, auc
 
+# PD is the persistence diagram detector. Each graph detector has the poster's form and a per-class form.
 FORMS: dict[str, Form] = {
     "PD, poster": ("persistence-diagram", {"form": "poster"}),
     "PD, closed bars": ("persistence-diagram", {"form": "poster", "infinite_bars": "close"}),
@@ -27,85 +31,83 @@ FORMS: dict[str, Form] = {
 }
 SUPERVISED = tuple(name for name in FORMS if name != "PD, closed bars")
 COMPARISONS = ("against clean", "against noise", "sparing black, against clean")
-# For each comparison that could be made, the number of attacked images and each detector's AUC.
-Found = dict[str, tuple[int, dict[str, Estimate]]]
+# For each comparison that could be made, this holds the number of attacked images and each detector's AUC.
+_AUCs = dict[str, tuple[int, dict[str, Estimate]]]
 
 
 @dataclass(frozen=True)
-class _Row:
-    """An attack's images, clean ones under as much noise, and the attack's images when it spares black."""
+class _Images:
+    """The images that one attack's rows of the table are computed from.
+
+    Attributes:
+        image_set: The attack's images.
+        noise: Clean images under noise that is as large as the attack.
+        sparing: The images of the same attack when it leaves black pixels alone: one group, or none.
+    """
 
     image_set: ImageSet
     noise: Arrays
-    sparing: Arrays | None
+    sparing: list[Arrays]
 
     def groups(self) -> list[Arrays]:
-        return [self.noise, self.image_set.changed, *([] if self.sparing is None else [self.sparing])]
+        return [self.noise, self.image_set.changed, *self.sparing]
 
 
-def run(subject: Subject, plan: Plan) -> ExperimentResult:
+def run(subject: Subject, settings: GoibertSettings) -> ExperimentResult:
+    """Tabulate each detector's AUC for each attack, without and with attacked examples to train on."""
     study, is_lenet = subject.study, is_lenet_input(subject.trainer.images)
-    rows = {settings.title: _row(study, settings, plan.images, is_lenet) for settings in plan.attacks}
-    made = {title: row for title, row in rows.items() if row}
-    groups = [study.pool, *(group for row in made.values() for group in row.groups())]
+    attacks = {one.title: _attack_images(study, one, settings.images, is_lenet) for one in settings.attacks}
+    successful = {title: images for title, images in attacks.items() if images}
+    groups = [study.pool, *(group for images in successful.values() for group in images.groups())]
+    # Each detector is fitted once, and its scores are then handed out in the order of the groups.
     scores = {name: iter(subject.scores(form, groups)) for name, form in FORMS.items()}
-    clean = {name: next(found) for name, found in scores.items()}
-    unsupervised = {
-        title: _compare(
-            {name: [clean[name], *(next(found) for _ in row.groups())] for name, found in scores.items()}
-        )
-        for title, row in made.items()
-    }
+    clean, unsupervised = {name: next(found) for name, found in scores.items()}, {}
+    for title, images in successful.items():
+        count = len(images.groups())
+        unsupervised[title] = _compare({name: [clean[name], *islice(scores[name], count)] for name in FORMS})
     accuracy = np.mean(study.pool["logits"].argmax(axis=1) == study.labels(study.pool))
-    tables = [
-        _table(
-            f"Unsupervised AUC: {study.title}, {accuracy:.1%} accurate on the pool",
-            list(FORMS),
-            rows,
-            unsupervised,
-        )
-    ]
-    if plan.training:
-        supervised = {title: _supervised(subject, row, plan.training) for title, row in made.items()}
-        tables.append(_table(f"Supervised AUC: {study.title}", SUPERVISED, rows, supervised))
-    return ExperimentResult(
-        tables, _draw(f"Unsupervised AUC: {study.title}", unsupervised, COMPARISONS[: 2 + is_lenet])
-    )
+    heading = f"Unsupervised AUC: {study.title}"
+    tables = [_table(f"{heading}, {accuracy:.1%} accurate on the pool", list(FORMS), attacks, unsupervised)]
+    if settings.training:
+        supervised = {key: _supervised(subject, one, settings.training) for key, one in successful.items()}
+        tables.append(_table(f"Supervised AUC: {study.title}", SUPERVISED, attacks, supervised))
+    return ExperimentResult(tables, _draw(heading, unsupervised, COMPARISONS[: 2 + is_lenet]))
 
 
-def _row(study: Study, settings: AttackSettings, count: int, has_background: bool) -> _Row | None:
-    def attempt(settings: AttackSettings) -> ImageSet | None:
-        try:
-            return study.image_set(settings, count)
-        except TooFewSuccessesError:
-            return None
+def _attack_images(study: Study, attack: AttackSettings, count: int, is_lenet: bool) -> _Images | None:
+    """Return the images for one attack, or None if it succeeds too seldom.
 
-    if (image_set := attempt(settings)) is None:
+    Only LeNet's images have a black background that an attack could spare.
+    """
+    try:
+        image_set = study.image_set(attack, count)
+    except TooFewSuccessesError:
         return None
-    can_spare = has_background and find_attack(settings.attack).can_spare_black
-    sparing = attempt(replace(settings, spare_black=True)) if can_spare else None
-    return _Row(
-        image_set, study.noise_like(image_set, settings.at_input_size), sparing.changed if sparing else None
-    )
+    sparing = []
+    if is_lenet and find_attack(attack.attack).can_spare_black:
+        with suppress(TooFewSuccessesError):
+            sparing.append(study.image_set(replace(attack, spare_black=True), count).changed)
+    return _Images(image_set, study.noise_like(image_set, attack.at_input_size), sparing)
 
 
-def _supervised(subject: Subject, row: _Row, training: int) -> Found:
-    """Trains on the last of the attack's images, at most half, whose originals are then in no test."""
-    first = row.image_set.size - min(training, row.image_set.size // 2)
-    examples, tested = (
-        take(row.image_set.changed, slice(first, None)),
-        take(row.image_set.changed, slice(first)),
-    )
-    groups = [subject.study.pool, row.noise, tested]
-    if row.sparing is not None:
-        is_new = ~np.isin(row.sparing["numbers"], examples["numbers"])
-        groups += [take(row.sparing, is_new)] * bool(is_new.sum() >= MIN_SET_SIZE // 2)
+def _supervised(subject: Subject, images: _Images, training: int) -> _AUCs:
+    """Train on the last of an attack's images, and compare on images with other originals.
+
+    At most half of the attack's images are used for training.
+    """
+    attacked, size = images.image_set.changed, images.image_set.size
+    first = size - min(training, size // 2)
+    examples = take(attacked, slice(first, None))
+    groups = [subject.study.pool, images.noise, take(attacked, slice(first))]
+    for sparing in images.sparing:
+        if (is_new := ~np.isin(sparing["numbers"], examples["numbers"])).sum() >= MIN_SET_SIZE // 2:
+            groups.append(take(sparing, is_new))
     return _compare({name: subject.scores(FORMS[name], groups, examples) for name in SUPERVISED})
 
 
-def _compare(scores: Mapping[str, Sequence[Floats]]) -> Found:
-    """Each detector's `scores` are of the clean images, and then of a row's groups."""
-    found: Found = {}
+def _compare(scores: Mapping[str, Sequence[Floats]]) -> _AUCs:
+    """Compute each detector's AUCs from its scores of the clean images and of an attack's `groups`."""
+    found: _AUCs = {}
     for name, (clean, noise, attacked, *sparing) in scores.items():
         pairs = [(clean, attacked), (noise, attacked), *((clean, values) for values in sparing)]
         for comparison, pair in zip(COMPARISONS, pairs, strict=False):
@@ -114,21 +116,21 @@ def _compare(scores: Mapping[str, Sequence[Floats]]) -> Found:
 
 
 def _table(
-    title: str, names: Sequence[str], rows: Mapping[str, _Row | None], results: Mapping[str, Found]
+    title: str, names: Sequence[str], attacks: Mapping[str, _Images | None], results: Mapping[str, _AUCs]
 ) -> Table:
     lines: list[list[Entry]] = []
-    for attack, row in rows.items():
-        if row is None:
+    for attack, images in attacks.items():
+        if images is None:
             lines.append([attack, "too few successes", *[None] * (1 + len(names))])
             continue
-        heading = f"{attack} ({row.image_set.size / row.image_set.tried:.1%} succeed)"
+        heading = f"{attack} ({images.image_set.size / images.image_set.tried:.1%} succeed)"
         for comparison, (count, estimates) in results[attack].items():
             lines.append([heading, comparison, count, *estimates.values()])
             heading = ""
     return Table(title, ["Attack", "Comparison", "n", *names], lines, digits=3)
 
 
-def _draw(title: str, results: Mapping[str, Found], comparisons: Sequence[str]) -> Figure:
+def _draw(title: str, results: Mapping[str, _AUCs], comparisons: Sequence[str]) -> Figure:
     figure, plots = panels(title, len(comparisons), len(comparisons))
     figure.set_figheight(1.6 + 0.55 * len(results))
     for plot, comparison in zip(plots, comparisons, strict=True):

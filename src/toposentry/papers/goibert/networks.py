@@ -10,7 +10,7 @@ _WIDTH = 16
 
 
 def lenet(classes: int) -> nn.Module:
-    """For 28 x 28 grey images."""
+    """Return an untrained LeNet for 28 x 28 grey images."""
     layers = OrderedDict[str, nn.Module](
         conv1=nn.Conv2d(1, 10, 5),
         relu1=nn.ReLU(),
@@ -27,7 +27,10 @@ def lenet(classes: int) -> nn.Module:
 
 
 def resnet(classes: int) -> nn.Module:
-    """ResNet-18 for 32 x 32 colour images, at a quarter of its width so that a processor can train it."""
+    """Return an untrained ResNet-18 for 32 x 32 colour images.
+
+    It has a quarter of the usual width, so that a CPU can train it.
+    """
     from torchvision.models.resnet import BasicBlock
 
     def stage(inputs: int, outputs: int) -> nn.Module:
@@ -52,7 +55,7 @@ def resnet(classes: int) -> nn.Module:
 
 
 def is_lenet_input(images: Tensor) -> bool:
-    """Which of the two networks takes these (N, C, H, W) images."""
+    """Return whether LeNet, and not the ResNet, takes these (N, C, H, W) images. Refuse any other shape."""
     if images.shape[1:] not in ((1, 28, 28), (3, 32, 32)):
         channels, height, width = images.shape[1:]
         raise ToposentryError(

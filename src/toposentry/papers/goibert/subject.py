@@ -1,4 +1,4 @@
-"""A network trained with its initial weights kept, and the poster's detectors on it."""
+"""Trains the network that the experiments run on, and scores images with the poster's detectors on it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,19 @@ from toposentry.papers.goibert.networks import is_lenet_input
 from toposentry.papers.goibert.training import Trainer
 from toposentry.sentry.clean_set import split
 
-# A detector's name and its settings.
+# A form of a detector is its name together with its settings.
 Form = tuple[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Subject:
-    """`edges` holds the arguments of `induced_graph` that the poster has for this network."""
+    """A trained network, with the images that it is tested on.
+
+    Attributes:
+        trainer: What trained the network. It can also rebuild the initial weights.
+        study: The network on its test images.
+        edges: The arguments of `induced_graph` that the poster uses for this network.
+    """
 
     trainer: Trainer
     study: Study
@@ -36,6 +42,7 @@ class Subject:
 
     @classmethod
     def train(cls, trainer: Trainer, dataset: Dataset, splits: Splits, share: float | None = None) -> Self:
+        """Train the network and split the test `dataset`. `share` overrides the poster's share of edges."""
         if is_lenet_input(trainer.images):
             title, layers = "LeNet", ["conv1", "conv2", "fc1", "fc2"]
             usual = 0.05 if "fashion" in dataset.name.lower() else 0.025
@@ -45,14 +52,16 @@ class Subject:
         model = trainer.wrapped(trainer.trained(trainer.untrained()))
         study = Study(model, dataset, trainer.cache, splits, progress=trainer.progress)
         study.title = f"{title} on {dataset.name}"
-        return cls(
-            trainer, study, {"layers": layers, "share": share, "initial": trainer.untrained().state_dict()}
-        )
+        initial = trainer.untrained().state_dict()
+        return cls(trainer, study, {"layers": layers, "share": share, "initial": initial})
 
     def scores(
         self, form: Form, groups: Sequence[Arrays], attacked: Arrays | None = None, seed: int = 0
     ) -> list[Floats]:
-        """Of each group, from a fit on the holdout and any `attacked` examples. `seed` draws random edges."""
+        """Fit a detector on the holdout and on any `attacked` examples, and return its scores of each group.
+
+        `seed` matters only to a detector that keeps random edges.
+        """
         study, (name, settings) = self.study, form
 
         def run() -> Arrays:
@@ -76,11 +85,11 @@ class Subject:
 def trainer_for(
     dataset: Dataset, cache: Cache, device: torch.device, seed: int, *, progress: bool
 ) -> Trainer:
-    labels, images = dataset.require_labels(), dict(dataset.read(range(dataset.size), to_levels))
-    if len({image.shape for image in images.values()}) > 1 or labels.min() < 0:
+    """Read a labelled data set into memory, and return a trainer for it."""
+    labels = torch.from_numpy(dataset.require_labels())
+    images = [image for _, image in dataset.read(range(dataset.size), to_levels)]
+    if len({image.shape for image in images}) > 1 or labels.min() < 0:
         raise ToposentryError(
             f"cannot train on {dataset.name}; give images of one size, with labels from 0 up"
         )
-    return Trainer(
-        torch.stack(list(images.values())), torch.from_numpy(labels), cache, device, seed, progress
-    )
+    return Trainer(torch.stack(images), labels, cache, device, seed, progress)

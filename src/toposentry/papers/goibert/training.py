@@ -1,4 +1,4 @@
-"""Training a small network, with its initial weights kept and every epoch cached."""
+"""Trains a small network. Its initial weights can be rebuilt, and every epoch is cached."""
 
 import math
 from collections.abc import Callable
@@ -18,8 +18,8 @@ from toposentry.papers.goibert.networks import is_lenet_input, lenet, resnet
 from toposentry.progress import progress_bar
 
 EPOCHS = 15
-_BATCH = 128
-_SHIFT = 3
+_BATCH_SIZE = 128
+_MAX_SHIFT = 3
 
 
 @dataclass(frozen=True)
@@ -34,32 +34,36 @@ class Trainer:
     progress: bool = False
 
     def untrained(self) -> nn.Module:
-        """The network with its initial weights, which the seed decides."""
+        """Return the network with its initial weights, which the seed decides."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
             network = (lenet if is_lenet_input(self.images) else resnet)(int(self.labels.max()) + 1)
         return network.to(self.device)
 
     def wrapped(self, network: nn.Module) -> Model:
-        """LeNet takes pixels as they are, as the authors' does, so that a black pixel has no edges."""
+        """Wrap the network with its preprocessing.
+
+        LeNet's pixels are not normalised, as in the authors' code, so that a black pixel has no edges in the
+        graph.
+        """
         channels, side = self.images.shape[1:3]
         mean, std = (0.0, 1.0) if is_lenet_input(self.images) else (0.5, 0.25)
         return wrap(network, size=side, mean=[mean] * channels, std=[std] * channels, precision="float32")
 
-    def trained(self, start: nn.Module, epochs: int = EPOCHS) -> nn.Module:
-        """`start` after training in place, with any pruning masks held."""
-        optimiser = torch.optim.Adam(start.parameters(), lr=1e-3)
-        normalise = self.wrapped(start).preprocess.normalise
-        weights = [values.cpu().numpy().ravel().view(np.uint8) for values in start.state_dict().values()]
+    def trained(self, network: nn.Module, epochs: int = EPOCHS) -> nn.Module:
+        """Train `network` in place and return it. Weights under a pruning mask stay zero."""
+        optimiser = torch.optim.Adam(network.parameters(), lr=1e-3)
+        normalise = self.wrapped(network).preprocess.normalise
+        weights = [values.cpu().numpy().ravel().view(np.uint8) for values in network.state_dict().values()]
         inputs = np.concatenate([self.images.numpy().ravel(), self.labels.numpy().view(np.uint8), *weights])
         code = code_digest(Trainer, normalise, without=[wrap, progress_bar])
         with progress_bar("Training", epochs, shown=self.progress) as show:
             for epoch in range(epochs):
-                run = partial(self._epoch, start, optimiser, normalise, epoch, epochs)
+                run = partial(self._epoch, network, optimiser, normalise, epoch, epochs)
                 saved = self.cache.get(("epoch", self.seed, epoch, epochs), inputs, run, code=code)
-                _restore(start, optimiser, saved)
+                _restore(network, optimiser, saved)
                 show(epoch + 1)
-        return start.eval().requires_grad_(False)
+        return network.eval().requires_grad_(False)
 
     @torch.enable_grad()
     def _epoch(
@@ -70,10 +74,10 @@ class Trainer:
         epoch: int,
         epochs: int,
     ) -> Arrays:
-        generator = torch.Generator().manual_seed(
-            int(np.random.default_rng([self.seed, epoch]).integers(2**62))
-        )
-        batches = torch.randperm(len(self.images), generator=generator).split(_BATCH)
+        """Train for one epoch, and return the network's weights and the optimiser's state."""
+        seed = int(np.random.default_rng([self.seed, epoch]).integers(2**62))
+        generator = torch.Generator().manual_seed(seed)
+        batches = torch.randperm(len(self.images), generator=generator).split(_BATCH_SIZE)
         network.train()
         for step, rows in enumerate(batches):
             images = self.images[rows]
@@ -85,19 +89,16 @@ class Trainer:
             optimiser.zero_grad()
             cross_entropy(network(inputs), self.labels[rows].to(self.device)).backward()
             optimiser.step()
-        moments = {
-            f"{number} {name}": values
-            for number, state in optimiser.state_dict()["state"].items()
-            for name, values in state.items()
-        }
+        states = optimiser.state_dict()["state"].items()
+        moments = {f"{number} {name}": values for number, state in states for name, values in state.items()}
         return {name: values.cpu().numpy() for name, values in (network.state_dict() | moments).items()}
 
 
 def _restore(network: nn.Module, optimiser: torch.optim.Optimizer, saved: Arrays) -> None:
+    """Load what `Trainer._epoch` returned into the network and the optimiser."""
     tensors = {name: torch.tensor(values) for name, values in saved.items()}
-    network.load_state_dict(
-        {name: tensors.pop(name).view_as(old) for name, old in network.state_dict().items()}
-    )
+    weights = {name: tensors.pop(name).view_as(old) for name, old in network.state_dict().items()}
+    network.load_state_dict(weights)
     state: dict[int, dict[str, Tensor]] = {}
     for key, values in tensors.items():
         number, name = key.split()
@@ -106,10 +107,8 @@ def _restore(network: nn.Module, optimiser: torch.optim.Optimizer, saved: Arrays
 
 
 def _shifted_and_mirrored(images: Tensor, generator: torch.Generator) -> Tensor:
-    padded, side = pad(images, [_SHIFT] * 4, mode="reflect"), images.shape[2]
-    corners = torch.randint(2 * _SHIFT + 1, (len(images), 2), generator=generator).tolist()
-    cuts = [
-        image[:, top : top + side, left : left + side]
-        for image, (top, left) in zip(padded, corners, strict=True)
-    ]
-    return torch.stack([cut.flip(-1) if row % 2 else cut for row, cut in enumerate(cuts)])
+    """Augment a batch: shift each image at random, and mirror every second one."""
+    padded, side = pad(images, [_MAX_SHIFT] * 4, mode="reflect"), images.shape[2]
+    corners = torch.randint(2 * _MAX_SHIFT + 1, (len(images), 2), generator=generator).tolist()
+    crops = [padded[row, :, y : y + side, x : x + side] for row, (y, x) in enumerate(corners)]
+    return torch.stack([crop.flip(-1) if row % 2 else crop for row, crop in enumerate(crops)])

@@ -1,4 +1,8 @@
-"""The cluster model: its points (Fig. 4), its tree length (Fig. 5), and its fit to real outputs (Fig. 15)."""
+"""Reproduces the cluster model: its points (Fig. 4), its tree length (Fig. 5) and its fit (Fig. 15).
+
+The model draws softmax outputs from one Dirichlet distribution per class. `ClusterModel` defines its
+parameters, `small` and `ratio`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +12,8 @@ from matplotlib.axes import Axes
 from scipy.special import softmax
 
 from toposentry.arrays import Floats, Mask
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import Study
+from toposentry.papers.vu.settings import VuSettings
 from toposentry.report.tables import Entry, ExperimentResult, Table, add_legend, colour, panels
 from toposentry.stats import ClusterModel, dirichlet_variances, fit_dirichlet
 from toposentry.stats.intervals import jackknife, mean
@@ -17,11 +21,11 @@ from toposentry.stats.intervals import jackknife, mean
 SMALL, RATIOS, COUNTS = (0.1, 0.3, 1.0, 3.0, 10.0), (15, 20, 50, 100), (500, 1_000)
 _TRIANGLES = ((0.5, 6), (0.5, 20), (5.0, 6))
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
-_FEWEST = 15
+_MIN_CLASS_SIZE = 15
 
 
-def run(study: Study | None, plan: Plan) -> ExperimentResult:
-    """Without a `study`, only the simulations."""
+def run(study: Study | None, settings: VuSettings) -> ExperimentResult:
+    """Simulate the cluster model and, if there is a `study`, fit it to the model's real outputs."""
     title = "The cluster model" + ("" if study is None else f", and its fit to {study.title}")
     figure, plots = panels(title, 5 if study is None else 6, 3)
     seed = 0 if study is None else study.splits.seed
@@ -33,12 +37,13 @@ def run(study: Study | None, plan: Plan) -> ExperimentResult:
         plot.axis("off")
     tables = [_tree_lengths(plots[3:5], seed)]
     if study is not None:
-        tables.append(_fits(study, plan, plots[5]))
+        tables.append(_fits(study, settings, plots[5]))
         add_legend(figure)
     return ExperimentResult(tables, figure)
 
 
 def _tree_lengths(plots: Sequence[Axes], seed: int) -> Table:
+    """Tabulate and plot the mean length of the minimum spanning tree of the cluster model's points."""
     rows: list[list[Entry]] = []
     for plot, count in zip(plots, COUNTS, strict=True):
         grid = [
@@ -54,57 +59,45 @@ def _tree_lengths(plots: Sequence[Axes], seed: int) -> Table:
         plot.set_yticks(range(len(SMALL)), (f"{small:g}" for small in SMALL))
         plot.set(title=f"Tree length, {count:,} points", xlabel="ratio", ylabel="small")
     columns = ["Points", "Small", *(f"Ratio {ratio}" for ratio in RATIOS)]
-    return Table(
-        "Mean tree length of the cluster model in 10 dimensions, over 10 draws", columns, rows, digits=1
-    )
+    title = "Mean tree length of the cluster model in 10 dimensions, over 10 draws"
+    return Table(title, columns, rows, digits=1)
 
 
-def _fits(study: Study, plan: Plan, plot: Axes) -> Table:
-    """Of the outputs predicted as one class, as in the paper, and of all with their own class put first.
+def _fits(study: Study, settings: VuSettings, plot: Axes) -> Table:
+    """Fit Dirichlet distributions to the softmax outputs of each set of images.
 
-    Few outputs make a fit look concentrated, so every group gives as many. The one class is that which allows
-    the most, and is left out if that is too few.
+    One fit uses the outputs of one predicted class, as in the paper. Another uses all outputs, each rotated
+    so that its predicted class comes first. A fit to few outputs looks concentrated, so every set gives the
+    same number. The one class is the class that allows the most outputs, and it is left out if even that is
+    too few.
     """
-    image_sets, labels = list(study.image_sets(plan)), study.model.labels
-    groups = {"Clean": study.pool["logits"]} | {
-        image_set.title: image_set.changed["logits"] for image_set in image_sets
-    }
+    labels, groups = study.model.labels, {"Clean": study.pool["logits"]}
     styles: list[dict[str, Any]] = [{"color": "black"}]
-    styles += [
-        {"color": colour(row), "ls": ":" if image_set.is_harmless else "-"}
-        for row, image_set in enumerate(image_sets)
-    ]
-    counts = np.min(
-        [np.bincount(each.argmax(axis=1), minlength=len(labels)) for each in groups.values()], axis=0
-    )
-    chosen, fewest = int(counts.argmax()), min(map(len, groups.values()))
-    has_class = counts[chosen] >= _FEWEST
-    one: list[list[Entry]] = []
-    every: list[list[Entry]] = []
-    for (title, logits), style in zip(groups.items(), styles, strict=True):
-        outputs, own = softmax(logits.astype(np.float64), axis=1).clip(min=1e-300), logits.argmax(axis=1)
-        turned = np.take_along_axis(outputs, (own[:, None] + np.arange(len(labels))) % len(labels), axis=1)
-        every.append([title, "all", *_row(shown := turned[:fewest])])
+    for number, image_set in enumerate(settings.image_sets(study)):
+        groups[image_set.title] = image_set.changed["logits"]
+        styles.append({"color": colour(number), "ls": ":" if image_set.is_harmless else "-"})
+    predictions = [logits.argmax(axis=1) for logits in groups.values()]
+    counts = np.min([np.bincount(each, minlength=len(labels)) for each in predictions], axis=0)
+    chosen, fewest = int(counts.argmax()), min(map(len, predictions))
+    has_class = counts[chosen] >= _MIN_CLASS_SIZE
+    one_class, all_classes = list[list[Entry]](), list[list[Entry]]()
+    for (title, logits), predicted, style in zip(groups.items(), predictions, styles, strict=True):
+        outputs = softmax(logits.astype(np.float64), axis=1).clip(min=1e-300)
+        rotated = np.take_along_axis(outputs, (predicted[:, None] + np.arange(len(labels))) % len(labels), 1)
+        all_classes.append([title, "all", *_row(shown := rotated[:fewest])])
         if has_class:
-            one.append([title, labels[chosen], *_row(shown := turned[own == chosen][: counts[chosen]])])
+            shown = rotated[predicted == chosen][: counts[chosen]]
+            one_class.append([title, labels[chosen], *_row(shown)])
         plot.semilogy(fit_dirichlet(shown), label=title, **style)
-    subject = f"class {chosen}" if has_class else "all classes"
-    plot.set(
-        title=f"Dirichlet fit to {subject}", xlabel="classes after the predicted one", ylabel="parameter"
-    )
-    columns = [
-        "Images",
-        "Class",
-        "n",
-        "log10 own parameter",
-        "log10 mean other parameter",
-        "log10 total variance",
-    ]
-    return Table(f"Dirichlet fit to the softmax outputs: {study.title}", columns, one + every)
+    plot.set_title(f"Dirichlet fit to {f'class {chosen}' if has_class else 'all classes'}")
+    plot.set(xlabel="classes after the predicted one", ylabel="parameter")
+    statistics = ["log10 own parameter", "log10 mean other parameter", "log10 total variance"]
+    columns = ["Images", "Class", "n", *statistics]
+    return Table(f"Dirichlet fit to the softmax outputs: {study.title}", columns, one_class + all_classes)
 
 
 def _row(outputs: Floats) -> list[Entry]:
-    """`outputs` have their own class first."""
+    """Return the count and three fitted statistics of `outputs` that have their predicted class first."""
 
     def summary(kept: Mask) -> Floats:
         fitted = fit_dirichlet(outputs[kept])

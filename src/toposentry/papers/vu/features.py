@@ -1,36 +1,41 @@
-"""Histograms of the exact topological features of clean and attacked images (Fig. 6)."""
+"""Draws histograms of the exact topological features of clean and attacked images (Fig. 6)."""
 
 import numpy as np
 
 from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import Study
+from toposentry.papers.vu.settings import VuSettings
 from toposentry.report.tables import Entry, ExperimentResult, Table, add_legend, panels
 from toposentry.stats.intervals import auc
 from toposentry.topology import TopologicalFeatures
 
-READINGS = ("TP length", "MK length", "TP direction", "Embedding direction")
+SUMMARIES = ("TP length", "MK length", "TP direction", "Embedding direction")
 
 
-def run(study: Study, plan: Plan) -> ExperimentResult:
-    """A feature is a vector, read by its length and along the direction in which an attack moves it."""
-    if plan.max_dim:
+def run(study: Study, settings: VuSettings) -> ExperimentResult:
+    """Tabulate how well each feature separates changed images from clean ones.
+
+    A feature is a vector, so it is summarised in two ways: by its length, and by its component along the
+    direction in which the change moves it.
+    """
+    if settings.max_dim:
         raise ToposentryError("exact features exist in degree 0 only; leave max_dim out")
     texts, holdout = study.texts, study.holdout["embeddings"]
-    extractors = [TopologicalFeatures(holdout, texts, plan.loss(kind)) for kind in ("tp", "mk")]
+    extractors = [TopologicalFeatures(holdout, texts, settings.loss(kind)) for kind in ("tp", "mk")]
 
     def spaces(embeddings: Floats) -> list[Floats]:
         return [*(extractor.exact(embeddings).numpy() for extractor in extractors), embeddings]
 
-    clean, image_sets = spaces(study.pool["embeddings"]), list(study.image_sets(plan))
-    figure, plots = panels(f"Exact features: {study.title}", len(READINGS) * len(plan.attacks), len(READINGS))
+    clean, image_sets = spaces(study.pool["embeddings"]), settings.image_sets(study)
+    columns = len(SUMMARIES)
+    figure, plots = panels(f"Exact features: {study.title}", columns * len(settings.attacks), columns)
     unused, rows = iter(plots), list[list[Entry]]()
     for image_set in image_sets:
         tp, mk, embeddings = zip(clean, spaces(image_set.changed["embeddings"]), strict=True)
-        readings = [_lengths(*tp), _lengths(*mk), _along_shift(*tp), _along_shift(*embeddings)]
-        rows.append([image_set.title, *(auc(*pair) for pair in readings)])
-        for name, pair in zip(READINGS, readings, strict=True) if not image_set.is_harmless else ():
+        summaries = [_lengths(*tp), _lengths(*mk), _along_shift(*tp), _along_shift(*embeddings)]
+        rows.append([image_set.title, *(auc(*pair) for pair in summaries)])
+        for name, pair in zip(SUMMARIES, summaries, strict=True) if not image_set.is_harmless else ():
             plot, bins = next(unused), np.histogram_bin_edges(np.concatenate(pair), 30).tolist()
             for values, label, shade in zip(pair, ("clean", "attacked"), ("grey", "tab:red"), strict=True):
                 plot.hist(values, bins, density=True, alpha=0.55, color=shade, label=label)
@@ -38,9 +43,8 @@ def run(study: Study, plan: Plan) -> ExperimentResult:
             plot.locator_params(axis="x", nbins=5)
             plot.title.set_fontsize(10)
     add_legend(figure)
-    return ExperimentResult(
-        [Table(f"AUC of changed against clean images: {study.title}", ["Images", *READINGS], rows)], figure
-    )
+    table = Table(f"AUC of changed against clean images: {study.title}", ["Images", *SUMMARIES], rows)
+    return ExperimentResult([table], figure)
 
 
 def _lengths(clean: Floats, changed: Floats) -> tuple[Floats, Floats]:
@@ -51,7 +55,7 @@ def _lengths(clean: Floats, changed: Floats) -> tuple[Floats, Floats]:
 
 
 def _along_shift(clean: Floats, changed: Floats) -> tuple[Floats, Floats]:
-    """The odd rows, along the difference between the means of the even ones."""
+    """Project the odd rows onto the difference between the two groups' means over the even rows."""
     shift = changed[::2].mean(axis=0) - clean[::2].mean(axis=0)
     shift /= np.linalg.norm(shift) or 1
     return clean[1::2] @ shift, changed[1::2] @ shift

@@ -1,4 +1,4 @@
-"""Both losses as attacked images replace their originals (Fig. 3, Table 1)."""
+"""Measures both topological losses as changed images replace their originals (Fig. 3, Table 1)."""
 
 from collections.abc import Callable
 from dataclasses import astuple
@@ -10,8 +10,8 @@ import torch
 from toposentry.arrays import Arrays, Floats, Mask
 from toposentry.errors import ToposentryError
 from toposentry.evaluation.code_hash import code_digest
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import ImageSet, Study
+from toposentry.papers.vu.settings import VuSettings
 from toposentry.report.tables import Entry, ExperimentResult, Table, add_legend, colour, panels
 from toposentry.stats.intervals import Estimate, jackknife
 from toposentry.topology import Loss, TopologicalFeatures, rips_diagrams
@@ -23,26 +23,22 @@ SHARES = np.linspace(0, 1, 11)
 _ORDERS = 20
 
 
-def run(study: Study, plan: Plan) -> ExperimentResult:
+def run(study: Study, settings: VuSettings) -> ExperimentResult:
+    """Plot each loss against the share of changed images, and tabulate its overall ratio and its trend."""
     texts = study.texts
-    for count in (len(texts), plan.images):
-        check_size(count, plan.max_dim)
+    for count in (len(texts), settings.images):
+        check_size(count, settings.max_dim)
     figure, plots = panels(f"Losses against the share of changed images: {study.title}", len(MEASURES), 3)
     rows: list[list[Entry]] = []
-    for image_set in study.image_sets(plan):
-        recipe = "monotonicity", study.identity, study.splits.seed, plan.loss("mk")
+    for image_set in settings.image_sets(study):
+        recipe = "monotonicity", study.identity, study.splits.seed, settings.loss("mk")
         inputs = np.stack([image_set.originals["embeddings"], image_set.changed["embeddings"]])
-        curves = partial(_curves, image_set, texts, plan, study.splits.seed)
+        curves = partial(_curves, image_set, texts, settings, study.splits.seed)
         found = study.cache.get(recipe, inputs, curves, code=code_digest(_curves, Loss))
         row: list[Entry] = [image_set.title, image_set.size, image_set.tried]
+        line = ":" if image_set.is_harmless else "-"
         for plot, curve, ratio in zip(plots, found["curves"].T, found["ratios"].tolist(), strict=True):
-            plot.plot(
-                SHARES,
-                curve,
-                ":" if image_set.is_harmless else "-",
-                label=image_set.title,
-                color=colour(len(rows)),
-            )
+            plot.plot(SHARES, curve, line, label=image_set.title, color=colour(len(rows)))
             row += [Estimate(*ratio), trend(curve)]
         rows.append(row)
     for plot, name in zip(plots, MEASURES, strict=True):
@@ -55,22 +51,25 @@ def run(study: Study, plan: Plan) -> ExperimentResult:
 
 
 def trend(curve: Floats) -> str:
+    """Return "up" or "down" if the curve is strictly monotonic, and otherwise "neither"."""
     steps = np.diff(curve)
     return "up" if (steps > 0).all() else "down" if (steps < 0).all() else "neither"
 
 
-def _curves(image_set: ImageSet, texts: Floats, plan: Plan, seed: int) -> Arrays:
-    """`curves` (shares, measures), averaged over random orders of replacement, and their ends' `ratios`."""
+def _curves(image_set: ImageSet, texts: Floats, settings: VuSettings, seed: int) -> Arrays:
+    """Compute the measures as changed images replace clean ones, relative to their value on clean images.
+
+    `curves` has shape (shares, measures), and is averaged over random orders of replacement. `ratios` holds
+    each curve's last value with its interval.
+    """
     clean, changed = image_set.originals["embeddings"], image_set.changed["embeddings"]
-    measure, random = _measures(clean, texts, plan), np.random.default_rng(seed)
+    measure, random = _measures(clean, texts, settings), np.random.default_rng(seed)
     start = measure(clean)
     if not start.all():
         raise ToposentryError("a loss is zero on the clean images, so it has no ratio; try a larger sigma")
-    places = [random.permutation(len(clean)) + 0.5 for _ in range(_ORDERS)]
+    ranks = [random.permutation(len(clean))[:, None] + 0.5 for _ in range(_ORDERS)]
     between = [
-        np.mean(
-            [measure(np.where(place[:, None] < share * len(clean), changed, clean)) for place in places], 0
-        )
+        np.mean([measure(np.where(rank < share * len(clean), changed, clean)) for rank in ranks], axis=0)
         for share in SHARES[1:-1]
     ]
 
@@ -83,13 +82,14 @@ def _curves(image_set: ImageSet, texts: Floats, plan: Plan, seed: int) -> Arrays
     }
 
 
-def _measures(clean: Floats, texts: Floats, plan: Plan) -> Callable[[Floats], Floats]:
+def _measures(clean: Floats, texts: Floats, settings: VuSettings) -> Callable[[Floats], Floats]:
+    """Return a function from a cloud of embeddings to its three `MEASURES`."""
     # The clean cloud fixes sigma for the whole curve.
-    losses = [TopologicalFeatures(clean, texts, plan.loss(kind)).value for kind in ("tp", "mk")]
+    losses = [TopologicalFeatures(clean, texts, settings.loss(kind)).value for kind in ("tp", "mk")]
 
     def measure(points: Floats) -> Floats:
-        diagrams = rips_diagrams(points, max_dim=plan.max_dim)
-        persistence = torch.stack([total_persistence(bars, plan.order) for bars in diagrams]).sum()
+        diagrams = rips_diagrams(points, max_dim=settings.max_dim)
+        persistence = torch.stack([total_persistence(bars, settings.order) for bars in diagrams]).sum()
         return np.array([*(float(loss(diagrams)) for loss in losses), float(persistence)])
 
     return measure

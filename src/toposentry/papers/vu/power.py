@@ -1,4 +1,4 @@
-"""Power and Type I error of the batch detectors (Figs. 7 to 9, Table 2)."""
+"""Measures the power and the false positive rate of the batch detectors (Figs. 7 to 9, Table 2)."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
@@ -10,36 +10,33 @@ from matplotlib.axes import Axes
 from toposentry.detectors import BATCH_DETECTORS, BatchDetector
 from toposentry.detectors.batch.topological import PerBatchMMD, TopologicalMMD
 from toposentry.errors import ToposentryError
-from toposentry.evaluation.plan import Plan
-from toposentry.evaluation.study import ImageSet, Study
+from toposentry.evaluation.study import Study
 from toposentry.evaluation.trials import BatchSource, Rejections, Trials
+from toposentry.papers.vu.settings import VuSettings
 from toposentry.report.tables import Entry, ExperimentResult, Table, add_legend, colour, panels
 from toposentry.sentry.reference import MIN_BATCH_SIZE
 from toposentry.topology.cycles import check_size
 
-# The paper's gain, and the same against the control that differs in the topological factor alone.
+ALPHA = 0.05
+# The paper compares tpsammd with sammd. mmd is the control that lacks only the topological factor.
 GAINS = (("tpsammd", "sammd"), ("tpsammd", "mmd"))
 _TOPOLOGICAL = ("tpsammd", "mksammd", "tpsammd-per-batch", "mksammd-per-batch")
 
 
-def run(study: Study, plan: Plan) -> ExperimentResult:
-    detectors = {name: _detector(name, study, plan) for name in plan.detectors}
-    _check_sizes(study, plan)
+def run(study: Study, settings: VuSettings) -> ExperimentResult:
+    """Tabulate and plot how often each detector rejects batches of each kind and size."""
+    detectors = {name: _detector(name, study, settings) for name in settings.detectors}
+    _check_sizes(study, settings)
     vectors = study.texts if any(name in _TOPOLOGICAL for name in detectors) else None
     for detector in detectors.values():
         detector.set_holdout(study.holdout, vectors)
-    results = dict(_results(study, plan, detectors))
+    results = list(_results(study, settings, detectors))
 
     gains = [pair for pair in GAINS if set(pair) <= detectors.keys()]
-    figure, plots = panels(f"Batches rejected at level {plan.alpha:g}: {study.title}", len(results), 4)
+    figure, plots = panels(f"Batches rejected at level {ALPHA:g}: {study.title}", len(results), 4)
     rows: list[list[Entry]] = []
-    for plot, (source, by_size) in zip(plots, results.items(), strict=True):
-        title, count = (
-            (source.title, source.size)
-            if isinstance(source, ImageSet)
-            else (source.capitalize(), study.splits.pool)
-        )
-        _draw(plot, title, {size: found for size, found in by_size.items() if found}, plan)
+    for plot, (title, count, by_size) in zip(plots, results, strict=True):
+        _draw(plot, title, {size: found for size, found in by_size.items() if found}, settings)
         lines: dict[int, list[Entry]] = {
             size: [*map(found.share, detectors), *(found.gain(*pair) for pair in gains)]
             if found
@@ -52,14 +49,14 @@ def run(study: Study, plan: Plan) -> ExperimentResult:
     add_legend(figure)
     columns = ["Batch", "n", "Size", *detectors, *(" - ".join(pair) for pair in gains)]
     title = (
-        f"Percent of batches rejected at level {plan.alpha:g}, in {plan.trials:,} trials "
-        f"({plan.clean_trials:,} if clean), "
-        f"{'trained on attacked examples' if plan.training else 'from clean images alone'}: {study.title}"
+        f"Percent of batches rejected at level {ALPHA:g}, in {settings.trials:,} trials "
+        f"({settings.clean_trials:,} if clean), "
+        f"{'trained on attacked examples' if settings.training else 'from clean images alone'}: {study.title}"
     )
     return ExperimentResult([Table(title, columns, rows, digits=1, scale=100)], figure)
 
 
-def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
+def _detector(name: str, study: Study, settings: VuSettings) -> BatchDetector:
     detector: BatchDetector
     if name in _TOPOLOGICAL:
         if study.model.class_vectors is None:
@@ -67,8 +64,8 @@ def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
                 f"{name} needs a zero-shot model; for this one give --detector sammd,mmd,me,scf,c2st"
             )
         kind = PerBatchMMD if name.endswith("per-batch") else TopologicalMMD
-        detector = kind(plan.loss("tp" if name.startswith("tp") else "mk"))
-        check_size(study.splits.holdout + 2 * max(*plan.batch_sizes, plan.training), plan.max_dim)
+        detector = kind(settings.loss("tp" if name.startswith("tp") else "mk"))
+        check_size(study.splits.holdout + 2 * max(*settings.batch_sizes, settings.training), settings.max_dim)
     elif name in BATCH_DETECTORS:
         detector = BATCH_DETECTORS[name]()
     else:
@@ -78,49 +75,48 @@ def _detector(name: str, study: Study, plan: Plan) -> BatchDetector:
     return detector
 
 
-def _check_sizes(study: Study, plan: Plan) -> None:
-    if min(plan.batch_sizes) < MIN_BATCH_SIZE:
+def _check_sizes(study: Study, settings: VuSettings) -> None:
+    if min(settings.batch_sizes) < MIN_BATCH_SIZE:
         raise ToposentryError(f"the batch size must be at least {MIN_BATCH_SIZE}")
-    size = max(plan.batch_sizes)
-    if plan.images < 2 * max(size, plan.training) or study.splits.pool < 2 * size + plan.training:
+    size = max(settings.batch_sizes)
+    if settings.images < 2 * max(size, settings.training) or study.splits.pool < 2 * size + settings.training:
         raise ToposentryError(
-            f"batches of {size} beside {plan.training} training images need --images "
-            f"{2 * max(size, plan.training)} and --pool {2 * size + plan.training} or more"
+            f"batches of {size} beside {settings.training} training images need --images "
+            f"{2 * max(size, settings.training)} and --pool {2 * size + settings.training} or more"
         )
 
 
 def _results(
-    study: Study, plan: Plan, detectors: Mapping[str, BatchDetector]
-) -> Iterator[tuple[BatchSource, dict[int, Rejections | None]]]:
-    """Each attack meets detectors trained on it, and harmless batches meet those of the first."""
-    image_sets = list(study.image_sets(plan))
-    harmless: list[BatchSource] = [
-        "clean",
-        "one class",
-        *(image_set for image_set in image_sets if image_set.is_harmless),
-    ]
-    rounds: list[tuple[ImageSet, list[BatchSource]]] = [
-        (image_set, [image_set]) for image_set in image_sets if not image_set.is_harmless
-    ]
-    for trained_on, sources in [*rounds, (image_sets[0], harmless)]:
-        trials = Trials(study, plan, detectors, trained_on, sources)
+    study: Study, settings: VuSettings, detectors: Mapping[str, BatchDetector]
+) -> Iterator[tuple[str, int, dict[int, Rejections | None]]]:
+    """Yield the title of each kind of batch, its number of images, and its rejections by batch size.
+
+    Each attack is tested with detectors that were trained on it. Harmless batches get those of the first
+    attack.
+    """
+    image_sets = settings.image_sets(study)
+    harmless: list[BatchSource] = ["clean", "one class", *(one for one in image_sets if one.is_harmless)]
+    attacked = [(one, list[BatchSource]([one])) for one in image_sets if not one.is_harmless]
+    for trained_on, sources in [*attacked, (image_sets[0], harmless)]:
+        trials = Trials(study, detectors, trained_on, sources, ALPHA, settings.training)
         for source in sources:
-            title, by_size = source if isinstance(source, str) else source.title, {}
-            with study.progress(f"Testing {title}", len(plan.batch_sizes)) as show:
-                for size in plan.batch_sizes:
-                    by_size[size] = trials.rejections(source, size)
+            title = source.capitalize() if isinstance(source, str) else source.title
+            count, by_size = settings.clean_trials if source == "clean" else settings.trials, {}
+            with study.progress(f"Testing {title}", len(settings.batch_sizes)) as show:
+                for size in settings.batch_sizes:
+                    by_size[size] = trials.rejections(source, size, count)
                     show(len(by_size))
-            yield source, by_size
+            yield title, study.splits.pool if isinstance(source, str) else source.size, by_size
 
 
-def _draw(plot: Axes, title: str, by_size: Mapping[int, Rejections], plan: Plan) -> None:
-    for number, name in enumerate(plan.detectors) if by_size else ():
+def _draw(plot: Axes, title: str, by_size: Mapping[int, Rejections], settings: VuSettings) -> None:
+    for number, name in enumerate(settings.detectors) if by_size else ():
         values, lows, highs = 100 * np.array([astuple(found.share(name)) for found in by_size.values()]).T
         plot.plot(list(by_size), values, marker=".", color=colour(number), label=name)
         plot.fill_between(list(by_size), lows, highs, color=colour(number), alpha=0.08, linewidth=0)
     if not by_size:
         plot.text(0.5, 0.5, "too few images", ha="center", transform=plot.transAxes)
-    plot.axhline(100 * plan.alpha, color="black", linestyle="--", linewidth=0.8)
+    plot.axhline(100 * ALPHA, color="black", linestyle="--", linewidth=0.8)
     plot.set(title=title, xscale="log", xlabel="batch size", ylabel="% rejected", ylim=(-3, 103))
-    plot.set_xticks(plan.batch_sizes, map(str, plan.batch_sizes))
+    plot.set_xticks(settings.batch_sizes, map(str, settings.batch_sizes))
     plot.minorticks_off()
