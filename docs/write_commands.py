@@ -21,7 +21,7 @@ def table_row(parameter) -> str:
     if parameter.param_type_name == "argument":
         spelling = parameter.metavar
     else:
-        spelling = ", ".join(parameter.opts + parameter.secondary_opts)
+        spelling = "`, `".join(parameter.opts + parameter.secondary_opts)
         if not parameter.is_flag:
             spelling += f" {parameter.metavar or parameter.name.upper()}"
     default, meaning = parameter.default, parameter.help
@@ -44,7 +44,7 @@ def blocks(command, name: str) -> Iterator[str]:
     yield inspect.cleandoc(command.help)
     panels = defaultdict(list)
     for parameter in command.params:
-        panels[parameter.rich_help_panel or "General"].append(table_row(parameter))
+        panels[parameter.rich_help_panel or "Name"].append(table_row(parameter))
     for title, rows in panels.items():
         yield "\n".join([f"| {title} | Meaning |", "| --- | --- |", *rows])
     for word, subcommand in subcommands.items():
