@@ -22,30 +22,25 @@ if TYPE_CHECKING:
     from toposentry.serving.cluster import scan_on_ray as scan_on_ray
     from toposentry.serving.monitor import Monitor as Monitor
 
-# Names load on first use, so that `toposentry --help` never imports torch.
-_HOMES = {
-    "Arrival": "results",
-    "Evader": "evaluation",
-    "ImageResult": "results",
-    "Model": "models",
-    "Monitor": "serving.monitor",
-    "Report": "results",
-    "Sentry": "sentry",
-    "ToposentryError": "errors",
-    "attack": "attacks",
-    "evaluate": "evaluation",
-    "induced_graph": "graphs",
-    "load_model": "models",
-    "prune": "graphs",
-    "scan_on_ray": "serving.cluster",
-    "wrap": "models",
+# A module is imported when one of its names is first used, so `toposentry --help` never imports torch.
+_EXPORTS = {
+    "attacks": ["attack"],
+    "errors": ["ToposentryError"],
+    "evaluation": ["Evader", "evaluate"],
+    "graphs": ["induced_graph", "prune"],
+    "models": ["Model", "load_model", "wrap"],
+    "results": ["Arrival", "ImageResult", "Report"],
+    "sentry": ["Sentry"],
+    "serving.cluster": ["scan_on_ray"],
+    "serving.monitor": ["Monitor"],
 }
-__all__ = [*_HOMES, "stats", "topology"]
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = [*_MODULE_OF, "stats", "topology"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The one exception that bad input raises."""
+"""The exception that bad input raises, and common checks that raise it."""
 
 import importlib
 import math
@@ -9,18 +9,18 @@ from types import ModuleType
 
 
 class ToposentryError(ValueError):
-    """Input that toposentry cannot use. The message is one line that names the cause and the fix."""
+    """The input cannot be used. The message is one line that names the cause and the fix."""
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's exception, short enough to quote inside a one-line message."""
+    """Return the start of another library's error message, short enough to quote in a one-line message."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     lines = text.strip().splitlines()
     return lines[0][:200].rstrip(".: ") if lines else type(error).__name__
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """A module that comes with one of the package's extras."""
+    """Import a module from an optional `extra`. If it is missing, the error gives the install command."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -35,14 +35,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def is_number(value: object) -> bool:
+    """Return whether `value` is a real number, such as a Python or NumPy int or float."""
     return isinstance(value, Real)
 
 
 def check_positive(name: str, value: float | None) -> None:
+    """Raise an error that names the option `name`, unless `value` is a finite number above zero."""
     if value is None or not is_number(value) or not 0 < value < math.inf:
         raise ToposentryError(f"{name} is {value}; give a positive number")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise an error that lists the `choices` for the option `name`, unless `value` is one of them."""
     if not isinstance(value, str) or value not in choices:
         raise ToposentryError(f"unknown {name} '{value}'; choose from: {', '.join(choices)}")

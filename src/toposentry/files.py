@@ -10,7 +10,7 @@ PathLike = str | os.PathLike[str]
 
 
 def check_writable(path: PathLike) -> None:
-    """Refuse an output path before the slow work that would fill it."""
+    """Raise an error if `path` cannot be written. Call this before the slow work that fills the file."""
     target = Path(path).expanduser().absolute()
     if target.is_dir():
         raise ToposentryError(f"cannot write {path}: it is a folder; give a file name")
@@ -33,19 +33,20 @@ def write_atomically(path: PathLike, content: bytes, *, private: bool = False) -
 
 
 def _is_stream(path: Path) -> bool:
-    # Renaming over a pipe or a device such as /dev/null would destroy it.
+    """Return whether `path` is a pipe or a device such as /dev/null, which a rename would destroy."""
     return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
 
 
 def _replace(target: Path, content: bytes, private: bool) -> None:
+    """Write `content` to a temporary file beside `target`, and then rename that file to `target`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     mode = 0o600 if private else target.stat().st_mode & 0o777 if target.exists() else 0o666
-    draft = target.with_name(f".{secrets.token_hex(8)}.part")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

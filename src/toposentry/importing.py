@@ -1,4 +1,7 @@
-"""Importing the user's own code, by a name that the user gave. A name from a file must never get here."""
+"""Importing the user's own code by name.
+
+Importing runs code, so the name must come from the user, and never from a `.sentry` file.
+"""
 
 import pkgutil
 import sys
@@ -13,7 +16,7 @@ def import_named(name: str, wanted: str, *, call: bool = True) -> Any:
 
     `wanted` says what the result should be, such as "a model", for the error message.
     """
-    # An installed command does not have the working folder on its path, where users' modules usually lie.
+    # Users' modules usually lie in the working folder, which an installed command does not have on its path.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:

@@ -10,14 +10,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 @contextmanager
 def progress_bar(title: str, total: int | None, *, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the number of images done so far."""
+    """Show a progress bar if `shown`, and yield a function that sets the number of images done."""
     if not shown:
         yield lambda _: None
         return
     columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True)
     bar = Progress(*columns, console=(console := Console(stderr=True)))
     task = bar.add_task(title, total=total)
-    # Only a finished bar stays, so that a failure's message stands alone.
+    # The live bar is erased on exit and printed again only on success, so an error message stands alone.
     with Live(bar, console=console, transient=True, redirect_stdout=False, refresh_per_second=2):
         yield lambda done: bar.update(task, completed=done)
     console.print(bar)

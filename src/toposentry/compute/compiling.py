@@ -9,7 +9,10 @@ from numba.core.compiler_lock import global_compiler_lock
 
 
 def compiled[Function: Callable[..., Any]](**options: Any) -> Callable[[Function], Function]:
-    """`numba.njit` with `options`, releasing the GIL. The machine code is cached on disk where possible."""
+    """Return a decorator that applies `numba.njit` with `options`.
+
+    The compiled function releases the GIL. Its machine code is cached on disk where that is possible.
+    """
 
     def decorate(function: Function) -> Function:
         try:
@@ -22,7 +25,7 @@ def compiled[Function: Callable[..., Any]](**options: Any) -> Callable[[Function
 
 
 if hasattr(os, "register_at_fork"):
-    # A child that is forked while another thread compiles would wait for that thread for ever.
+    # A fork waits for any compilation to end. The child would otherwise inherit a lock that nothing releases.
     os.register_at_fork(
         before=global_compiler_lock.acquire,
         after_in_parent=global_compiler_lock.release,

@@ -13,15 +13,10 @@ from toposentry.errors import ToposentryError, first_line
 
 Precision = Literal["float32", "bfloat16"]
 _SETTINGS_LOCK = threading.RLock()
-_PRECISIONS: dict[str, Precision] = {
-    "float32": "float32",
-    "fp32": "float32",
-    "bfloat16": "bfloat16",
-    "bf16": "bfloat16",
-}
 
 
 def choose_device(name: str | torch.device) -> torch.device:
+    """Return the named device after checking that it works. `auto` is CUDA if available, else the CPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -34,22 +29,27 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 @cache
 def has_native_bfloat16(device: torch.device) -> bool:
+    """Return whether `device` has instructions for bfloat16, and so need not emulate it."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    # Torch reports a lower capability where ATEN_CPU_CAPABILITY holds it back.
-    is_wide = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_wide and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    # The capability respects ATEN_CPU_CAPABILITY, with which a user can keep PyTorch from using AVX-512.
+    has_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """Keep float32 whole on CUDA, whose convolutions otherwise drop 13 bits, so that devices agree."""
+    """Turn TF32 off on CUDA, so that a GPU and a CPU give the same results.
+
+    By default, CUDA convolutions use TF32, which drops 13 bits of each float32 value.
+    """
     if device.type != "cuda":
         yield
         return
     backends: Any = torch.backends
     with _SETTINGS_LOCK, restoring_float32_settings():
-        # PyTorch has an older and a newer form of each setting, and raises in any thread where they differ.
+        # Each setting has an old and a new form. While the two disagree, PyTorch raises an error in any
+        # thread that reads them, so both are set.
         backends.cudnn.allow_tf32 = False
         backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
         torch.set_float32_matmul_precision("highest")
@@ -63,14 +63,19 @@ def has_onednn() -> bool:
 
 
 def device_kind(device: torch.device) -> str:
-    """Devices of one kind round bfloat16 in the same places."""
+    """Return a name that is the same for all devices that round bfloat16 at the same steps of a pass."""
     return "x86" if device.type == "cpu" and has_onednn() else device.type
 
 
 def choose_precision(name: str, device: torch.device) -> Precision:
-    """`auto` takes bfloat16 only where the hardware has it, since emulating it is slower than float32."""
+    """Return the precision that `name` stands for on `device`.
+
+    `auto` is bfloat16 only where the hardware supports it, because emulated bfloat16 is slower than float32.
+    """
     if name == "auto":
         return "bfloat16" if has_native_bfloat16(device) else "float32"
-    if name not in _PRECISIONS:
-        raise ToposentryError(f"unknown precision '{name}'; choose auto, float32 or bfloat16")
-    return _PRECISIONS[name]
+    if name in ("float32", "fp32"):
+        return "float32"
+    if name in ("bfloat16", "bf16"):
+        return "bfloat16"
+    raise ToposentryError(f"unknown precision '{name}'; choose auto, float32 or bfloat16")

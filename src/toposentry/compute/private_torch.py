@@ -28,7 +28,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def change_count(tensor: Tensor) -> int:
-    """Return how often `tensor` was changed in place. A tensor made in inference mode does not count that."""
+    """Return a counter that grows when `tensor` changes in place. It stays 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -39,7 +39,11 @@ def view_base(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def restoring_float32_settings() -> Iterator[None]:
-    """Restore PyTorch's TF32 settings on exit. The public getters raise, or lose the inherited values."""
+    """Restore PyTorch's TF32 settings on exit.
+
+    The public getters cannot do this. Some raise an error when the old and new forms of a setting disagree,
+    and the others do not tell an inherited value from one that was set.
+    """
     before = torch.backends._get_fp32_precision_state()
     try:
         yield

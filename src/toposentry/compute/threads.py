@@ -8,26 +8,29 @@ from functools import cache
 import torch
 from threadpoolctl import ThreadpoolController
 
-_SOFT_PAUSE = 1
+_OMP_PAUSE_SOFT = 1
 
 
 def map_in_threads[Result](work: Callable[[range], Result], count: int) -> list[Result]:
-    """`work` on consecutive parts of range(count), one a thread. Within each, torch keeps to that thread."""
+    """Split `range(count)` into one consecutive part per thread, and return `work(part)` for each.
+
+    The number of threads is PyTorch's. Inside `work`, PyTorch's operations run on the calling thread alone.
+    """
     threads = max(1, min(count, torch.get_num_threads()))
     if threads == 1:
         return [work(range(count))]
 
-    def alone(part: range) -> Result:
-        # A thread's first call into torch sets its number of threads, and would undo the limit.
+    def run_single_threaded(part: range) -> Result:
+        # A thread's first call into torch sets its thread count. That must happen before the limit is set.
         torch.get_num_threads()
-        # Unlike torch's own setting, OpenMP's holds for the calling thread only.
+        # Unlike `torch.set_num_threads`, OpenMP's limit applies to the calling thread only.
         with _openmp().limit(limits=1):
             return work(part)
 
-    own, *parts = (range(part * count // threads, (part + 1) * count // threads) for part in range(threads))
+    first, *parts = (range(part * count // threads, (part + 1) * count // threads) for part in range(threads))
     with ThreadPoolExecutor(threads - 1) as pool:
-        others = pool.map(alone, parts)
-        return [alone(own), *others]
+        others = pool.map(run_single_threaded, parts)
+        return [run_single_threaded(first), *others]
 
 
 @cache
@@ -35,11 +38,14 @@ def _openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")
 
 
-def _dismiss_workers() -> None:
-    """GNU OpenMP would wait for ever for its workers in a forked child. It starts new ones when needed."""
+def _stop_openmp_workers() -> None:
+    """Stop GNU OpenMP's worker threads before a fork. It starts new ones when it needs them.
+
+    A forked child has none of the workers, and would otherwise wait for them for ever.
+    """
     for library in _openmp().select(prefix="libgomp").lib_controllers:
-        library.dynlib.omp_pause_resource_all(_SOFT_PAUSE)
+        library.dynlib.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_dismiss_workers)
+    os.register_at_fork(before=_stop_openmp_workers)
