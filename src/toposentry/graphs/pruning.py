@@ -1,4 +1,4 @@
-"""Removing under-optimised edges from a network."""
+"""Pruning the weights that training changed least, which Goibert et al. call under-optimised edges."""
 
 from collections.abc import Sequence
 
@@ -19,11 +19,29 @@ def prune(
     layers: Sequence[str] | None = None,
     seed: int = 0,
 ) -> nn.Module:
-    """Mask, in place, the `share` of each layer's remaining weights that score lowest. Returns `module`.
+    """Mask the lowest-scoring weights of each layer, in place.
 
-    `select` is `change` (the default given `initial` weights), `growth`, `magnitude` (the default without) or
-    `random`. `layers` defaults to every Linear and Conv2d layer. The masks are those of
-    `torch.nn.utils.prune`: they hold through further training, and its `remove` makes them permanent.
+    The masks are those of `torch.nn.utils.prune`. They hold through further training, and
+    `torch.nn.utils.prune.remove` makes them permanent.
+
+    Args:
+        module: The network to prune. For a `Model`, give `model.network`.
+        share: The fraction of each layer's non-zero weights to mask, from 0 to 1.
+        select: How a weight W is scored. `change` is |W - W_initial|, `growth` is |W| - |W_initial|,
+            `magnitude` is |W|, and `random` is a control. The default is `change` if `initial` is given, and
+            `magnitude` otherwise.
+        initial: The weights from before training, as a state dict or the path of one.
+        layers: The names of the Linear or Conv2d layers to prune. The default is all of them, except the
+            output projection of a `MultiheadAttention`.
+        seed: The seed for `random`.
+
+    Returns:
+        The same `module`.
+
+    Example:
+        >>> layer = prune(nn.Linear(10, 10), 0.25)
+        >>> int((layer.weight == 0).sum())
+        25
     """
     if not isinstance(module, nn.Module):
         raise ToposentryError(
@@ -31,15 +49,14 @@ def prune(
         )
     selection = Selection(share, select, initial, seed)
     if layers is None:
-        # Attention reads this layer's weight without calling it, and a call is what applies the mask.
-        unrun = {part.out_proj for part in module.modules() if isinstance(part, nn.MultiheadAttention)}
-        layers = [
-            name for name, part in module.named_modules() if isinstance(part, Weighted) and part not in unrun
-        ]
-    chosen = {
-        name: weighted_layer(module, name) for name in ([layers] if isinstance(layers, str) else layers)
-    }
-    # All are chosen first, so that a mistake leaves the module as it was.
+        # A mask is applied when its layer is called. Attention reads the weight of `out_proj` without calling
+        # it, so that layer cannot be pruned.
+        modules = dict(module.named_modules())
+        skipped = {part.out_proj for part in modules.values() if isinstance(part, nn.MultiheadAttention)}
+        layers = [name for name, one in modules.items() if isinstance(one, Weighted) and one not in skipped]
+    names = [layers] if isinstance(layers, str) else layers
+    chosen = {name: weighted_layer(module, name) for name in names}
+    # Every layer's weights are selected before any is masked, so that an error leaves the module unchanged.
     removed = {name: selection(name, layer) for name, layer in chosen.items()}
     for name, layer in chosen.items():
         mask = torch.ones(layer.weight.shape, device=layer.weight.device)

@@ -1,4 +1,4 @@
-"""Anything a user brings, to pixels."""
+"""Reading files, folders, arrays, tensors and data loaders as one stream of pixels."""
 
 from toposentry.images.frames import Frame
 from toposentry.images.stream import Images, ImageStream

@@ -1,4 +1,4 @@
-"""`.npy` and `.npz` files of images."""
+"""Reading images from `.npy` and `.npz` files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MORE_DATA = "more data follows its first array; save each array in a file of it
 
 @dataclass(frozen=True)
 class ImageArray:
-    """N x C x H x W images, with their class indices and the names of the classes where known."""
+    """A batch of images of shape (N, C, H, W), with their class indices and class names if known."""
 
     images: Array | Tensor
     labels: Sequence[int | None]
@@ -29,20 +29,24 @@ class ImageArray:
 
 
 def is_array_file(path: Path) -> bool:
-    """By its name, unless it holds a picture or is a file manager's record of an array."""
+    """Return whether `path` is named as a NumPy file, and is neither an image nor a macOS `._` file."""
     if path.suffix.lower() not in (".npy", ".npz") or path.name.startswith("._"):
         return False
     try:
         if path.is_file():
             open_image(path).close()
             return False
-    except Exception:  # Reading it as an array then says what is wrong.
+    except Exception:  # The file is no image. If it is no array either, `read_array_file` says why.
         pass
     return True
 
 
 def read_array_file(path: Path) -> ImageArray:
-    """An `.npy` file is mapped, not loaded. An `.npz` holds `images`, and may hold `labels` and `classes`."""
+    """Read the images in a NumPy file.
+
+    An `.npy` file is memory-mapped. An `.npz` file must have the key `images`, and may have `labels` and
+    `classes`.
+    """
     if not path.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
@@ -50,19 +54,20 @@ def read_array_file(path: Path) -> ImageArray:
         if isinstance(content, np.memmap):
             if path.stat().st_size > content.offset + content.nbytes:
                 raise ToposentryError(_MORE_DATA)
-            images = _images(content)
+            images = _checked_images(content)
             return ImageArray(images, [None] * len(images))
         with content:
-            return _unpack(content.zip)
+            return _read_npz(content.zip)
     except ToposentryError:
         raise
     except Exception as error:  # NumPy and zipfile raise many types on damaged files.
-        # NumPy's advice on files it takes for pickles is to load them unsafely.
+        # NumPy's message about a supposed pickle urges an unsafe load, so it is not quoted.
         detail = "it holds something else" if "pickle" in str(error) else first_line(error)
         raise ToposentryError(f"not a readable numeric array ({detail}); save it again with NumPy") from error
 
 
-def _images(array: Array) -> Array | Tensor:
+def _checked_images(array: Array) -> Array | Tensor:
+    """Return a view of `array` with the shape (N, C, H, W), or raise an error if it is no batch of images."""
     if array.ndim < 3:
         raise ToposentryError(f"shape {array.shape} is not that of images; save N x H x W x C")
     if len(array) == 0:
@@ -72,24 +77,26 @@ def _images(array: Array) -> Array | Tensor:
     return images
 
 
-def _unpack(archive: ZipFile) -> ImageArray:
-    members = [(member.filename.removesuffix(".npy"), member) for member in archive.infolist()]
-    if "images" not in (keys := [key for key, _ in members]):
+def _read_npz(archive: ZipFile) -> ImageArray:
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    if "images" not in (keys := list(members)):
         raise ToposentryError(f"it has no key 'images', only {keys}; use np.savez(path, images=...)")
-    if len(set(keys)) < len(keys):
+    if len(members) < len(archive.infolist()):
         raise ToposentryError("it holds one key twice; save it again with NumPy")
-    if sum(member.file_size for _, member in members) > MAX_NPZ_BYTES:
+    if sum(member.file_size for member in members.values()) > MAX_NPZ_BYTES:
         raise ToposentryError(f"it unpacks to over {MAX_NPZ_BYTES >> 30} GiB; save the images as .npy")
-    images = _images(_member(archive, dict(members)["images"]))
-    notes = {key: _note(archive, member, key, len(images)) for key, member in members if key != "images"}
-    labels, classes = _of_kind(notes.get("labels"), "iu"), _of_kind(notes.get("classes"), "U")
+    images = _checked_images(_read_member(archive, members["images"]))
+    others = {key: _read_metadata(archive, members[key], key, len(images)) for key in keys if key != "images"}
+    labels, classes = _flat_if_kind(others.get("labels"), "iu"), _flat_if_kind(others.get("classes"), "U")
     if labels is None or labels.size != len(images):
         return ImageArray(images, [None] * len(images))
-    named = classes is not None and ((labels >= 0) & (labels < classes.size)).all()
-    return ImageArray(images, labels.tolist(), classes.tolist() if classes is not None and named else None)
+    if classes is None or labels.min() < 0 or labels.max() >= classes.size:
+        return ImageArray(images, labels.tolist())
+    return ImageArray(images, labels.tolist(), classes.tolist())
 
 
-def _member(archive: ZipFile, member: ZipInfo) -> Array:
+def _read_member(archive: ZipFile, member: ZipInfo) -> Array:
+    """Read one array of an `.npz` file, and refuse any data that follows it."""
     with archive.open(member) as file:
         values: Array = np.lib.format.read_array(file, allow_pickle=False)
         if file.read(1):
@@ -97,14 +104,14 @@ def _member(archive: ZipFile, member: ZipInfo) -> Array:
     return values
 
 
-def _note(archive: ZipFile, member: ZipInfo, key: str, count: int) -> Array | None:
-    """An array beside the images, which must not hold more of them."""
+def _read_metadata(archive: ZipFile, member: ZipInfo, key: str, count: int) -> Array | None:
+    """Read an array that is stored beside the `count` images, and refuse it if it may hold more images."""
     try:
-        values = _member(archive, member)
+        values = _read_member(archive, member)
     except ToposentryError:
         raise
     except ValueError as error:
-        # Labels serve only to print an accuracy, so pickled ones are passed over.
+        # Labels are only used to print an accuracy, so pickled labels are ignored.
         if key in ("labels", "classes") and "pickle" in str(error):
             return None
     else:
@@ -116,5 +123,6 @@ def _note(archive: ZipFile, member: ZipInfo, key: str, count: int) -> Array | No
     )
 
 
-def _of_kind(values: Array | None, kinds: str) -> Array | None:
+def _flat_if_kind(values: Array | None, kinds: str) -> Array | None:
+    """Return `values` flattened if their `dtype.kind` is one of `kinds`, and None otherwise."""
     return values.ravel() if values is not None and values.dtype.kind in kinds else None

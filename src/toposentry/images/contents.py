@@ -1,4 +1,7 @@
-"""What a file holds when Pillow cannot read it: text, a file manager's record, or something to be refused."""
+"""Deciding whether a file that Pillow cannot read is safe to skip.
+
+Text and file managers' metadata are skipped. Anything else may hold an image, and is reported as unreadable.
+"""
 
 import codecs
 import mimetypes
@@ -11,16 +14,17 @@ from PIL import Image
 
 from toposentry.errors import ToposentryError
 
-_CHUNK = 1 << 20
+_CHUNK_SIZE = 1 << 20
 _CONVERT = "convert it to PNG as your service would, and scan that"
 _UNPACK = "unpack it, and scan the folder"
-_FRAMES = "save its frames as images, and scan those"
+_SPLIT = "save its frames as images, and scan those"
 _EXPORT = "save its images as files or as .npy, and scan those"
 _DAMAGED = "it is damaged, or not in a supported image format"
 POSTSCRIPT = f"it is PostScript, which only a separate program can draw; {_CONVERT}"
 _SVG = f"it is an SVG drawing, which is not supported; {_CONVERT}"
-# How each kind of file begins, and why it is not scanned. The first match counts.
-_SIGNATURES = {
+# Each key matches the first bytes of a kind of file, and its value says why that kind is not scanned. The
+# first match counts.
+_REFUSED_SIGNATURES = {
     rb".{257}ustar": f"it is a tar archive; {_UNPACK}",
     rb".{128}DICM": f"it is a DICOM image, which is not supported; {_CONVERT}",
     rb".{4}ftypavi[fs]|P[1-6]\s+(#|\d+\s+\d)|/\* XPM \*/|\xff\xd8": _DAMAGED,
@@ -34,7 +38,7 @@ _SIGNATURES = {
     rb"%!(PS|\s)|\xc5\xd0\xd3\xc6": POSTSCRIPT,
     rb"\xd7\xcd\xc6\x9a|\x01\0\0\0.{36} EMF": f"it is a Windows metafile, which is not supported; {_CONVERT}",
     rb"%PDF-": "it is a PDF document; save its pages or images as PNG, and scan those",
-    rb".{4}(ftyp|moov\0)|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\x01[\xb3\xba]|FLV\x01": f"it is a video; {_FRAMES}",
+    rb".{4}(ftyp|moov\0)|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\x01[\xb3\xba]|FLV\x01": f"it is a video; {_SPLIT}",
     rb"PK(\x03\x04|\x05\x06)": f"it is a zip archive; {_UNPACK}",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": f"it is compressed; {_UNPACK}",
     rb"PAR1[\x00-\x1f]": f"it is a Parquet table; {_EXPORT}",
@@ -42,8 +46,8 @@ _SIGNATURES = {
     rb"\x89HDF": f"it is an HDF5 file; {_EXPORT}",
     rb"\x93NUMPY": "it is a NumPy array; end its name with .npy",
 }
-# A name alone proves nothing, so each of these must also begin as such a file does.
-_RECORDS = {
+# These files are skipped. A name alone proves nothing, so a file must also begin with the right bytes.
+_METADATA_FILES = {
     ".ds_store": rb"\0\0\0\x01Bud1",
     "._*": rb"\0\x05\x16\x07",
     "thumbs.db": rb"\xd0\xcf\x11\xe0",
@@ -54,13 +58,13 @@ _POSTSCRIPT_LINE = re.compile(r"^%(!PS|%BoundingBox:)", re.MULTILINE)
 
 
 def require_no_image(path: Path) -> None:
-    """Raise, saying what the file is and what to do, unless it plainly holds no image."""
+    """Raise an error that says what the file is and what to do, unless the file clearly holds no image."""
     with path.open("rb") as file:
         head = file.read(4096)
-    for signature, reason in _SIGNATURES.items():
+    for signature, reason in _REFUSED_SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             raise ToposentryError(reason)
-    for name, signature in _RECORDS.items():
+    for name, signature in _METADATA_FILES.items():
         if path.match(name, case_sensitive=False) and re.match(signature, head, re.DOTALL):
             return
     # An empty file may be an upload that has only begun, unless it is a marker such as .gitkeep.
@@ -73,22 +77,25 @@ def require_no_image(path: Path) -> None:
 
 
 def _require_text(path: Path, *, is_utf16: bool) -> None:
-    """The whole file is read, because an image may follow any amount of comments."""
+    """Raise an error unless the file is plain text, and is neither SVG nor PostScript.
+
+    The whole file is read, because an image may follow any amount of comments.
+    """
     with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace") as file:
-        text = file.read(_CHUNK) + file.readline(_CHUNK)
+        text = file.read(_CHUNK_SIZE) + file.readline(_CHUNK_SIZE)
         if text.lstrip().startswith("<") and _is_svg(path, text):
             raise ToposentryError(_SVG)
-        is_commented = text.lstrip().startswith("%")
+        may_be_postscript = text.lstrip().startswith("%")
         while text:
-            if is_commented and _POSTSCRIPT_LINE.search(text):
+            if may_be_postscript and _POSTSCRIPT_LINE.search(text):
                 raise ToposentryError(POSTSCRIPT)
             if _CONTROL_CHARACTER.search(text):
                 raise ToposentryError(_DAMAGED)
-            text = file.read(_CHUNK) + file.readline(_CHUNK)
+            text = file.read(_CHUNK_SIZE) + file.readline(_CHUNK_SIZE)
 
 
 def _is_svg(path: Path, start: str) -> bool:
-    """By the root element, so that a web page with a drawing in it stays text."""
+    """Return whether the file's root element is `svg`. A web page that contains a drawing does not count."""
     with path.open("rb") as file, suppress(ParseError, ValueError, LookupError):
         for _, root in iterparse(file, ["start"]):
             return str(root.tag).rpartition("}")[2] == "svg"

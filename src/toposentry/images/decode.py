@@ -1,4 +1,4 @@
-"""From files and from images in memory to pictures, which still hold all that readings can differ in."""
+"""Decoding files and copying images in memory, without yet applying orientation, alpha or bit depth."""
 
 import re
 import sys
@@ -15,19 +15,23 @@ from toposentry.arrays import Array
 from toposentry.errors import ToposentryError
 from toposentry.images.files import open_frames, open_image
 from toposentry.images.frames import check_size
-from toposentry.images.tensors import to_pixels
+from toposentry.images.tensors import is_float, to_pixels
 
-# Pillow's names for layouts of 16-bit colour, of which it keeps the high bytes alone.
-_DEEP_COLOUR = re.compile(r"(RGB[AXa]?;16)([BLN])")
+# These are Pillow's raw modes for 16-bit colour. Pillow keeps only the high byte of each such value.
+_RAW_MODE_16_BIT = re.compile(r"(RGB[AXa]?;16)([BLN])")
 
 
 @dataclass(frozen=True)
 class Picture:
-    """A loaded Pillow image in its own mode, or the checked (C, H, W) pixels of an array.
+    """A decoded image that still has everything that image libraries treat differently.
 
-    `orientation` is the EXIF tag, and `is_upright` says that Pillow has already applied it, as it does to a
-    TIFF. `deep_values` holds the (H, W) or (H, W, 3) values of an image with more than 8 bits. `came_as` says
-    in what form the pixels of an array were given.
+    Attributes:
+        image: A loaded Pillow image in its own mode, or the checked (C, H, W) pixels of an array or tensor.
+        orientation: The EXIF orientation tag.
+        is_upright: Whether Pillow has already applied the orientation, as it does for a TIFF.
+        deep_values: The full values of an image with more than 8 bits per channel, of shape (H, W) or (H, W,
+            3).
+        came_as: How the caller gave pixels in memory: as floats, as a uint8 tensor or as a uint8 array.
     """
 
     image: Image.Image | Tensor
@@ -39,7 +43,10 @@ class Picture:
 
 @dataclass(frozen=True)
 class DecodedImage:
-    """A private copy of an image in memory, since the caller may reuse its buffer."""
+    """An image that was given in memory, with its name and class.
+
+    The picture is a copy, because the caller may reuse its buffer.
+    """
 
     path: str
     picture: Picture
@@ -47,34 +54,32 @@ class DecodedImage:
     class_name: str | None
 
 
-def hold(
+def copy_image(
     path: str, image: Image.Image | Array | Tensor, class_index: int | None, class_name: str | None = None
 ) -> DecodedImage:
-    """Copy a Pillow image's current frame, or a C x H x W array."""
+    """Copy a Pillow image's current frame, or an array or tensor of shape (C, H, W)."""
     if isinstance(image, Image.Image):
         picture = _decode(image, copy=True)
     else:
-        is_tensor = isinstance(image, Tensor)
-        is_float = image.is_floating_point() if isinstance(image, Tensor) else image.dtype.kind == "f"
-        picture = Picture(
-            to_pixels(image), came_as="floats" if is_float else "tensor" if is_tensor else "array"
-        )
+        form: Literal["tensor", "array"] = "tensor" if isinstance(image, Tensor) else "array"
+        picture = Picture(to_pixels(image), came_as="floats" if is_float(image) else form)
     return DecodedImage(path, picture, class_index, class_name)
 
 
 def decode_file(path: Path) -> Iterator[Picture]:
-    """Each frame of a file, which is valid until the next is asked for."""
+    """Yield each frame of a file. A picture is valid only until the next one is requested."""
     for image in open_frames(path):
-        is_deep = any(_DEEP_COLOUR.search(str(tile.args)) for tile in getattr(image, "tile", ()))
+        is_16_bit = any(_RAW_MODE_16_BIT.search(str(tile.args)) for tile in getattr(image, "tile", ()))
         picture = _decode(image, copy=False)
-        # Values of 12 bits or fewer lie mostly in the low bytes.
-        if is_deep and (high := np.asarray(image)[:, :, :3]).max() < 16:
+        # Values of 12 bits or fewer lie mostly in the low bytes, so those must be decoded as well.
+        if is_16_bit and (high := np.asarray(image)[:, :, :3]).max() < 16:
             values = high.astype(np.uint16) << 8 | _low_bytes(path, image.tell())
             picture = replace(picture, deep_values=values)
         yield picture
 
 
 def _decode(image: Image.Image, *, copy: bool) -> Picture:
+    """Check the size of the image's current frame, and load it."""
     check_size(image.height, image.width)
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     image.load()
@@ -86,12 +91,12 @@ def _decode(image: Image.Image, *, copy: bool) -> Picture:
 
 
 def _low_bytes(path: Path, frame: int) -> Array:
-    """Told that the byte order is the opposite one, Pillow keeps the low bytes."""
+    """Return the low bytes of a 16-bit colour frame, by having Pillow decode it in the wrong byte order."""
 
     def swapped(value: object) -> object:
         if isinstance(value, tuple):
             return tuple(map(swapped, value))
-        if not (isinstance(value, str) and (match := _DEEP_COLOUR.fullmatch(value))):
+        if not (isinstance(value, str) and (match := _RAW_MODE_16_BIT.fullmatch(value))):
             return value
         is_little = match[2] == "L" or (match[2] == "N" and sys.byteorder == "little")
         return match[1] + ("B" if is_little else "L")

@@ -1,4 +1,4 @@
-"""Opening image files with Pillow, within the limits and without starting a program."""
+"""Opening image files with Pillow, within size limits and without starting any external program."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,28 +14,31 @@ Image.init()
 
 MAX_FRAMES = 256
 # Pillow hands EPS to Ghostscript and WMF to Windows. It recognises the others, but cannot decode them.
-_SHUNNED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
-# These have no signature at the start, so one file can be both one of them and an image of another format.
-_UNSIGNED_FORMATS = ["IM", "IMT", "PCD"]
+_EXCLUDED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
+# These formats have no signature in their first bytes, so such a file can also be a valid image of another
+# format.
+_UNMARKED_FORMATS = ["IM", "IMT", "PCD"]
 
 
 def open_image(path: Path) -> Image.Image:
-    formats = [name for name in Image.ID if name not in _SHUNNED_FORMATS and name not in _UNSIGNED_FORMATS]
-    if (unsigned := _open_unsigned(path)) is None:
+    """Open an image file without decoding it. A file that is valid in two formats is refused."""
+    formats = [name for name in Image.ID if name not in _EXCLUDED_FORMATS and name not in _UNMARKED_FORMATS]
+    if (unmarked := _open_unmarked(path)) is None:
         return Image.open(path, formats=formats)
     try:
         other = Image.open(path, formats=formats)
     except Exception:  # Pillow's readers raise many types on a file of another format.
-        return unsigned
-    with unsigned, other:
+        return unmarked
+    with unmarked, other:
         raise ToposentryError(
-            f"it reads as two different images, {other.format} and {unsigned.format}; reject the file"
+            f"it reads as two different images, {other.format} and {unmarked.format}; reject the file"
         )
 
 
-def _open_unsigned(path: Path) -> Image.Image | None:
-    for name in _UNSIGNED_FORMATS:
-        # Ordinary text can begin like these formats' headers. It then raises, or has no pixels to decode.
+def _open_unmarked(path: Path) -> Image.Image | None:
+    """Open the file in one of the formats that have no signature, or return None if it is in none."""
+    for name in _UNMARKED_FORMATS:
+        # Ordinary text can begin like these formats. Pillow then raises an error, or finds no pixels.
         with suppress(OSError, ValueError):
             if (image := Image.open(path, formats=[name])).tile:
                 return image
@@ -44,7 +47,10 @@ def _open_unsigned(path: Path) -> Image.Image | None:
 
 
 def open_frames(path: Path) -> Iterator[Image.Image]:
-    """The file's image, at each of its frames in turn. A file that is plainly no image has none."""
+    """Yield the file's image once per frame, after seeking to that frame.
+
+    A file that clearly holds no image, such as text, yields nothing.
+    """
     if not path.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
@@ -63,16 +69,17 @@ def open_frames(path: Path) -> Iterator[Image.Image]:
 
 
 def _within_pixel_limit(image: Image.Image, count: int) -> Iterator[Image.Image]:
-    """Each frame in turn. The file is refused as soon as its frames are known to be too large together."""
-    # A TIFF's pages may differ in size, and are measured without decoding. An animation never shrinks.
+    """Yield each frame, and raise an error as soon as the frames are known to exceed `MAX_PIXELS`."""
+    # A TIFF's pages may differ in size, and can be measured without decoding. An animation's frames never
+    # shrink, so the current frame gives a lower bound for the rest.
     pages = ImageSequence.Iterator(image) if image.format == "TIFF" else ()
-    paged, done = sum(page.width * page.height for page in pages), 0
+    page_pixels, pixels_so_far = sum(page.width * page.height for page in pages), 0
     for frame in range(count):
         image.seek(frame)
         area = image.width * image.height
-        if (total := paged or done + area * (count - frame)) > MAX_PIXELS:
+        if (total := page_pixels or pixels_so_far + area * (count - frame)) > MAX_PIXELS:
             raise ToposentryError(
                 f"its {count} frames hold {total:,} pixels, over the limit of {MAX_PIXELS:,}; split the file"
             )
-        done += area
+        pixels_so_far += area
         yield image

@@ -1,4 +1,4 @@
-"""The files under a folder."""
+"""Listing the files under a folder."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ from toposentry.results import Unreadable
 
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path | Unreadable]:
-    """Every file under `folder`, sorted by name. Links are followed, except back into their own ancestors."""
+    """Yield every file under `folder`, sorted by name, and an `Unreadable` for each unlistable folder.
+
+    Symbolic links are followed, unless they lead back to one of the `ancestors` that are being listed.
+    """
     real = folder.resolve()
     if real in ancestors:
         return

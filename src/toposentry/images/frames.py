@@ -15,9 +15,17 @@ MAX_ASPECT = 200
 class Frame:
     """An image, or one frame of an animated or multi-page file.
 
-    `pixels` is (C, H, W) with C of 1 or 3. It is uint8, or float32 in [0, 1] if finer than 8 bits.
-    Where common pipelines read the file differently, `pixels` is the usual reading, and `other_readings`
-    holds the rest by name.
+    Image libraries can decode one file to different pixels, for example by ignoring its EXIF orientation.
+    Each such result is a reading.
+
+    Attributes:
+        path: The file's path, or a name such as `images[3]` for an image in memory.
+        pixels: The usual reading, of shape (C, H, W) with C of 1 or 3. It is uint8, or float32 in [0, 1] if
+            its values are finer than 8 bits.
+        frame: The frame's number within its file, from 0.
+        class_index: The label that was given with the image, if any.
+        class_name: The name of the file's folder, or the class name from an `.npz` file.
+        other_readings: The readings that differ from the usual one, by name.
     """
 
     path: str
@@ -29,12 +37,14 @@ class Frame:
 
     @property
     def readings(self) -> list[Tensor]:
+        """The pixels of every reading, with the usual one first."""
         return [self.pixels, *self.other_readings.values()]
 
 
 def check_size(height: int, width: int) -> None:
+    """Raise an error if an image of this size has too many pixels, or is too thin."""
     if height * width > MAX_PIXELS:
         raise ToposentryError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels; shrink it")
-    # Scaling a sliver's short side up to the model's input would take gigabytes.
+    # A very thin image would take gigabytes once its short side is scaled up to the model's input size.
     if min(height, width) * MAX_ASPECT < max(height, width, 1):
         raise ToposentryError(f"{width} x {height} is past the aspect limit of {MAX_ASPECT} to 1; crop it")

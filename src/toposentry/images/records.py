@@ -1,6 +1,6 @@
-"""Telling the images in a list, a pair or a Dataset's record from the labels beside them.
+"""Separating the images in a list, a pair or a Dataset's record from the labels beside them.
 
-A part is passed over only if it is a label. Whatever may be an image is kept, and is then scored or refused.
+A part is skipped only if it is a label. Whatever may be an image is kept, and is later scored or refused.
 """
 
 import os
@@ -16,47 +16,49 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from toposentry.errors import ToposentryError
-from toposentry.images.tensors import as_batch
+from toposentry.images.tensors import ArrayOrTensor, as_batch, is_float
 
-_ARRAY = np.ndarray | Tensor
 _PATH = str, os.PathLike
 # Boxes and key points have up to this many columns.
 _MAX_COORDINATES = 4
 
 
 def is_labelled(parts: Sequence[Any]) -> bool:
-    """Whether a list or tuple is images followed by their labels, rather than several lots of images."""
+    """Return whether a list or tuple holds images followed by their labels, and not just more images."""
     if len(parts) < 2:
         return False
-    lead = _leading(parts)
+    leaf = _first_leaf(parts)
     # In a flat list of paths, or after a folder, a word that names no file is a mistyped path.
-    is_flat_list = isinstance(parts, list) and parts[0] is lead
-    has_words = not (isinstance(lead, _PATH) and (is_flat_list or Path(lead).is_dir()))
-    return all(are_labels(part, _count(parts[0]), has_words=has_words) for part in parts[1:])
+    is_flat_list = isinstance(parts, list) and parts[0] is leaf
+    allow_words = not (isinstance(leaf, _PATH) and (is_flat_list or Path(leaf).is_dir()))
+    return all(are_labels(part, _batch_length(parts[0]), allow_words=allow_words) for part in parts[1:])
 
 
-def are_labels(part: Any, count: int | None, *, has_words: bool = True) -> bool:
-    """Whether `part` is the labels of `count` images, or with None the label of a single image."""
+def are_labels(part: Any, count: int | None, *, allow_words: bool = True) -> bool:
+    """Return whether `part` holds the labels of `count` images, or of one image if `count` is None.
+
+    A string counts as a label only if `allow_words` is true. An array that could be either labels or an image
+    raises an error.
+    """
     if isinstance(part, np.ndarray) and part.dtype.kind in "OU":
         part = part.tolist()
     if isinstance(part, str):
-        return has_words and not _looks_like_path(part) and not os.path.lexists(part)
+        return allow_words and not _looks_like_path(part) and not os.path.lexists(part)
     if isinstance(part, list | tuple):
-        return all(
-            not isinstance(one, list | tuple) and are_labels(one, None, has_words=has_words) for one in part
-        )
+        is_flat = not any(isinstance(one, list | tuple) for one in part)
+        return is_flat and all(are_labels(one, None, allow_words=allow_words) for one in part)
     if isinstance(part, Mapping):
-        return _is_note(part, None)
-    if not isinstance(part, _ARRAY):
+        return _is_annotation(part, None)
+    if not isinstance(part, ArrayOrTensor):
         return isinstance(part, Real | np.bool_)
     if part.ndim < 2:
         # A long vector of bytes may be an encoded or flattened image.
-        return not _is_bytes(part) or part.ndim == 0 or len(part) == count or bool((part <= 1).all())
+        return not _is_uint8(part) or part.ndim == 0 or len(part) == count or bool((part <= 1).all())
     if part.ndim > 2 or len(part) != count:
         return False
     if not _may_be_pixels(part) or bool((abs(part.sum(1) * 1.0 - 1) < 1e-2).all()):
         return True
-    if _is_bytes(part) and part.max() > 1:
+    if _is_uint8(part) and part.max() > 1:
         return False
     if bool(((part >= 0) & (part <= 1)).all()):
         raise ToposentryError(
@@ -67,7 +69,7 @@ def are_labels(part: Any, count: int | None, *, has_words: bool = True) -> bool:
 
 
 def require_clear_count(images: Any, labels: Any) -> None:
-    """Refuse a pair whose labels suggest several grey images, where the tensor reads as one colour image."""
+    """Refuse a 3D tensor that reads as one colour image, if its labels suggest several grey images."""
     is_vector = isinstance(labels, list | tuple) or getattr(labels, "ndim", 0) == 1
     if isinstance(images, Tensor) and images.ndim == 3 and is_vector and len(images) == len(labels) in (3, 4):
         raise ToposentryError(
@@ -77,7 +79,7 @@ def require_clear_count(images: Any, labels: Any) -> None:
 
 
 def records(loader: Dataset[Any] | DataLoader[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each lot of images in a Dataset or DataLoader, with its labels or None."""
+    """Yield each image or batch of a Dataset or DataLoader, together with its labels or None."""
     items: Any = loader
     if not isinstance(loader, Iterable) and isinstance(loader, Sized):
         items = (loader[index] for index in range(len(loader)))
@@ -93,74 +95,74 @@ def records(loader: Dataset[Any] | DataLoader[Any]) -> Iterator[tuple[Any, Any]]
             yield item, None
             continue
         first, *rest = item
-        are_notes = [_is_note(part, first) for part in rest]
-        yield first, rest[0] if rest and are_notes[0] else None
-        yield from ((part, None) for part, is_note in zip(rest, are_notes, strict=True) if not is_note)
+        yield first, rest[0] if rest and _is_annotation(rest[0], first) else None
+        yield from ((part, None) for part in rest if not _is_annotation(part, first))
 
 
 def _is_stacked(item: Any, batch_size: int | None) -> bool:
-    """Whether a user's `collate_fn` returned the batch as one stack of grey images, perhaps with labels."""
+    """Return whether a user's `collate_fn` gave one stack of grey images, with or without labels."""
     first = item[0] if isinstance(item, list | tuple) and item else item
-    if not isinstance(first, _ARRAY) or first.ndim != 3 or len(first) > (batch_size or len(first)):
+    if not isinstance(first, ArrayOrTensor) or first.ndim != 3 or len(first) > (batch_size or len(first)):
         return False
     return first is item or is_labelled(_with_channels(item))
 
 
 def _with_channels(item: Any) -> Any:
-    """Gives stacked grey images a channel axis, as three or four would pass for one colour image."""
+    """Add a channel axis to stacked grey images, because three or four would pass for a colour image."""
     if isinstance(item, list | tuple):
         return [_with_channels(part) for part in item]
-    if isinstance(item, _ARRAY) and item.ndim == 3:
+    if isinstance(item, ArrayOrTensor) and item.ndim == 3:
         return item[:, None] if isinstance(item, Tensor) else item[..., None]
     return item
 
 
-def _is_note(part: Any, first: Any) -> bool:
-    """Whether a later part of the record that begins with `first` is a label, name, box or mask."""
-    image = _leading(first)
+def _is_annotation(part: Any, first: Any) -> bool:
+    """Return whether `part` is a label, name, box or mask, in a record that begins with `first`."""
+    image = _first_leaf(first)
     if isinstance(part, np.ndarray) and part.dtype.kind in "OU":
         part = part.tolist()
     if isinstance(part, Mapping):
         part = list(part.values())
     if isinstance(part, list | tuple):
-        return all(_is_note(one, first) for one in part)
+        return all(_is_annotation(one, first) for one in part)
     if isinstance(part, _PATH):
         if _looks_like_path(part):
             return not isinstance(image, _PATH) and not os.path.lexists(part)
         # A class often has a folder of the same name.
         return not Path(part).is_file()
-    if isinstance(part, _ARRAY):
-        if part.ndim == 2 and len(part) in (_count(first), _count(image)):
-            return not (_is_bytes(part) and part.max() > 1)
-        sides = part.shape if (shape := _shape(part)) is None else shape[1:]
+    if isinstance(part, ArrayOrTensor):
+        if part.ndim == 2 and len(part) in (_batch_length(first), _batch_length(image)):
+            return not (_is_uint8(part) and part.max() > 1)
+        sides = part.shape if (shape := _image_shape(part)) is None else shape[1:]
         if part.ndim < 2 or sorted(sides)[-2] <= _MAX_COORDINATES:
             return True
         if not _may_be_pixels(part):
-            # Wide integers are class numbers, unless they have the shape and range of a colour image.
+            # Integers wider than uint8 are class indices, unless they have a colour image's shape and range.
             return not (shape and shape[0] > 1 and part.max() > 1)
     elif not isinstance(part, Image.Image):
         return not isinstance(part, Iterable | Dataset)
-    # One channel of a colour image's own size is its mask.
-    own, images = _shape(part), _shape(image)
+    # A single channel with the height and width of a colour image is that image's mask.
+    own, images = _image_shape(part), _image_shape(image)
     return bool(own and images and own[0] == 1 < images[0] and own[1:] == images[1:])
 
 
-def _shape(image: Any) -> tuple[int, ...] | None:
-    """Channels, height and width, if `image` has them."""
+def _image_shape(image: Any) -> tuple[int, ...] | None:
+    """Return the channels, height and width of `image`, or None if it cannot be an image."""
     if isinstance(image, Image.Image):
         return len(image.getbands()), image.height, image.width
     try:
-        return tuple(as_batch(image).shape[1:]) if isinstance(image, _ARRAY) else None
+        return tuple(as_batch(image).shape[1:]) if isinstance(image, ArrayOrTensor) else None
     except ToposentryError:
         return None
 
 
-def _count(images: Any) -> int | None:
-    """The length of a list or a batch of images, and None for a single one."""
+def _batch_length(images: Any) -> int | None:
+    """Return the number of images in a list or a batch, and None for a single image."""
     return len(images) if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4 else None
 
 
-def _leading(part: Any) -> Any:
+def _first_leaf(part: Any) -> Any:
+    """Return the first item of nested lists and tuples."""
     while isinstance(part, list | tuple) and part:
         part = part[0]
     return part
@@ -173,10 +175,9 @@ def _looks_like_path(text: str | os.PathLike[str]) -> bool:
     return Path(text).name != text or text == "~" or text.lower().endswith(suffixes)
 
 
-def _is_bytes(values: Any) -> bool:
+def _is_uint8(values: Any) -> bool:
     return bool(values.dtype == (torch.uint8 if isinstance(values, Tensor) else np.uint8))
 
 
 def _may_be_pixels(values: Any) -> bool:
-    is_float = values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind == "f"
-    return is_float or _is_bytes(values)
+    return is_float(values) or _is_uint8(values)

@@ -1,4 +1,8 @@
-"""Any mix of paths, images, arrays and loaders, flattened into one entry a file or image."""
+"""Flattening any mix of paths, images, arrays and loaders.
+
+A source is a file, a Pillow image, a batch or an unread iterator. An entry is one image file or one image
+from a batch, ready for a decoding thread.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,25 +12,22 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.array_files import ImageArray, is_array_file, read_array_file
 from toposentry.images.contents import POSTSCRIPT
-from toposentry.images.decode import DecodedImage, hold
+from toposentry.images.decode import DecodedImage, copy_image
 from toposentry.images.folders import walk
 from toposentry.images.records import is_labelled, records, require_clear_count
-from toposentry.images.tensors import as_batch
+from toposentry.images.tensors import ArrayOrTensor, as_batch
 from toposentry.results import Unreadable
-
-_ARRAY = np.ndarray | Tensor
 
 
 @dataclass(frozen=True)
 class SingleImage:
-    """One image file or PIL image."""
+    """One image file or Pillow image, with its label if it has one."""
 
     image: Path | Image.Image
     class_index: int | None = None
@@ -34,7 +35,11 @@ class SingleImage:
 
 @dataclass(frozen=True)
 class _ArrayFile:
-    """Checked now and opened again when its turn comes, so that only one is held at a time."""
+    """A range of rows in a NumPy file.
+
+    The file has been checked and closed. It is opened again when it is read, so that only one such file is in
+    memory at a time.
+    """
 
     path: Path
     rows: range
@@ -45,27 +50,27 @@ ImageSource = SingleImage | ImageArray | _ArrayFile | Unreadable | Iterable[Any]
 Entry = SingleImage | DecodedImage | Unreadable
 
 
-def survey(images: Any, labels: Any = None) -> Iterator[ImageSource]:
-    """Flatten lists and folders into sources. Iterators and loaders are left unread."""
+def find_sources(images: Any, labels: Any = None) -> Iterator[ImageSource]:
+    """Yield the sources in `images`, flattening lists and folders. Iterators and loaders are left unread."""
     if isinstance(images, str | os.PathLike):
-        yield from _survey_path(images, _class_indices(labels, 1)[0])
+        yield from _sources_at(images, _class_indices(labels, 1)[0])
     elif isinstance(images, Image.Image):
         yield SingleImage(images, _class_indices(labels, 1)[0])
     elif isinstance(images, np.ndarray) and images.dtype.kind in "OU":
-        yield from survey(images.tolist(), labels)
-    elif isinstance(images, _ARRAY):
+        yield from find_sources(images.tolist(), labels)
+    elif isinstance(images, ArrayOrTensor):
         batch = as_batch(images)
         yield ImageArray(batch, _class_indices(labels, len(batch)))
     elif isinstance(images, list | tuple) and is_labelled(images):
         require_clear_count(*images[:2])
-        yield from survey(*images[:2])
+        yield from find_sources(*images[:2])
     elif isinstance(images, list | tuple):
         for item, label in zip(images, _class_indices(labels, len(images)), strict=True):
-            yield from survey(item, label)
+            yield from find_sources(item, label)
     elif isinstance(images, Dataset | DataLoader):
-        yield (source for record in records(images) for source in survey(*record))
+        yield (source for record in records(images) for source in find_sources(*record))
     elif isinstance(images, Iterable) and not isinstance(images, bytes | bytearray | Mapping):
-        yield (source for item in images for source in survey(item))
+        yield (source for item in images for source in find_sources(item))
     else:
         raise ToposentryError(
             f"cannot read images from {type(images).__name__}; "
@@ -73,7 +78,8 @@ def survey(images: Any, labels: Any = None) -> Iterator[ImageSource]:
         )
 
 
-def size_of(source: ImageSource) -> int | None:
+def count_entries(source: ImageSource) -> int | None:
+    """Return the number of entries in `source`, or None for an iterator."""
     if isinstance(source, ImageArray):
         return len(source.images)
     if isinstance(source, _ArrayFile):
@@ -82,12 +88,11 @@ def size_of(source: ImageSource) -> int | None:
 
 
 def in_groups(sources: Iterable[ImageSource], size: int) -> Iterator[list[ImageSource]]:
-    """Files, as lists of `size` entries each. Large array files are cut."""
+    """Split file sources into lists of `size` entries. An array file may be divided between lists."""
     group, room = list[ImageSource](), size
     for source in sources:
-        if not isinstance(source, _ArrayFile | Unreadable) and not isinstance(
-            getattr(source, "image", None), Path
-        ):
+        is_image_file = isinstance(source, SingleImage) and isinstance(source.image, Path)
+        if not (is_image_file or isinstance(source, _ArrayFile | Unreadable)):
             raise ToposentryError("images in memory cannot be sent to other machines; give files or folders")
         rows = source.rows if isinstance(source, _ArrayFile) else range(1)
         while rows:
@@ -101,14 +106,17 @@ def in_groups(sources: Iterable[ImageSource], size: int) -> Iterator[list[ImageS
 
 
 def entries(sources: Iterable[ImageSource], numbers: Iterator[int]) -> Iterator[Entry]:
-    """Files are left to be decoded. Images in memory are copied now, as the caller may reuse buffers."""
+    """Yield the entries of `sources`. Images in memory are named by the next of the `numbers`.
+
+    Files are left to be decoded later. Images in memory are copied now, because the caller may reuse buffers.
+    """
     for source in sources:
         if isinstance(source, SingleImage) and isinstance(source.image, Image.Image):
             name = f"images[{next(numbers)}]"
             try:
                 if source.image.format == "EPS" and getattr(source.image, "tile", None):
                     raise ToposentryError(POSTSCRIPT)
-                yield hold(name, source.image, source.class_index)
+                yield copy_image(name, source.image, source.class_index)
             except Exception as error:  # PIL images are lazy, so a damaged file first fails here.
                 yield Unreadable(name, first_line(error))
         elif isinstance(source, SingleImage | Unreadable):
@@ -121,7 +129,8 @@ def entries(sources: Iterable[ImageSource], numbers: Iterator[int]) -> Iterator[
             yield from entries(source, numbers)
 
 
-def _survey_path(given: PathLike, class_index: int | None) -> Iterator[ImageSource]:
+def _sources_at(given: PathLike, class_index: int | None) -> Iterator[ImageSource]:
+    """Yield a source for the given file, or for each file under the given folder."""
     root = Path(given).expanduser()
     if not os.fspath(given) or not os.path.lexists(root):
         raise ToposentryError(f"'{given}' does not exist; check the path")
@@ -129,15 +138,15 @@ def _survey_path(given: PathLike, class_index: int | None) -> Iterator[ImageSour
     if not found:
         raise ToposentryError(f"the folder {given} is empty; give one that holds images")
     for path in found:
-        source = (
-            path if isinstance(path, Unreadable) else survey_file(path, class_index, in_folder=path != root)
-        )
-        if path == root and isinstance(source, Unreadable):
+        in_folder = path != root
+        source = path if isinstance(path, Unreadable) else survey_file(path, class_index, in_folder=in_folder)
+        if not in_folder and isinstance(source, Unreadable):
             raise ToposentryError(f"{path}: {source.reason}")
         yield source
 
 
 def survey_file(path: Path, class_index: int | None = None, *, in_folder: bool = True) -> ImageSource:
+    """Return the source for one file. A bad row of an array file raises an error unless `in_folder`."""
     if not is_array_file(path):
         return SingleImage(path, class_index)
     try:
@@ -147,8 +156,11 @@ def survey_file(path: Path, class_index: int | None = None, *, in_folder: bool =
 
 
 def _class_indices(labels: Any, size: int) -> list[int | None]:
-    """Labels serve only to print an accuracy, so any but one whole number an image are passed over."""
-    values = labels.ravel().tolist() if isinstance(labels, _ARRAY) else labels
+    """Return one class index per image, or None for each unless `labels` has one integer per image.
+
+    Labels are only used to print an accuracy, so those in any other form are ignored.
+    """
+    values = labels.ravel().tolist() if isinstance(labels, ArrayOrTensor) else labels
     values = values if isinstance(values, list | tuple) else [values]
     if len(values) == size and all(isinstance(value, int | np.integer) for value in values):
         return list(map(int, values))
@@ -156,6 +168,7 @@ def _class_indices(labels: Any, size: int) -> list[int | None]:
 
 
 def _file_rows(file: _ArrayFile) -> Iterator[DecodedImage | Unreadable]:
+    """Open an array file again, and yield the entries for its range of rows."""
     try:
         if len((batch := read_array_file(file.path)).images) < file.rows.stop:
             raise ToposentryError("it changed during the scan")
@@ -168,11 +181,12 @@ def _file_rows(file: _ArrayFile) -> Iterator[DecodedImage | Unreadable]:
 def _rows(
     batch: ImageArray, rows: range, name: str, numbers: Iterator[int], in_folder: bool
 ) -> Iterator[DecodedImage | Unreadable]:
+    """Yield a copy of each of the given `rows` of `batch`, named `name[number]`."""
     for row in rows:
         path, index = f"{name}[{next(numbers)}]", batch.labels[row]
         class_name = batch.classes[index] if batch.classes and index is not None else None
         try:
-            yield hold(path, batch.images[row], index, class_name)
+            yield copy_image(path, batch.images[row], index, class_name)
         except ToposentryError as error:
             # A stray file in a folder must not keep the others from being scanned.
             if not in_folder:

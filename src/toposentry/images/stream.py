@@ -18,7 +18,7 @@ from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
 from toposentry.images.frames import Frame
 from toposentry.images.readings import Resizer, distinct_readings, usual_reading
-from toposentry.images.sources import Entry, ImageSource, entries, size_of, survey
+from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
 from toposentry.results import Unreadable
 
 Images = PathLike | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
@@ -27,15 +27,30 @@ _THREADS = min(8, os.cpu_count() or 1)
 
 
 class ImageStream:
-    """The frames of `images` in input order, to be read once. Memory does not grow with their number.
+    """A stream reads images once, in input order. Its memory use does not grow with their number.
 
-    A file that cannot be read goes to `unreadable`, and one that is plainly no image to `skipped`. A bad
-    array or tensor raises, since the mistake is then in the caller's code. `total` is the number of files and
-    array rows, where that is known beforehand.
+    A file that cannot be read is recorded and passed over. A bad array or tensor raises an error, because the
+    mistake is then in the caller's code.
+
+    Args:
+        images: Paths of files or folders, Pillow images, arrays, tensors, a Dataset or DataLoader, or any
+            iterable of these.
+
+    Attributes:
+        unreadable: The files that could not be read so far, each with the reason.
+        skipped: The paths of the files so far that clearly hold no image.
+        done: The number of files and array rows that have been read so far.
+        total: The number of files and array rows, or None if it is not known in advance.
+        sources: The input, flattened into files, batches and iterators.
+
+    Example:
+        >>> stream = ImageStream([Image.new("RGB", (8, 6)), Image.new("L", (4, 4))])
+        >>> [tuple(frame.pixels.shape) for frame in stream.frames(lambda pixels: pixels)]
+        [(3, 6, 8), (1, 4, 4)]
     """
 
     def __init__(self, images: Images) -> None:
-        self._start(list(survey(images)), is_whole=True)
+        self._start(list(find_sources(images)), is_whole=True)
         if self.total == 0:
             raise ToposentryError("no images were given; give files, folders or arrays that hold some")
 
@@ -44,25 +59,40 @@ class ImageStream:
         self.skipped: list[str] = []
         self.done = 0
         self.sources, self._is_whole = sources, is_whole
-        sizes = [size_of(source) for source in sources]
+        sizes = [count_entries(source) for source in sources]
         self.total = None if None in sizes else sum(size or 0 for size in sizes)
 
     @classmethod
     def part(cls, sources: list[ImageSource]) -> Self:
-        """A piece of a larger job, which need hold no image."""
+        """Return a stream over one part of a larger job. It is no error if the part holds no image.
+
+        Args:
+            sources: The part's sources, such as a slice of another stream's `sources`.
+        """
         stream = cls.__new__(cls)
         stream._start(sources, is_whole=False)
         return stream
 
     def frames(self, prepare: Callable[[Tensor], Tensor], *, ahead: int = 32) -> Iterator[Frame]:
-        """Yield the frames in their usual reading, put through `prepare` on the decoding threads."""
+        """Return an iterator over the frames, each in its usual reading only.
+
+        Args:
+            prepare: A function that is applied to each frame's (C, H, W) pixels, on a decoding thread.
+            ahead: The number of files or array rows to decode in advance.
+        """
         return self._read(lambda picture: [("", prepare(usual_reading(picture)))], ahead)
 
     def resized_frames(self, resizer: Resizer, *, ahead: int = 32) -> Iterator[Frame]:
-        """Yield the frames at a model's input size, each with every reading that a service might give it."""
+        """Return an iterator over the frames at a model's input size, each with all its readings.
+
+        Args:
+            resizer: The model's preprocessing.
+            ahead: The number of files or array rows to decode in advance.
+        """
         return self._read(lambda picture: distinct_readings(picture, resizer), ahead)
 
     def _read(self, read: _Read, ahead: int) -> Iterator[Frame]:
+        """Yield the frames in order, while threads decode up to `ahead` later entries."""
         pending: deque[Future[list[Frame] | Path | Unreadable]] = deque()
         with ThreadPoolExecutor(_THREADS) as pool:
             try:
@@ -78,11 +108,13 @@ class ImageStream:
             self.require_images()
 
     def require_images(self) -> None:
+        """Raise an error if the stream was empty, or if all its files were skipped."""
         if self.done == len(self.skipped):
             among = f" among {self.done} other file(s)" if self.done else ""
             raise ToposentryError(f"found no images{among}; give files, folders or arrays that hold some")
 
     def _collect(self, loaded: list[Frame] | Path | Unreadable) -> list[Frame]:
+        """Count one finished entry, record it if it was skipped or unreadable, and return its frames."""
         self.done += 1
         if isinstance(loaded, list):
             return loaded
@@ -94,7 +126,7 @@ class ImageStream:
 
 
 def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
-    """The entry's frames, or its path if it is skipped."""
+    """Decode one entry, and return its frames, its path if it is skipped, or why it is unreadable."""
     if isinstance(entry, Unreadable):
         return entry
     if isinstance(entry, DecodedImage):
@@ -113,4 +145,5 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
 
 
 def as_stream(images: Images | ImageStream) -> ImageStream:
+    """Return `images` if it is already a stream, and otherwise a new stream over it."""
     return images if isinstance(images, ImageStream) else ImageStream(images)

@@ -1,4 +1,4 @@
-"""Arrays and tensors, to pixels."""
+"""Checking the shape, dtype and range of images that are given as arrays or tensors."""
 
 import numpy as np
 import torch
@@ -8,14 +8,16 @@ from toposentry.arrays import Array
 from toposentry.errors import ToposentryError
 from toposentry.images.frames import check_size
 
+ArrayOrTensor = np.ndarray | Tensor
 _CHANNELS = (1, 3, 4)
-_ROUNDING = 1e-6
+_TOLERANCE = 1e-6
 
 
 def as_batch(images: Array | Tensor) -> Array | Tensor:
-    """A view of one image or many as N x C x H x W.
+    """Return a view of one image or a batch with the shape (N, C, H, W).
 
-    Where the shape allows both readings, arrays have their channels last and tensors first.
+    If the channels could be either first or last, they are taken to be last in an array and first in a
+    tensor.
     """
     shape, is_tensor = tuple(images.shape), isinstance(images, Tensor)
     if len(shape) == 3 and not is_tensor and shape[0] in (3, 4) and shape[2] not in _CHANNELS:
@@ -36,9 +38,17 @@ def as_batch(images: Array | Tensor) -> Array | Tensor:
     return batch
 
 
+def is_float(values: Array | Tensor) -> bool:
+    """Return whether an array or tensor has a floating-point dtype."""
+    return values.is_floating_point() if isinstance(values, Tensor) else values.dtype.kind == "f"
+
+
 def to_pixels(image: Array | Tensor) -> Tensor:
-    """A checked copy of one C x H x W image, whose fourth channel, if it has one, is alpha."""
-    # Channels stay last in memory, as Pillow wants them.
+    """Check one (C, H, W) image, and return a copy as uint8 or as float32 in [0, 1].
+
+    A fourth channel is alpha, and is kept.
+    """
+    # The channels stay last in memory, which is the layout that Pillow needs.
     if isinstance(image, Tensor):
         pixels = image.detach().cpu().permute(1, 2, 0).clone(memory_format=torch.contiguous_format)
     elif image.dtype.kind in "biuf":
@@ -53,22 +63,23 @@ def to_pixels(image: Array | Tensor) -> Tensor:
 
 
 def _from_floats(pixels: Tensor) -> Tensor:
+    """Check that `pixels` are floats in [0, 1], and return them as uint8 if that loses nothing."""
     if not pixels.is_floating_point():
         raise ToposentryError(f"the pixels are {pixels.dtype}; give uint8, or floats in [0, 1]")
     pixels = pixels.float()
     if not pixels.isfinite().all():
         raise ToposentryError("the pixels hold NaN or infinity; give finite values in [0, 1]")
     low, high = float(pixels.min()), float(pixels.max())
-    if low < -_ROUNDING or high > 1 + _ROUNDING:
+    if low < -_TOLERANCE or high > 1 + _TOLERANCE:
         fix = (
             "divide by 255, or give uint8"
             if low >= 0 and high > 4
             else "they look already normalised: leave out Normalize, which the model applies itself"
         )
         raise ToposentryError(f"the pixels run from {low:.3g} to {high:.3g}, outside [0, 1]; {fix}")
-    # An 8-bit image scores the same however it arrives. Finer values are kept: rounding them could erase a
-    # perturbation that the deployed model sees.
+    # Floats that are exact 8-bit levels become uint8, so that an image scores the same in either form. Finer
+    # values are kept, because rounding could erase a perturbation that the deployed model sees.
     levels = (pixels * 255).round()
-    if (levels / 255 - pixels).abs().max() <= _ROUNDING:
+    if (levels / 255 - pixels).abs().max() <= _TOLERANCE:
         return levels.to(torch.uint8)
     return pixels.clamp(0, 1)
