@@ -1,4 +1,4 @@
-"""Class names, from a list, a mapping, or a file of lines, JSON or CSV."""
+"""Reading class names from a list, a mapping, or a text, JSON or CSV file."""
 
 import ast
 import csv
@@ -15,13 +15,15 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 
 Labels = PathLike | Iterable[str] | Mapping[int, str] | Mapping[str, int]
-_PLAINLY = 'save the names in their classes\' order as a JSON list, such as ["cat", "dog"]'
-# Keys under which a configuration holds its labels, and the headings of a table's columns, best first.
+_FIX = 'save the names in their classes\' order as a JSON list, such as ["cat", "dog"]'
+# A configuration file holds its labels under one of these keys. Earlier keys are preferred.
 _KEYS = ("id2label", "label_names", "class_names", "labels", "classes", "names", "categories")
 _KEYS_BY_NAME = ("label2id", "class_to_idx")
+# These match the headings of a table's column of names and of its column of indices.
 _NAME_HEADING = re.compile(r"display ?name|((class|label|category) ?)?names?|labels?|class(es)?|category")
 _INDEX_HEADING = re.compile(r"((class|label|category) ?)?(id|idx|index|no|number)?|#")
 _INDEX = re.compile(r"\d+(\.0+)?")
+# A synset is WordNet's id for a class, such as ImageNet's n01440764.
 _SYNSET = r"n\d{8}"
 _SYNSET_LINE = re.compile(rf"{_SYNSET}[\s,;:]+(.+)")
 _NUMBERED_LINE = re.compile(r"[(\[]?(\d+)(\s*[.)\]]\s+|\s*[:,;=|\t]\s*|\s+-\s+|\s+)(.+)")
@@ -30,7 +32,7 @@ _BULLET_LINE = re.compile(r"[-*•]\s+(.+)")
 
 
 def read_labels(labels: Labels) -> tuple[str, ...]:
-    """The names in their classes' order. Repeated names are kept, and blank lines or items are dropped."""
+    """Return the class names in the order of their indices. Duplicates are kept, and blanks are dropped."""
     if isinstance(labels, str | os.PathLike):
         path = Path(labels).expanduser()
         try:
@@ -45,51 +47,51 @@ def read_labels(labels: Labels) -> tuple[str, ...]:
         try:
             labels = _from_text(text, path.suffix.lower())
         except (ToposentryError, csv.Error) as error:
-            raise ToposentryError(f"cannot read the labels file {path}: {error}; {_PLAINLY}") from None
+            raise ToposentryError(f"cannot read the labels file {path}: {error}; {_FIX}") from None
     elif isinstance(labels, Mapping):
         try:
-            labels = _from_data(labels)
+            labels = _from_json(labels)
         except ToposentryError as error:
             raise ToposentryError(f"cannot read the labels: {error}; give a list of names") from None
-    names = tuple(name for name in map(_clean, labels) if name)
+    names = tuple(name for name in map(_tidy, labels) if name)
     if len(set(names)) < 2:
         raise ToposentryError(f"got {len(set(names))} distinct label(s); give at least two, one a line")
     return names
 
 
 def check_guessed_labels(labels: Sequence[str]) -> None:
-    """Refuse the prompts of a format 1 file if they are the raw lines of a numbered, JSON or CSV file."""
-    meant = labels
+    """Refuse the labels of a format 1 file if they are raw lines of a numbered, JSON or CSV file.
+
+    Format 1 took each line of any labels file as a class name.
+    """
+    reread = labels
     with suppress(ToposentryError, csv.Error):
-        meant = _from_text("\n".join(labels), "")
-    if wrong := [label for label in labels if label not in meant]:
+        reread = _from_text("\n".join(labels), "")
+    if wrong := [label for label in labels if label not in reread]:
         raise ToposentryError(
             f"this sentry was fitted on a labels file that was misread, with '{wrong[0]}' as a class; "
             "fit again"
         )
 
 
-def _clean(name: object) -> str:
+def _tidy(name: object) -> str:
+    """Return `name` in Unicode's NFC form, with single spaces and none at either end."""
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
 
 def _from_text(text: str, suffix: str) -> list[str]:
+    """Return the names in a file's `text`, which may be JSON, a table, or one name per line."""
     if suffix in (".yaml", ".yml", ".xml", ".pbtxt", ".py", ".toml", ".jsonl"):
         raise ToposentryError(f"{suffix} files are not read")
     if suffix == ".json" or re.match(r"""\s*(\{|\[\s*["'{\[])""", text):
-        return _from_data(_parsed(text))
-    lines = [
-        line
-        for line in text.splitlines(keepends=True)
-        if line.strip() and not line.startswith(("# ", "sep="))
-    ]
+        return _from_json(_parse_literal(text))
+    lines = text.splitlines(keepends=True)
+    lines = [line for line in lines if line.strip() and not line.startswith(("# ", "sep="))]
     is_table = suffix in (".csv", ".tsv")
     if len(lines) == 1 and not is_table:
-        return max(
-            (next(csv.reader(lines, delimiter=mark, skipinitialspace=True)) for mark in ",;\t"), key=len
-        )
-    for mark in "\t;|,":
-        rows = [list(map(_clean, row)) for row in csv.reader(lines, delimiter=mark, skipinitialspace=True)]
+        return max((_split(lines, delimiter)[0] for delimiter in ",;\t"), key=len)
+    for delimiter in "\t;|,":
+        rows = _split(lines, delimiter)
         if (names := _from_rows(rows, is_table=is_table)) is not None:
             return names
     if is_table:
@@ -102,8 +104,13 @@ def _from_text(text: str, suffix: str) -> list[str]:
     return _from_lines([line.strip() for line in lines])
 
 
-def _parsed(text: str) -> Any:
-    """JSON, or a list or dict as Python prints it."""
+def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+    """Return the tidied cells of each line."""
+    return [list(map(_tidy, row)) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+
+
+def _parse_literal(text: str) -> Any:
+    """Parse `text` as JSON, or else as a list or dict that Python printed."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -112,63 +119,65 @@ def _parsed(text: str) -> Any:
         raise ToposentryError(f"it is not valid JSON ({first_line(error)})") from None
 
 
-def _from_data(data: Any) -> list[str]:
+def _from_json(data: Any) -> list[str]:
+    """Return the names in a parsed list or mapping."""
     if isinstance(data, Mapping):
         for key in (*_KEYS, *_KEYS_BY_NAME):
             if isinstance(data.get(key), Mapping | list):
-                return _from_data(data[key])
+                return _from_json(data[key])
         keys, values = list(map(str, data)), list(data.values())
-        if all(_INDEX.fullmatch(str(value)) for value in values) and not all(
-            isinstance(v, str) for v in values
-        ):
+        # If both sides look like indices, the keys are taken as the indices only if all values are strings.
+        has_index_values = all(_INDEX.fullmatch(str(value)) for value in values)
+        has_index_keys = all(map(_INDEX.fullmatch, keys))
+        if has_index_values and not (has_index_keys and all(isinstance(value, str) for value in values)):
             return _in_order(values, keys)
-        if all(_INDEX.fullmatch(key) for key in keys):
-            return _in_order(keys, list(map(_name, values)))
-        if all(_INDEX.fullmatch(str(value)) for value in values):
-            return _in_order(values, keys)
+        if has_index_keys:
+            return _in_order(keys, list(map(_class_name, values)))
         if all(re.fullmatch(_SYNSET, key) for key in keys):
-            return [_name(value).split(",")[0] for value in values]
+            return [_class_name(value).split(",")[0] for value in values]
         raise ToposentryError("it maps neither indices to names nor names to indices, and has no id2label")
     if not isinstance(data, list):
         raise ToposentryError("it holds neither a list nor a mapping")
     if data and all(isinstance(item, Mapping) for item in data):
-        rows = [
-            [_clean(item.get(key) if item.get(key) is not None else "") for key in data[0]] for item in data
-        ]
+        rows = [["" if item.get(key) is None else _tidy(item[key]) for key in data[0]] for item in data]
         return _from_columns(list(map(str, data[0])), rows)
     if data and all(isinstance(item, list | tuple) and len(item) == 2 for item in data):
-        return _from_columns(None, [list(map(_clean, item)) for item in data])
-    return list(map(_name, data))
+        return _from_columns(None, [list(map(_tidy, item)) for item in data])
+    return list(map(_class_name, data))
 
 
-def _name(value: Any) -> str:
-    """Keras' index of ImageNet gives each class as a pair of synset and name."""
+def _class_name(value: Any) -> str:
+    """Return `value` as a class name. Keras' ImageNet index gives each as a pair of synset and name."""
     if isinstance(value, list) and len(value) == 2 and re.fullmatch(_SYNSET, str(value[0])):
         value = value[1]
-    if not isinstance(value, str | int) or not _clean(value):
+    if not isinstance(value, str | int) or not _tidy(value):
         raise ToposentryError(f"{value!r:.40} is not a class name")
     return str(value)
 
 
 def _heading(cell: str) -> str:
-    return _clean(re.sub("[_.-]", " ", cell.lower()))
+    """Return a column heading in lower case, with spaces between its words."""
+    return _tidy(re.sub("[_.-]", " ", cell.lower()))
 
 
 def _from_rows(rows: list[list[str]], *, is_table: bool) -> list[str] | None:
-    """None unless the rows form a table of several columns. A title may stand above it."""
+    """Return the names in a table of several columns, or None if `rows` are no such table.
+
+    Title lines may stand above the table. `is_table` says that the file is named as CSV or TSV.
+    """
     rows = [row for row in rows if any(row)]
-    start = next((place for place, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))
+    start = next((index for index, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))
     titles, rows = rows[:start], rows[start:]
     if len(rows) < max(2, len(titles)):
         return None
     first, columns = rows[0], list(zip(*rows[1:], strict=False))
-    coded = [place for place, column in enumerate(columns[: len(first)]) if all(map(_is_code, column))]
-    is_named = any(_NAME_HEADING.fullmatch(_heading(cell)) for cell in first) and not any(
-        map(_is_code, first)
-    )
-    has_header = is_named or any(not _is_code(first[place]) for place in coded)
+    # These are the top cells of the columns that hold class ids below the first row.
+    id_tops = [top for top, column in zip(first, columns, strict=False) if all(map(_is_class_id, column))]
+    is_named = any(_NAME_HEADING.fullmatch(_heading(cell)) for cell in first)
+    is_named = is_named and not any(map(_is_class_id, first))
+    has_header = is_named or not all(map(_is_class_id, id_tops))
     # Names may hold commas, so a text file is a table only if it has a header or a column of numbers.
-    if not (is_table or coded or has_header) or (titles and not (coded or has_header)):
+    if not (id_tops or has_header) and (titles or not is_table):
         return None
     if odd := [row for row in rows if any(row[len(first) :]) or len(row) < len(first)]:
         if has_header:
@@ -177,22 +186,25 @@ def _from_rows(rows: list[list[str]], *, is_table: bool) -> list[str] | None:
     return _from_columns(first if has_header else None, [row[: len(first)] for row in rows[has_header:]])
 
 
-def _is_code(cell: str) -> bool:
+def _is_class_id(cell: str) -> bool:
+    """Return whether `cell` is an index or a synset, and so is not a name."""
     return bool(_INDEX.fullmatch(cell) or re.fullmatch(_SYNSET, cell))
 
 
 def _from_columns(header: list[str] | None, rows: list[list[str]]) -> list[str]:
+    """Find the column of names, and return them in the order of the column of indices, if any."""
     headings = map(_heading, header or [""] * len(rows[0]))
     columns = [pair for pair in zip(headings, zip(*rows, strict=True), strict=True) if any(pair[1])]
     numbers = [(heading, cells) for heading, cells in columns if all(map(_INDEX.fullmatch, cells))]
-    texts = [(heading, cells) for heading, cells in columns if not all(map(_is_code, cells))]
+    texts = [(heading, cells) for heading, cells in columns if not all(map(_is_class_id, cells))]
     named = [cells for heading, cells in texts or numbers if _NAME_HEADING.fullmatch(heading)]
     if len(found := named or [cells for _, cells in texts]) != 1:
         raise ToposentryError("cannot tell which column holds the names, as not just one is headed 'name'")
-    names = list(map(_name, found[0]))
+    names = list(map(_class_name, found[0]))
     if any(re.fullmatch(_SYNSET, cell) for cell in rows[0]):
         names = [name.split(",")[0] for name in names]
-    # pandas writes row numbers under an empty heading, and a column such as `count` is no index at all.
+    # A column with an index heading is preferred, because pandas writes row numbers under an empty heading,
+    # and a column such as `count` is no index at all.
     indices = [cells for heading, cells in numbers if heading and _INDEX_HEADING.fullmatch(heading)]
     indices = indices or [cells for _, cells in numbers if _counts_up(cells) or not header]
     orders = {tuple(_in_order(cells, names)) for cells in indices}
@@ -202,22 +214,27 @@ def _from_columns(header: list[str] | None, rows: list[list[str]]) -> list[str]:
 
 
 def _from_lines(lines: list[str]) -> list[str]:
+    """Return one name per line, without any bullets, quotes, synsets or numbering."""
     for pattern in (_BULLET_LINE, _QUOTED_LINE):
         if all(matches := list(map(pattern.fullmatch, lines))):
             lines = [match.groups()[-1] for match in matches if match]
-    if synsets := _all_or_few(_SYNSET_LINE, lines):
+    if synsets := _match_lines(_SYNSET_LINE, lines):
         return [match[1].split(",")[0] for match in synsets]
     spaced = [match[3] for line in lines if (match := _NUMBERED_LINE.fullmatch(line)) and match[2] == " "]
     # In "1 star", "2 stars" and "3 stars" the number is part of the name.
     if len({name.removesuffix("s") for name in spaced}) < len(spaced) * 0.6:
         return lines
-    if numbered := _all_or_few(_NUMBERED_LINE, lines):
+    if numbered := _match_lines(_NUMBERED_LINE, lines):
         return _in_order([match[1] for match in numbered], _from_lines([match[3] for match in numbered]))
     return lines
 
 
-def _all_or_few(pattern: re.Pattern[str], lines: list[str]) -> list[re.Match[str]]:
-    """Every line's match, below any header. Empty if so few lines match that they are ordinary names."""
+def _match_lines(pattern: re.Pattern[str], lines: list[str]) -> list[re.Match[str]]:
+    """Return the match of `pattern` for every line below any header.
+
+    If at most half of the lines match, they are ordinary names, and the result is empty. If most but not all
+    of them match, that is an error.
+    """
     matches = list(map(pattern.fullmatch, lines))
     if sum(map(bool, matches)) <= len(lines) / 2:
         return []
@@ -228,12 +245,16 @@ def _all_or_few(pattern: re.Pattern[str], lines: list[str]) -> list[re.Match[str
 
 
 def _counts_up(indices: Sequence[object]) -> bool:
-    """From 0 in any order, or from 1 in order. Shuffled numbers from 1 are usually names of folders."""
+    """Return whether `indices` count from 0 in any order, or from 1 in ascending order.
+
+    Shuffled numbers that start from 1 are usually the names of folders, and not class indices.
+    """
     numbers = [int(str(index).partition(".")[0]) for index in indices]
     return sorted(numbers) == list(range(len(numbers))) or numbers == list(range(1, len(numbers) + 1))
 
 
 def _in_order(indices: Sequence[object], names: Sequence[str]) -> list[str]:
+    """Return `names` sorted by their `indices`, which must number the classes without a gap."""
     if not _counts_up(indices):
         raise ToposentryError(
             f"its numbers ({', '.join(map(str, indices[:4]))}, ...) are not 0 to {len(names) - 1} once each, "

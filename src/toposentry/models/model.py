@@ -16,20 +16,21 @@ from toposentry.models.outputs import as_logits
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
 
-# In bfloat16, the best class must lead by both of these: in logits, and as a share of the largest logit.
-_MIN_LEAD, _MIN_RELATIVE_LEAD = 0.3, 0.012
+# A bfloat16 prediction is trusted if its top two logits differ by at least `_MIN_MARGIN`, and also by at
+# least `_MIN_RELATIVE_MARGIN` times the largest absolute logit.
+_MIN_MARGIN, _MIN_RELATIVE_MARGIN = 0.3, 0.012
 
 
 @dataclass(frozen=True)
 class Features:
-    """What one pass of a model gives for N images, in float32.
+    """The float32 results of one forward pass over N images.
 
     Attributes:
         logits: The classes' logits, of shape (N, classes).
         embedding: The images' embeddings, of shape (N, d) and unit length.
         hidden: The pooled activations of an early layer, of shape (N, h). h is 0 for views, and for a
             backend without hidden layers.
-        taps: One tensor of shape (N, values) for each further layer that was asked for.
+        taps: One tensor of shape (N, values) for each further layer that was named in `taps`.
     """
 
     logits: Tensor
@@ -42,7 +43,7 @@ class Model:
     """A model together with its preprocessing and labels. Get one from `load_model` or `wrap`.
 
     Args:
-        backend: What runs the model. A module is given the PyTorch backend that suits the recipe.
+        backend: What runs the model. For a `torch.nn.Module`, a PyTorch backend is chosen from the recipe.
         recipe: The preprocessing, labels, layers and precision.
         class_vectors: For a zero-shot model, the prompts' unit embeddings times the logit scale, of shape
             (classes, d). The logits are their products with the image's embedding.
@@ -58,9 +59,8 @@ class Model:
         self, backend: Backend | nn.Module, recipe: ModelRecipe, class_vectors: Tensor | None = None
     ) -> None:
         if isinstance(backend, TorchBackend) and type(backend) in (TorchBackend, CheckpointBackend):
-            backend = (
-                backend.network
-            )  # The recipe alone decides between these, so a scan runs as its fit did.
+            # The recipe alone decides between these two backends, so that a scan runs as its fit did.
+            backend = backend.network
         if isinstance(backend, nn.Module):
             backend = (TorchBackend if recipe.source.kind == "code" else CheckpointBackend)(backend)
         self.backend, self.recipe, self.class_vectors = backend, recipe, class_vectors
@@ -95,7 +95,7 @@ class Model:
 
     @property
     def torch_backend(self) -> TorchBackend:
-        """The backend, for work that reads a module's layers. Any other kind of backend is an error."""
+        """The backend, for code that reads a module's layers. It is an error if the model has no module."""
         if not isinstance(self.backend, TorchBackend):
             raise ToposentryError(
                 f"this needs the layers of a torch.nn.Module, which {type(self.backend).__name__} does not "
@@ -120,7 +120,8 @@ class Model:
             pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1]. Images that have the input
                 size count as already cropped. Others are resized and cropped.
             taps: Names of further layers to read.
-            read: Turns a tapped layer's activations into one vector per image. By default they are pooled.
+            read: A function that turns a tapped layer's activations into one vector per image. By default
+                they are pooled.
 
         Returns:
             The images' logits, embeddings and hidden features.
@@ -133,18 +134,21 @@ class Model:
         with torch.no_grad():
             in_float32 = PassRequest(replace(self.recipe, precision="float32"))
             exact = self._features(pixels[rows.to(pixels.device)], in_float32).logits
-        # The values are the exact ones, and any gradient still comes from the first pass.
-        settled = features.logits.detach().index_put((rows,), exact)
+        # The logits take their values from the second pass, and any gradient from the first.
+        corrected = features.logits.detach().index_put((rows,), exact)
         if features.logits.requires_grad:
-            settled = settled + (features.logits - features.logits.detach()).nan_to_num()
-        return replace(features, logits=settled)
+            corrected = corrected + (features.logits - features.logits.detach()).nan_to_num()
+        return replace(features, logits=corrected)
 
     def embed_views(self, pixels: Tensor, corner: float = 1.0) -> Features:
         """Run the backend's cheapest pass, which may round more coarsely and gives no hidden features.
 
+        A view is a mildly transformed copy of an image, such as a crop, which a detector compares with it.
+
         Args:
             pixels: Views of images, of shape (N, C, H, W).
-            corner: The top left share of each side that holds the picture. Patches beyond it are skipped.
+            corner: The fraction of the height and width, from the top left, that holds the picture. A vision
+                transformer skips the patches beyond it.
 
         Returns:
             The views' logits and embeddings.
@@ -154,10 +158,19 @@ class Model:
                 "this module cannot run on a corner of an image, as the fitted one did; "
                 "give open_clip's model.visual itself, or the checkpoint's name"
             )
-        return self._features(pixels, PassRequest(self.recipe, is_view=True, corner=corner))
+        request = PassRequest(self.recipe, is_view=True, corner=corner)
+        rounded = self._features(pixels, request)
+        if not (self.recipe.int8_views and pixels.requires_grad):
+            return rounded
+        # The rounded pass has no gradient, so a second pass in floating point supplies it. The two are joined
+        # after the embedding is normalised, because the rounding would change that step's gradient too.
+        floats = self._features(pixels, replace(request, recipe=replace(self.recipe, int8_views=False)))
+        logits = rounded.logits + (floats.logits - floats.logits.detach())
+        embedding = rounded.embedding + (floats.embedding - floats.embedding.detach())
+        return replace(rounded, logits=logits, embedding=embedding)
 
     def probe_inputs(self) -> Tensor:
-        """Return the two fixed probe images, as the backend's `forward` takes them."""
+        """Return two fixed test images, as the backend's `forward` takes them."""
         return self.backend.inputs(self.preprocess.probe_images(), self.preprocess)
 
     def stages(self) -> tuple[str, ...]:
@@ -166,10 +179,12 @@ class Model:
             return find_stages(self.network, self.probe_inputs())
 
     def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
+        """Run the backend, and fill in the `embedding` and `hidden` entries if it gives none."""
         found = self.backend.run(pixels, request)
         return {"embedding": found["output"], "hidden": found["output"][:, :0], **found}
 
     def _features(self, pixels: Tensor, request: PassRequest) -> Features:
+        """Run the backend, and turn its activations into float32 logits and unit embeddings."""
         found = self._activations(pixels, request)
         with torch.autocast(self.device.type, enabled=False):
             embedding = normalize(found["embedding"].float(), dim=1)
@@ -182,10 +197,10 @@ class Model:
 
 
 def close_calls(logits: Tensor) -> Tensor:
-    """Return a mask of the rows of bfloat16 `logits` that could name another class in float32."""
+    """Return a mask of the rows of bfloat16 `logits` whose top class could change in float32."""
     best = logits.topk(min(2, logits.shape[1]), dim=1).values
     size = logits.nan_to_num(0, 0, 0).abs().amax(dim=1)
-    return best[:, 0] - best[:, -1] < (_MIN_RELATIVE_LEAD * size).clamp(min=_MIN_LEAD)
+    return best[:, 0] - best[:, -1] < (_MIN_RELATIVE_MARGIN * size).clamp(min=_MIN_MARGIN)
 
 
 def require_model(model: object) -> None:

@@ -1,4 +1,4 @@
-"""From an image of any size to the pixels that a model sees."""
+"""Resizing, cropping and normalising an image of any size into a model's input."""
 
 import math
 from dataclasses import dataclass
@@ -15,16 +15,25 @@ from toposentry.images.convert import from_pil, to_pil
 Interpolation = Literal["bilinear", "bicubic"]
 ResizeMode = Literal["crop", "squash"]
 _MAX_SIDE = 4096
+# These are the weights of red, green and blue in a grey level.
 _LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """`size` is (height, width). `mean` and `std` have one entry a channel, for pixels in [0, 1].
+    """The steps that turn an image into a model's input.
 
-    An image is scaled to `size / crop_fraction`, keeping its shape (`crop`) or not (`squash`), and its centre
-    is cut out. `library` decides the rounding of both steps: that of torchvision's transforms on Pillow
-    images, which timm and open_clip use, or that of the image processors of transformers.
+    An image is scaled to `size / crop_fraction`, its centre is cropped to `size`, and it is normalised.
+
+    Attributes:
+        size: The input's height and width.
+        mean: The mean of each channel, for pixels in [0, 1].
+        std: The standard deviation of each channel, for pixels in [0, 1].
+        interpolation: The filter that scales the image.
+        resize_mode: `crop` keeps the aspect ratio while scaling, and `squash` does not.
+        crop_fraction: The fraction of each scaled side that the centre crop keeps.
+        library: Whose rounding the scaling and the crop follow. `torchvision` means its transforms on Pillow
+            images, which timm and open_clip use. `transformers` means that library's image processors.
     """
 
     size: tuple[int, int]
@@ -55,12 +64,14 @@ class Preprocess:
 
     @property
     def channels(self) -> int:
+        """The number of channels in the model's input, 1 or 3."""
         return len(self.mean)
 
     def resize(self, pixels: Tensor) -> Tensor:
-        """A (C, H, W) or (N, C, H, W) image as the model's own library prepares it, in the same dtype.
+        """Scale and crop (C, H, W) or (N, C, H, W) `pixels` as the model's own library does.
 
-        uint8 gives that library's very levels. Floats are not rounded, and are differentiable.
+        The dtype is kept. uint8 pixels get exactly the library's values. Floats are not rounded, and the
+        result is differentiable.
         """
         if pixels.ndim == 3:
             return self.resize(pixels[None])[0]
@@ -70,7 +81,11 @@ class Preprocess:
         return self.conform(pixels[:, :, top : top + self.size[0], left : left + self.size[1]])
 
     def conform(self, pixels: Tensor) -> Tensor:
-        """As `resize`, but pixels that have the input size count as already prepared, and are not cropped."""
+        """Give `pixels` the model's input size and number of channels.
+
+        Unlike `resize`, this takes pixels that already have the input size as prepared, and does not crop
+        them.
+        """
         if pixels.shape[-2:] != self.size:
             return self.resize(pixels)
         if pixels.shape[-3] > self.channels:
@@ -79,18 +94,24 @@ class Preprocess:
         return pixels.expand(*pixels.shape[:-3], self.channels, -1, -1)
 
     def with_margin(self, pixels: Tensor) -> Tensor:
-        """Prepared `pixels`, with a black margin that `resize` cuts off again."""
+        """Pad prepared `pixels` with the black margin that `resize` crops off again."""
         rows, columns, top, left = self._geometry(*self._scaled_size)
         return pad(pixels, (left, columns - self.size[1] - left, top, rows - self.size[0] - top))
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """From uint8, or floats in [0, 1]. In place on one copy, as fresh memory costs more than the sums."""
+        """Return a normalised float copy of `pixels`, which are uint8 or floats in [0, 1].
+
+        The steps work in place on one copy, because allocating memory costs more than the arithmetic.
+        """
         floats = pixels.clone() if pixels.is_floating_point() else pixels.float().div_(255)
         mean, std = (floats.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
         return floats.sub_(mean).div_(std)
 
     def shrink(self, image: Image.Image) -> Image.Image:
-        """`resize` for a Pillow image, which keeps its mode. A large image is then never copied."""
+        """Scale and crop a Pillow image as `resize` does, and keep its mode.
+
+        This avoids copying a large image into a tensor, unless the library is transformers.
+        """
         if self.library == "transformers" and image.mode in ("L", "RGB"):
             return to_pil(self.resize(from_pil(image)))
         rows, columns, top, left = self._geometry(image.height, image.width)
@@ -109,19 +130,23 @@ class Preprocess:
         return rows, columns
 
     def _geometry(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The scaled image's rows and columns, and the top and left of the cut."""
+        """Return the height and width of the scaled image, and the top and left of its centre crop."""
         rows, columns = self._scaled_size
         if self.resize_mode == "crop" and rows == columns:
             rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
         elif self.resize_mode == "crop":
-            # For an input that is not square, timm and open_clip round the sides.
+            # If the model's input is not square, timm and open_clip round the scaled sides.
             ratio = min(height / rows, width / columns)
             rows, columns = round(height / ratio), round(width / ratio)
-        whole = math.floor if self.library == "transformers" else round
-        return rows, columns, whole((rows - self.size[0]) / 2), whole((columns - self.size[1]) / 2)
+        to_int = math.floor if self.library == "transformers" else round
+        return rows, columns, to_int((rows - self.size[0]) / 2), to_int((columns - self.size[1]) / 2)
 
     def _scale(self, pixels: Tensor, rows: int, columns: int) -> Tensor:
-        """An attack can depend on every level, so uint8 goes through the library's own resampling."""
+        """Scale a batch to `rows` by `columns` pixels.
+
+        An attack can depend on the exact value of every pixel, so uint8 goes through the library's own
+        resampling.
+        """
         if pixels.is_floating_point():
             scaled = interpolate(pixels, (rows, columns), mode=self.interpolation, antialias=True)
             # Bicubic overshoots. A plain clamp would pass no gradient to black or white pixels.

@@ -1,4 +1,4 @@
-"""A model described as data."""
+"""The description of a model that a `.sentry` file stores."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,15 @@ from toposentry.models.preprocess import Preprocess
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Where a model came from. For `code`, `name` is only ever shown, never imported."""
+    """This records where a model came from.
+
+    Attributes:
+        kind: `hub` for the Hugging Face Hub, `folder` for a local checkpoint, or `code` for the user's own
+            model.
+        name: The Hub id, the folder's path, or the name of the user's function or class. A name of code that
+            is read from a file is only shown, and never imported.
+        revision: The commit of a model on the Hub.
+    """
 
     kind: Literal["hub", "folder", "code"]
     name: str
@@ -18,7 +26,14 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class Layers:
-    """Names from `named_modules()`. "" is the network's output, and "NAME:input" what a layer receives."""
+    """The layers that features are read from, by their names in `named_modules()`.
+
+    The name "" means the network's output, and "NAME:input" means the input of the layer NAME.
+
+    Attributes:
+        embedding: The layer that gives the embedding.
+        hidden: The early layer that gives the hidden features.
+    """
 
     embedding: str
     hidden: str
@@ -26,14 +41,23 @@ class Layers:
 
 @dataclass(frozen=True)
 class ModelRecipe:
-    """All that decides a model's features, but its weights.
+    """A recipe holds everything that decides a model's features, except its weights.
 
-    Only zero-shot models have a `template` and a `logit_bias`. With `int8_views`, `Model.embed_views`
-    multiplies in 8-bit integers.
-
-    Where a classifier returns several tensors, `output` names the one with the classes' scores.
-    `probabilities` says that those come from a softmax or a sigmoid. `is_settled` is false only for a file of
-    format 1, which guessed both and read its labels file as plain lines.
+    Attributes:
+        source: Where the model came from.
+        preprocess: How images are resized, cropped and normalised.
+        layers: The layers that give the embedding and the hidden features.
+        labels: The class names, in the order of the logits.
+        template: A zero-shot model's prompt, with `{}` in place of the class name. It is None for a
+            classifier.
+        precision: The dtype that the model computes in, `float32` or `bfloat16`.
+        probabilities: Whether the class scores come from a softmax or a sigmoid, and so are not logits.
+        logit_bias: The number that a zero-shot model such as SigLIP adds to its logits.
+        int8_views: Whether `Model.embed_views` multiplies in 8-bit integers.
+        output: The key or index of the class scores, for a classifier that returns several tensors.
+        is_settled: Whether `probabilities`, `output` and `labels` were checked when the model was loaded. It
+            is false in a file of format 1, which guessed the first two and read its labels file as plain
+            lines.
     """
 
     source: ModelSource

@@ -15,8 +15,10 @@ from torch.nn.functional import adaptive_avg_pool2d
 from toposentry.errors import ToposentryError
 from toposentry.models.recipe import Layers
 
-# Where a layer's channels are. A sequence of tokens has them last, and may begin with a class token.
+# A layout says which axis holds a layer's channels. A sequence of tokens has them last, and has the layout
+# `class_token` if it begins with one.
 Layout = Literal["channels_first", "channels_last", "class_token"]
+# A layer's name with this suffix means the layer's input, and not its output.
 INPUT = ":input"
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 _MAX_STAGES = 6
@@ -25,7 +27,7 @@ _MAX_STAGE_VALUES = 2_048
 
 
 @contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
+def eval_mode(network: nn.Module) -> Iterator[None]:
     """Put `network` in evaluation mode, and afterwards give each of its modules its own mode back."""
     training = [module for module in network.modules() if module.training]
     for module in training:
@@ -38,17 +40,21 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def watching(
-    network: nn.Module, names: list[str], images: int, record: Callable[[str, Tensor], None]
+def hooking_layers(
+    network: nn.Module, names: list[str], batch_size: int, record: Callable[[str, Tensor], None]
 ) -> Iterator[None]:
-    """Call `record(name, tensor)` whenever a named layer, run by this thread, gives a row an image."""
+    """Call `record(name, tensor)` whenever this thread runs one of the named layers.
+
+    The tensor is the layer's output, or its input if the name ends with `INPUT`. A tensor whose first axis is
+    not `batch_size` long is ignored.
+    """
     thread = threading.get_ident()
 
     def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any = None) -> None:
         if threading.get_ident() != thread:
             return
         tensor = first_tensor(inputs if name.endswith(INPUT) else output)
-        if tensor is not None and tensor.ndim > 1 and len(tensor) == images:
+        if tensor is not None and tensor.ndim > 1 and len(tensor) == batch_size:
             record(name, tensor)
 
     with ExitStack() as hooks:
@@ -60,7 +66,7 @@ def watching(
 
 
 def first_tensor(value: Any) -> Tensor | None:
-    """The tensor in a layer's result, which may be a tuple, or a mapping with `logits`."""
+    """Return the main tensor of a layer's result: the first item, or `logits` in a dict that has it."""
     if isinstance(value, dict):
         value = value.get("logits", next(iter(value.values()), None))
     elif isinstance(value, tuple | list) and value:
@@ -69,26 +75,26 @@ def first_tensor(value: Any) -> Tensor | None:
 
 
 def pool(activations: Tensor, layout: Layout) -> Tensor:
-    """One float32 vector an image: each channel's mean over the positions, or a sequence's class token."""
+    """Return one float32 vector per image: each channel's mean over all positions, or the class token."""
     if layout == "class_token":
         activations = activations[:, 0]
     elif activations.ndim == 3:
         return activations.mean(1 if layout == "channels_last" else 2, dtype=torch.float32)
     elif activations.ndim > 3:
         return _channels_first(activations, layout).mean((2, 3), dtype=torch.float32).flatten(1)
-    # A copy, because an in-place activation may come next.
+    # The result is a copy, because an in-place activation function may come next.
     return activations.to(torch.float32, copy=True)
 
 
 def pool_hidden(activations: Tensor, layout: Layout) -> Tensor:
-    """As `pool`, but a small map is kept whole if its channels are so few that their means say little."""
-    is_thin = activations.ndim == 4 and _channels_first(activations, layout).shape[1] < _MIN_CHANNELS
-    is_kept = is_thin and activations[0].numel() <= _MAX_STAGE_VALUES
+    """Pool as `pool` does, but flatten a small feature map whose few channel means would say little."""
+    has_few_channels = activations.ndim == 4 and _channels_first(activations, layout).shape[1] < _MIN_CHANNELS
+    is_kept = has_few_channels and activations[0].numel() <= _MAX_STAGE_VALUES
     return pool(activations.flatten(1) if is_kept else activations, layout)
 
 
 def summarise(activations: Tensor, layout: Layout = "channels_first") -> Tensor:
-    """As `pool`, but a feature map keeps as fine a grid of means as about 2,000 values allow."""
+    """Pool as `pool` does, but keep a feature map as the finest grid of means with about 2,000 values."""
     if activations.ndim != 4:
         return pool(activations, layout)
     maps = _channels_first(activations, layout).float()
@@ -103,15 +109,15 @@ def _channels_first(maps: Tensor, layout: Layout) -> Tensor:
 
 
 def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden: str | None) -> Layers:
-    """Fill in the layers that were not named, from the order in which they run on `probe`.
+    """Choose the `embedding` and `hidden` layers, where they are None, by running `network` on `probe`.
 
-    The embedding is what the last weighted layer receives. The hidden layer is the block a third of the way
-    in or, in a network without repeated blocks, the weighted layer there. It is not the first of three or
-    more weighted layers, whose output is linear in the pixels.
+    The embedding is the input of the last Linear or Conv2d layer. The hidden layer is the block a third of
+    the way in or, in a network without repeated blocks, the weighted layer there. With three or more weighted
+    layers it is never the first, whose output is linear in the pixels.
     """
     if embedding is not None and hidden is not None:
         return Layers(embedding, hidden)
-    weighted, stages = _survey(network, probe)
+    weighted, stages = _weighted_layers_and_stages(network, probe)
     if not weighted:
         raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
     third = max(0, round(len(stages) / 3) - 1, int(stages == weighted and len(stages) > 2))
@@ -122,21 +128,24 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
 
 
 def find_stages(network: nn.Module, probe: Tensor) -> tuple[str, ...]:
-    """Up to six blocks or weighted layers, spread evenly and ending with the last."""
-    stages = _survey(network, probe)[1]
+    """Return the names of up to six blocks or weighted layers, evenly spaced and ending with the last."""
+    stages = _weighted_layers_and_stages(network, probe)[1]
     count = min(len(stages), _MAX_STAGES)
-    return tuple(stages[(place + 1) * len(stages) // count - 1] for place in range(count))
+    return tuple(stages[(index + 1) * len(stages) // count - 1] for index in range(count))
 
 
-def _survey(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str]]:
-    """The weighted layers in the order that they run, and the blocks if there are several, or else those."""
+def _weighted_layers_and_stages(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str]]:
+    """Return the names of the Linear and Conv2d layers, and of the stages, in the order that they run.
+
+    The stages are the network's blocks if it has at least three, and otherwise those same weighted layers.
+    """
     modules = {name: module for name, module in network.named_modules() if name}
     ran: dict[str, None] = {}
 
     def record(name: str, _: Tensor) -> None:
         ran[name] = None
 
-    with torch.no_grad(), evaluating(network), watching(network, list(modules), len(probe), record):
+    with torch.no_grad(), eval_mode(network), hooking_layers(network, list(modules), len(probe), record):
         network(probe)
     weighted = [name for name in ran if isinstance(modules[name], nn.Linear | nn.Conv2d)]
     blocks = _blocks(network, list(ran))
@@ -144,7 +153,11 @@ def _survey(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str]]:
 
 
 def _blocks(network: nn.Module, names: list[str]) -> list[str]:
-    """The innermost members of containers that have several weighted layers of their own."""
+    """Return the `names` that are blocks, leaving out any block that contains another.
+
+    A block is a member of a Sequential or ModuleList that has several weighted layers and is no container
+    itself.
+    """
 
     def is_block(name: str) -> bool:
         module, parent = network.get_submodule(name), network.get_submodule(name.rpartition(".")[0])
@@ -156,6 +169,7 @@ def _blocks(network: nn.Module, names: list[str]) -> list[str]:
 
 
 def find_layer(network: nn.Module, name: str) -> nn.Module:
+    """Return the submodule called `name`, or raise an error that suggests similar names."""
     try:
         return network.get_submodule(name)
     except AttributeError:

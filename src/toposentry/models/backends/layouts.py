@@ -1,7 +1,7 @@
-"""Learning how a network lays out its activations, from the operations that it really performs."""
+"""Finding the channel axis of a layer's activations, from the operations that the network performs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,42 +10,44 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from toposentry.models.backends.layers import Layout, watching
+from toposentry.models.backends.layers import Layout, hooking_layers
 
-# The axis that each operation treats as the channels.
+# These give the axis that each operation treats as the channels.
 _WEIGHTED = {functional.linear: -1, functional.conv2d: 1, functional.conv1d: 1}
 _NORMS = {functional.layer_norm: -1, functional.batch_norm: 1, functional.group_norm: 1}
 _MAX_EXTRA_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Step:
-    """One operation: the (n, channels) means of what it received and of what it made."""
+class Operation:
+    """One recorded operation, with the per-channel means of its input and output as (N, channels) tensors.
 
-    received: Tensor
-    made: Tensor
+    `is_weighted` is true for a linear or convolutional operation, and false for a normalisation.
+    """
+
+    input_means: Tensor
+    output_means: Tensor
     is_weighted: bool
 
 
-class Recorder(TorchFunctionMode):
-    """Notes each linear, convolutional and normalising operation of a pass over `images` images.
+class OperationRecorder(TorchFunctionMode):
+    """This mode records each linear, convolutional and normalising operation on a batch of `batch_size`.
 
     `grids` holds the height and width of each convolution's output.
     """
 
-    def __init__(self, images: int) -> None:
+    def __init__(self, batch_size: int) -> None:
         super().__init__()
-        self._images = images
-        self.steps: list[Step] = []
+        self._batch_size = batch_size
+        self.operations: list[Operation] = []
         self.grids: set[tuple[int, ...]] = set()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         axis = (_WEIGHTED | _NORMS).get(func)
-        if axis is not None and args and result.ndim > 1 and len(result) == self._images:
-            self.steps.append(Step(_means(args[0], axis), _means(result, axis), func in _WEIGHTED))
+        if axis is not None and args and result.ndim > 1 and len(result) == self._batch_size:
+            means = _channel_means(args[0], axis), _channel_means(result, axis)
+            self.operations.append(Operation(*means, func in _WEIGHTED))
             if func is functional.conv2d:
                 self.grids.add(tuple(result.shape[2:]))
         return result
@@ -53,56 +55,55 @@ class Recorder(TorchFunctionMode):
 
 @torch.no_grad()
 def find_layouts(network: nn.Module, probe: Tensor, names: Sequence[str]) -> dict[str, Layout]:
-    """The layout of each named layer that gives a feature map or a sequence of tokens.
+    """Return the layout of each named layer's activations, by running `network` on `probe`.
 
-    Sizes cannot tell the channels from the rows. But an operation such as a convolution defines its channel
-    axis, and a layer's activations are close to what some nearby operation makes or receives. The channels
-    are therefore on the axis along which the layer's means are most like those of an operation.
+    A shape alone does not show which axis holds the channels. An operation such as a convolution does define
+    its channel axis, and a layer's activations are close to the input or output of some nearby operation. So
+    the channel axis is the one along which the layer's means best match those of an operation.
     """
     seen: dict[str, tuple[torch.Size, Tensor, Tensor]] = {}
 
     def keep(name: str, activations: Tensor) -> None:
         if activations.ndim in (3, 4):
-            seen[name] = activations.shape, _means(activations, 1), _means(activations, -1)
+            seen[name] = activations.shape, _channel_means(activations, 1), _channel_means(activations, -1)
 
-    with watching(network, list(names), len(probe), keep), Recorder(len(probe)) as recorder:
+    with hooking_layers(network, list(names), len(probe), keep), OperationRecorder(len(probe)) as recorder:
         network(probe)
-    known = [means for step in recorder.steps for means in (step.received, step.made)]
+    known = [means for op in recorder.operations for means in (op.input_means, op.output_means)]
 
-    # Later stages may halve the grid of patches.
-    grids = {
-        math.prod(math.ceil(side / 2**stage) for side in grid)
-        for grid in recorder.grids
-        for stage in range(5)
-    }
+    # Each later stage of a network may halve the grid of patches.
+    halved = ([math.ceil(side / 2**stage) for side in grid] for grid in recorder.grids for stage in range(5))
+    patch_counts = set(map(math.prod, halved))
 
     def layout(shape: torch.Size, *means: Tensor) -> Layout:
         first, last = (_distance(each, known) for each in means)
         if len(shape) == 4:
             return "channels_last" if last < first else "channels_first"
-        # A mixer's linear layers run along the tokens too, so the count of patches is asked first.
-        if first < last and (shape[1] not in grids or shape[2] in grids):
+        # An MLP-Mixer's linear layers also run along the tokens, so an axis that is as long as the number of
+        # patches is not taken for the channels.
+        if first < last and (shape[1] not in patch_counts or shape[2] in patch_counts):
             return "channels_first"
-        has_token = shape[1] not in grids and _has_class_token(shape[1], recorder.grids)
+        has_token = shape[1] not in patch_counts and _has_class_token(shape[1], recorder.grids)
         return "class_token" if has_token else "channels_last"
 
     return {name: layout(*seen[name]) if name in seen else "channels_first" for name in names}
 
 
-def _means(activations: Tensor, axis: int) -> Tensor:
+def _channel_means(activations: Tensor, axis: int) -> Tensor:
+    """Return the (N, channels) means of `activations`, taking `axis` as the channels."""
     moved = activations.detach().movedim(axis, 1).float()
     return moved.reshape(*moved.shape[:2], -1).mean(dim=2).cpu()
 
 
 def _distance(means: Tensor, known: list[Tensor]) -> float:
-    """To the nearest `known` means of the same width, relative to how much the channels differ."""
+    """Return the distance to the nearest `known` means of equal shape, divided by the channels' spread."""
     gaps = [float((means - other).norm()) for other in known if other.shape == means.shape]
     spread = float((means - means.mean(dim=1, keepdim=True)).norm())
     return min(gaps, default=math.inf) / (spread + 1e-12)
 
 
 def _has_class_token(tokens: int, grids: set[tuple[int, ...]]) -> bool:
-    """Whether there are a few more tokens than patches."""
+    """Return whether a sequence has a few more `tokens` than the image has patches."""
     has_extra = any(0 < tokens - math.prod(grid) <= _MAX_EXTRA_TOKENS for grid in grids)
-    # Without a convolution to count the patches by, they are taken to form a square.
+    # If no convolution shows the number of patches, the patches are assumed to form a square.
     return has_extra or math.isqrt(tokens) ** 2 != tokens

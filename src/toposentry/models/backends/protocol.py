@@ -1,4 +1,4 @@
-"""What toposentry asks of whatever runs a model."""
+"""The interface between a `Model` and whatever runs its network."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,15 +16,17 @@ Activations = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class PassRequest:
-    """What one forward pass must compute.
+    """A request tells a backend what one forward pass must compute.
 
     Attributes:
         recipe: The model's preprocessing, precision and layer names.
         taps: Names of further layers to read. The layer `name` is returned under the key `tap:name`.
-        read: Turns a tapped layer's activations into one vector per image. By default they are pooled.
-        is_view: Whether the images are views. Views need no `hidden` features, and may take a cheaper pass.
-        corner: The top left share of each side that holds the whole picture. It is below 1 only for a
-            backend that sets `skips_patches`.
+        read: A function that turns a tapped layer's activations into one vector per image. By default they
+            are pooled.
+        is_view: Whether the images are views, which are mildly transformed copies such as crops. Views need
+            no `hidden` features, and may take a cheaper pass.
+        corner: The fraction of the height and width, from the top left, that holds the whole picture. It is
+            below 1 only for a backend that sets `skips_patches`.
     """
 
     recipe: ModelRecipe
@@ -35,7 +37,7 @@ class PassRequest:
 
 
 class Backend(ABC):
-    """Runs a model. Subclass it to guard a model that is no `torch.nn.Module`.
+    """A backend runs a model. Subclass it to guard a model that is not a `torch.nn.Module`.
 
     Write `forward` and `weights_digest`, and give an instance to `wrap`. The default detector uses the
     evidence that the backend's attributes allow.
@@ -90,22 +92,43 @@ class Backend(ABC):
         """Return a text that changes whenever the weights do, such as their SHA-256."""
 
     def run(self, pixels: Tensor, request: PassRequest) -> Activations:
-        """Return what `forward` does, for any number of `pixels` that are uint8 or in [0, 1]."""
+        """Preprocess any number of images, and run `forward` on them in batches.
+
+        Args:
+            pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
+            request: What to compute.
+
+        Returns:
+            The tensors that `forward` returns, with the batches joined.
+        """
         preprocess = request.recipe.preprocess
         batches = pixels.split(self.batch_size(preprocess))
         return concatenate([self.forward(self.inputs(batch, preprocess), request) for batch in batches])
 
     def inputs(self, pixels: Tensor, preprocess: Preprocess) -> Tensor:
-        """Return `pixels` as `forward` takes them: resized, normalised, and on the backend's device."""
-        # They must be contiguous, because users' modules call `view` on their activations.
+        """Return `pixels` as `forward` takes them: resized, normalised, and on the backend's device.
+
+        Args:
+            pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
+            preprocess: The model's preprocessing.
+        """
+        # The inputs must be contiguous, because users' modules call `view` on their activations.
         return preprocess.normalise(preprocess.conform(pixels).to(self.device).contiguous()).to(self.dtype)
 
     def batch_size(self, preprocess: Preprocess) -> int:
-        """Return the number of images in one call of `forward`. Smaller images get larger batches."""
+        """Return the number of images in one call of `forward`.
+
+        Args:
+            preprocess: The model's preprocessing. A smaller input size gives a larger batch size.
+        """
         return min(512, max(4, self._batch_size_at_224() * 224 * 224 // math.prod(preprocess.size)))
 
     def inference_batch_size(self, preprocess: Preprocess) -> int:
-        """Return the number of images to give `run` at once when no gradient is needed."""
+        """Return the number of images to give `run` at once when no gradient is needed.
+
+        Args:
+            preprocess: The model's preprocessing.
+        """
         return self.batch_size(preprocess)
 
     def clear_caches(self) -> None:
@@ -113,6 +136,7 @@ class Backend(ABC):
         return
 
     def _batch_size_at_224(self) -> int:
+        """Return the batch size for inputs of 224 x 224 pixels."""
         return 32 if self.device.type == "cpu" else 256
 
 

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 
 from toposentry.compute.hardware import without_tf32
 from toposentry.errors import ToposentryError
-from toposentry.models.backends.layers import Layout, evaluating, pool, pool_hidden, summarise, watching
+from toposentry.models.backends.layers import Layout, eval_mode, hooking_layers, pool, pool_hidden, summarise
 from toposentry.models.backends.layouts import find_layouts
 from toposentry.models.backends.protocol import Activations, Backend, PassRequest, concatenate
-from toposentry.models.backends.sharing import shallow_copy, shared_by
+from toposentry.models.backends.sharing import shallow_copy, shared_state
 from toposentry.models.outputs import class_scores
 from toposentry.models.preprocess import Preprocess
 
 
 class TorchBackend(Backend):
-    """Reads the layers of `network` through hooks. The network keeps its device, mode and gradients."""
+    """This backend reads layers through hooks. The network keeps its device, mode and gradients."""
 
     has_gradients = True
     has_hidden_layers = True
 
     def __init__(self, network: nn.Module) -> None:
-        self.network, self._shared = network, shared_by(network)
+        self.network, self._shared = network, shared_state(network)
         self._is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in network.modules()) > 4
 
     def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
@@ -44,7 +44,7 @@ class TorchBackend(Backend):
     @contextmanager
     def exclusive_eval_mode(self) -> Iterator[None]:
         """Put the network in evaluation mode, and make other threads wait for their turn with it."""
-        with self._shared.lock, evaluating(self.network), without_tf32(self.device):
+        with self._shared.lock, eval_mode(self.network), without_tf32(self.device):
             yield
 
     def run(self, pixels: Tensor, request: PassRequest) -> Activations:
@@ -52,7 +52,8 @@ class TorchBackend(Backend):
             self._learn_layouts(request)
             if torch.is_grad_enabled():
                 return self.forward(self.inputs(pixels, request.recipe.preprocess), request)
-            # Once glibc has freed a block this large, it reuses smaller ones rather than map them again.
+            # Allocating and freeing 31 MiB raises glibc's mmap threshold. Smaller tensors then reuse heap
+            # memory, which is faster than mapping new pages for each.
             torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
             return self._infer(pixels, request, self.batch_size(request.recipe.preprocess))
 
@@ -74,17 +75,17 @@ class TorchBackend(Backend):
             self._shared.weights.clear()
 
     def batch_size(self, preprocess: Preprocess) -> int:
-        return max(4, min(super().batch_size(preprocess), self._shared.max_images))
+        return max(4, min(super().batch_size(preprocess), self._shared.max_batch_size))
 
     def _batch_size_at_224(self) -> int:
-        # Feature maps are large, and on a processor they should stay in the cache.
+        # Feature maps are large, so a CPU gets small batches that fit its cache.
         return 8 if self._is_convolutional and self.device.type == "cpu" else super()._batch_size_at_224()
 
     @torch.no_grad()
     def _infer(self, pixels: Tensor, request: PassRequest, batch_size: int) -> Activations:
-        """Run equal batches without gradients. If one runs out of memory, halve the batch size for good."""
+        """Run batches of equal size without gradients. Running out of memory halves all later batches."""
         while True:
-            size = min(batch_size, len(pixels), self._shared.max_images)
+            size = min(batch_size, len(pixels), self._shared.max_batch_size)
             batches = pixels.tensor_split(math.ceil(len(pixels) / size))
             try:
                 inputs = (self.inputs(batch, request.recipe.preprocess) for batch in batches)
@@ -98,13 +99,14 @@ class TorchBackend(Backend):
                         f"{self.device} has too little free memory for one image; "
                         "free some, or choose another device"
                     ) from error
-                self._shared.max_images = size // 2
+                self._shared.max_batch_size = size // 2
 
     def _layouts(self, request: PassRequest) -> dict[str, Layout]:
+        """Return the layouts that are known so far for the request's input size, by layer name."""
         return self._shared.layouts.setdefault(request.recipe.preprocess.size, {})
 
     def _learn_layouts(self, request: PassRequest) -> None:
-        """Find each layer's channel axis once, on the probe images, so that it never depends on a batch."""
+        """Find each layer's channel axis once, on fixed images, so that it never depends on a batch."""
         layers, preprocess, layouts = request.recipe.layers, request.recipe.preprocess, self._layouts(request)
         names = layers.embedding, layers.hidden, *(() if request.read else request.taps)
         if unknown := [name for name in names if name not in layouts]:
@@ -113,6 +115,7 @@ class TorchBackend(Backend):
                 layouts.update(find_layouts(self.network, probe, unknown))
 
     def _read_layers(self, inputs: Tensor, request: PassRequest, in_bfloat16: bool) -> Activations:
+        """Run the network once, and return its output with the pooled activations of the wanted layers."""
         layers, layouts, found = request.recipe.layers, self._layouts(request), Activations()
         wanted = {"embedding": layers.embedding} | {f"tap:{name}": name for name in request.taps}
         wanted |= {} if request.is_view else {"hidden": layers.hidden}
@@ -126,7 +129,7 @@ class TorchBackend(Backend):
                     found[key] = pools.get(key, summarise)(activations, layouts[name])
 
         with (
-            watching(self.network, list(set(wanted.values())), len(inputs), keep),
+            hooking_layers(self.network, list(set(wanted.values())), len(inputs), keep),
             torch.autocast(inputs.device.type, torch.bfloat16, enabled=in_bfloat16),
         ):
             output = self.network(inputs)

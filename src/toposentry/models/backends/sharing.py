@@ -9,35 +9,43 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from toposentry.models.backends.fast_cpu.operators import Weights
+from toposentry.models.backends.fast_cpu.operators import WeightCache
 from toposentry.models.backends.layers import Layout
 
 
 @dataclass
-class Shared:
-    """What all wrappers of one network have in common.
+class SharedState:
+    """The state that all backends of one network share.
 
-    A pass changes the network's mode and hooks for a moment, so passes take turns under the `lock`. `layouts`
-    is keyed by input size and layer name. `max_images` is set once a larger pass has run out of memory.
+    Attributes:
+        lock: The lock that makes passes take turns, because a pass briefly changes the network's mode and
+            hooks.
+        weights: The packed and quantised weights of the fast CPU operators.
+        layouts: The layouts of layers, by input size and then by layer name.
+        max_batch_size: A limit on the batch size, which is lowered when a pass runs out of memory.
     """
 
     lock: threading.RLock = field(default_factory=threading.RLock)
-    weights: Weights = field(default_factory=dict)
+    weights: WeightCache = field(default_factory=dict)
     layouts: dict[tuple[int, int], dict[str, Layout]] = field(default_factory=dict)
-    max_images: int = 1 << 30
+    max_batch_size: int = 1 << 30
 
 
-_SHARED: WeakKeyDictionary[nn.Module, Shared] = WeakKeyDictionary()
+_SHARED: WeakKeyDictionary[nn.Module, SharedState] = WeakKeyDictionary()
 _forking = threading.local()
 
 
-def shared_by(network: nn.Module) -> Shared:
-    return _SHARED.setdefault(network, Shared())
+def shared_state(network: nn.Module) -> SharedState:
+    """Return the state that all backends of `network` share."""
+    return _SHARED.setdefault(network, SharedState())
 
 
 def shallow_copy(network: nn.Module) -> nn.Module:
-    """A copy that can be changed or moved without touching `network`. It uses the same weights in memory."""
-    with shared_by(network).lock:
+    """Return a copy that can be changed or moved without affecting `network`.
+
+    The copy has its own modules and parameters, but their values use the same memory as the original's.
+    """
+    with shared_state(network).lock:
         attributes = (value for module in network.modules() for value in vars(module).values())
         tensors = (value for value in chain(network.buffers(), attributes) if isinstance(value, Tensor))
         known = {id(tensor): tensor.detach() for tensor in tensors} | {
@@ -47,14 +55,16 @@ def shallow_copy(network: nn.Module) -> nn.Module:
 
 
 def _wait_for_passes() -> None:
-    """A child has none of the other threads, so a pass that one of them had begun would never end there."""
-    # The newest comes first, since a network that calls another model is wrapped after that model.
+    """Wait for every running pass before a fork, because its thread would not exist in the child."""
+    # The newest lock is taken first. A network that calls another model is wrapped after that model, so this
+    # is the order in which a pass takes them.
     _forking.locks = [shared.lock for shared in reversed(list(_SHARED.values()))]
     for lock in _forking.locks:
         lock.acquire()
 
 
 def _allow_passes() -> None:
+    """Release the locks that `_wait_for_passes` took."""
     for lock in _forking.locks:
         lock.release()
 

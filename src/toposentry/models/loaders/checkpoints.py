@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +13,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from toposentry.errors import ToposentryError, first_line
+from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelSource
 
 Library = Literal["open_clip", "timm", "transformers"]
-# Each library's configuration, a key that only it has there, and its weights. A repository may serve
-# several, and beside timm's files only open_clip's hold the text tower.
+# For each library, these are its configuration file, a key that only it writes there, and its weights file.
+# A repository may serve several libraries. open_clip comes first, because timm's files lack the text tower.
 _FILES: dict[Library, tuple[str, str, str]] = {
     "open_clip": ("open_clip_config.json", "model_cfg", "open_clip_model.safetensors"),
     "timm": ("config.json", "architecture", "model.safetensors"),
@@ -30,6 +31,8 @@ _OWN_CODE = re.compile(r'trust_remote_code|"auto_map"|implementation\w*": (\{[^}
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's local folder, with the library that loads it and that library's configuration."""
+
     source: ModelSource
     folder: Path
     library: Library
@@ -37,6 +40,7 @@ class Checkpoint:
 
     @property
     def is_zero_shot(self) -> bool:
+        """Whether this is an image-text model, which classifies by comparing an image with prompts."""
         if self.library != "transformers":
             return self.library == "open_clip"
         has_classes = "ForImageClassification" in str(self.config.get("architectures"))
@@ -44,28 +48,31 @@ class Checkpoint:
 
     @property
     def weights(self) -> list[list[str]]:
-        """The lists of files that could hold the weights, best first."""
+        """The alternative lists of files that could hold the weights, with the preferred one first."""
         name = _FILES[self.library][2]
         if self.library != "transformers":
             return [[name]]
         shards = sorted(set(_read_json(self.folder / f"{name}.index.json").get("weight_map", {}).values()))
-        # Older checkpoints have only the last, which is read as weights alone and so runs no code.
+        # Older checkpoints have only the `.bin` file. It is loaded with `weights_only`, so it runs no code.
         return [shards or [name], ["pytorch_model.bin"]]
 
 
 def find_checkpoint(source: ModelSource) -> Checkpoint:
-    """The local files of `source`, downloaded if need be. A Hub source comes back pinned to its commit."""
+    """Return the checkpoint for `source`, downloading it if needed.
+
+    For a model on the Hub, the result's `source` has the exact commit as its revision.
+    """
     if source.kind == "folder":
-        return _with_weights(_inspect(source, Path(source.name)))
+        return _require_weights(_read_config(source, Path(source.name)))
     from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     for name, _, _ in _FILES.values() if source.revision else ():
-        # A pinned model that is already here needs no network.
+        # If the revision is already in the cache, no connection is needed.
         with suppress(ValueError):
             cached = try_to_load_from_cache(source.name, name, revision=source.revision)
             if isinstance(cached, str):
-                return _with_weights(_inspect(source, Path(cached).parent))
+                return _require_weights(_read_config(source, Path(cached).parent))
     try:
         patterns = ["*.json", "*.txt", "*.model"]
         with disable_progress_bars():
@@ -76,13 +83,13 @@ def find_checkpoint(source: ModelSource) -> Checkpoint:
             f"cannot find the model '{source.name}' in a folder or on the Hugging Face Hub; "
             "check the connection and the name, which has the form timm/resnet18.a1_in1k"
         ) from error
-    checkpoint = _inspect(ModelSource("hub", source.name, folder.name), folder)
+    checkpoint = _read_config(ModelSource("hub", source.name, folder.name), folder)
     failures = []
     for files in checkpoint.weights:
         try:
             for file in files:
                 hf_hub_download(source.name, file, revision=folder.name)
-            return _with_weights(checkpoint)
+            return _require_weights(checkpoint)
         except Exception as error:
             _refuse_gated(source, error)
             failures.append(error)
@@ -93,6 +100,7 @@ def find_checkpoint(source: ModelSource) -> Checkpoint:
 
 
 def _refuse_gated(source: ModelSource, error: BaseException | None) -> None:
+    """Raise an error that says how to get access, if `error` or its cause reports a gated repository."""
     from huggingface_hub.errors import GatedRepoError
 
     if isinstance(error, GatedRepoError):
@@ -105,7 +113,7 @@ def _refuse_gated(source: ModelSource, error: BaseException | None) -> None:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the JSON object in a file, or an empty dict if the file is missing or holds no object."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
@@ -115,7 +123,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _inspect(source: ModelSource, folder: Path) -> Checkpoint:
+def _read_config(source: ModelSource, folder: Path) -> Checkpoint:
+    """Find which library loads `folder`, and refuse a checkpoint that would run code of its own."""
     for library, (name, key, _) in _FILES.items():
         config = _read_json(folder / name)
         if "configuration_files" in config:
@@ -137,7 +146,8 @@ def _inspect(source: ModelSource, folder: Path) -> Checkpoint:
     )
 
 
-def _with_weights(checkpoint: Checkpoint) -> Checkpoint:
+def _require_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Return `checkpoint`, or raise an error if its weights are not in its folder."""
     if not any(all((checkpoint.folder / file).is_file() for file in files) for files in checkpoint.weights):
         raise ToposentryError(
             f"'{checkpoint.source.name}' lacks {', '.join(checkpoint.weights[0])}; save its weights as "
@@ -146,18 +156,26 @@ def _with_weights(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
+def read_preprocess(config: dict[str, Any], size: Any, mode: Any, crop_fraction: float = 1.0) -> Preprocess:
+    """Return the preprocessing of a timm or open_clip `config`. Each has its own name for `crop`."""
+    mean, std = tuple(config["mean"]), tuple(config["std"])
+    mode = "crop" if mode in ("center", "shortest") else mode
+    return Preprocess(tuple(size), mean, std, config["interpolation"], mode, crop_fraction)
+
+
 def for_inference(network: nn.Module) -> nn.Module:
-    """Freeze a network of our own loading, with its convolutions in their faster layout."""
+    """Freeze a network that toposentry loaded, and give its convolutions the faster channels-last layout."""
     network.to(memory_format=torch.channels_last)
     return network.eval().requires_grad_(False)
 
 
 class _WithoutRandomWeights(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    """This mode skips random initialisation, which is wasted on weights that are loaded next."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Not the tensor methods of these names: truncated initialisers loop on them until the values fit.
+        # The tensor methods with these names must still run, because a truncated initialiser calls them until
+        # its values are in range.
         if func in (nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_):
             return args[0] if args else kwargs["tensor"]
         return func(*args, **kwargs)
@@ -165,7 +183,7 @@ class _WithoutRandomWeights(TorchFunctionMode):
 
 @contextmanager
 def building(checkpoint: Checkpoint) -> Iterator[None]:
-    """Skip the random initialisation that a strict load overwrites, and name the model in any failure."""
+    """Skip random initialisation while a model is built, and name the checkpoint in any error."""
     try:
         with _WithoutRandomWeights():
             yield

@@ -1,4 +1,4 @@
-"""From a name to a model."""
+"""Loading a model from a Hugging Face id, a folder or the name of a function."""
 
 import importlib
 import os
@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,19 +21,15 @@ from toposentry.models.backends.protocol import Backend
 from toposentry.models.backends.pytorch import TorchBackend, first_weight
 from toposentry.models.backends.sharing import shallow_copy
 from toposentry.models.labels import Labels, read_labels
-from toposentry.models.loaders.checkpoints import Checkpoint, find_checkpoint
+from toposentry.models.loaders.checkpoints import Checkpoint, Library, find_checkpoint
 from toposentry.models.model import Model
 from toposentry.models.outputs import Outputs, check_outputs_kind
 from toposentry.models.recipe import ModelRecipe, ModelSource
-from toposentry.models.wrapping import classifier, wrap
-
-if TYPE_CHECKING:
-    from toposentry.models.loaders.open_clip_models import OpenClip
-    from toposentry.models.loaders.transformers_models import TransformersTowers
+from toposentry.models.wrapping import wrap, wrap_classifier
 
 DEFAULT_TEMPLATE = "a photo of a {}"
 _MAX_INT8_ERROR = 0.1
-_FUNCTION = re.compile(r"[\w.]+:\w+")
+_FUNCTION_NAME = re.compile(r"[\w.]+:\w+")
 
 
 def load_model(
@@ -51,48 +47,75 @@ def load_model(
     hidden: str | None = None,
     **preprocessing: Any,
 ) -> Model:
-    """Load a checkpoint by Hugging Face id or folder, or call `package.module:function`.
+    """Load a checkpoint from open_clip, timm or transformers, or call a function that builds a model.
 
-    A zero-shot model needs `labels`, a list or a file with one a line; each replaces the `{}` in `template`.
-    `default_labels` serve a zero-shot model that was given no `labels`, and other models ignore them.
-    The function returns a wrapped model, or a plain module that then needs `wrap`'s size, mean and std.
-    `outputs` and `output` say what a classifier returns, as they do for `wrap`.
+    An option that does not apply to the kind of model is an error. Code in a checkpoint is never run.
+
+    Args:
+        name: A Hugging Face id such as `timm/resnet18.a1_in1k`, a checkpoint's folder, or
+            `package.module:function`. The function takes no arguments, and returns a `Model` or a
+            `torch.nn.Module`.
+        labels: The class names, as a list, a mapping, or the path of a text, JSON or CSV file. A zero-shot
+            model such as CLIP needs them. For a classifier they replace its own names.
+        default_labels: The class names for a zero-shot model that is given no `labels`. Other models ignore
+            them.
+        template: A zero-shot model's prompt, in which each label replaces `{}`. The default is `"a photo of a
+            {}"`.
+        revision: The branch, tag or commit of a model on the Hub.
+        device: A PyTorch device, or `"auto"` for CUDA if it is available. With `"auto"`, a `Model` that a
+            function returns stays on its device.
+        precision: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 only where the hardware supports it. On
+            such a CPU, `"auto"` also lets a transformer checkpoint run `Model.embed_views` in int8.
+        outputs: Whether a classifier returns `"logits"` or `"probabilities"`, as for `wrap`.
+        output: The key or index of the class scores, if a classifier returns several tensors.
+        embedding: The name of the layer that gives a classifier's embedding, as for `wrap`.
+        hidden: The name of the layer that gives the hidden features, as for `wrap`.
+        **preprocessing: The preprocessing arguments of `wrap`, for a function that returns a plain module.
+            `size`, `mean` and `std` are then required.
+
+    Returns:
+        The model, with its preprocessing and labels.
+
+    Example:
+        >>> model = load_model("toposentry.demo.digits:trained_model")
+        >>> model(torch.rand(5, 1, 32, 32)).logits.shape
+        torch.Size([5, 10])
     """
     check_outputs_kind(outputs)
-    source, target = _parse(name, revision), choose_device(device)
+    source, target = _parse_source(name, revision), choose_device(device)
     choose_precision(precision, target)
     names = None if labels is None else read_labels(labels)
     if source.kind == "code":
-        made = _call(source.name)
+        built = _call_function(source.name)
         options = {"labels": names, "embedding": embedding, "hidden": hidden, **preprocessing}
         options |= {"outputs": outputs, "output": output}
-        _refuse("a model made by a function", template=template, revision=revision)
-        if isinstance(made, Model):
-            _refuse("a model that is already wrapped", **options)
-            made = _moved_model(made, device)
-            chosen = made.recipe.precision if precision == "auto" else choose_precision(precision, target)
+        _refuse_options("a model made by a function", template=template, revision=revision)
+        if isinstance(built, Model):
+            _refuse_options("a model that is already wrapped", **options)
+            built = _model_to_device(built, device)
         elif not {"size", "mean", "std"} <= preprocessing.keys():
             raise ToposentryError(
                 f"{name} returns a plain module, whose preprocessing cannot be guessed; "
                 "give --size, --mean and --std, or return toposentry.wrap(module, ...)"
             )
         else:
-            made = wrap(made.to(target), precision=precision, **options)
-            chosen = made.recipe.precision
-        return Model(made.backend, replace(made.recipe, source=source, precision=chosen), made.class_vectors)
+            built = wrap(built.to(target), precision=precision, **options)
+        chosen = built.recipe.precision if precision == "auto" else choose_precision(precision, target)
+        recipe = replace(built.recipe, source=source, precision=chosen)
+        return Model(built.backend, recipe, built.class_vectors)
 
-    _refuse("a checkpoint, which brings its own preprocessing", **preprocessing)
+    _refuse_options("a checkpoint, which brings its own preprocessing", **preprocessing)
     checkpoint = find_checkpoint(source)
     if checkpoint.is_zero_shot:
-        _refuse("a zero-shot model", embedding=embedding, outputs=outputs, output=output)
+        _refuse_options("a zero-shot model", embedding=embedding, outputs=outputs, output=output)
         names = read_labels(default_labels) if names is None and default_labels else names
-        model = _zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
+        model = _load_zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
     else:
-        _refuse("a classifier", template=template)
-        network = _network(checkpoint, target)
-        preprocess, own_names = _classifiers(checkpoint).describe(checkpoint, network)
+        _refuse_options("a classifier", template=template)
+        network = _load_network(checkpoint, target)
+        preprocess, own_names = _loader(checkpoint.library).describe(checkpoint, network)
         names = names or own_names
-        model = classifier(
+        model = wrap_classifier(
             network, checkpoint.source, preprocess, names, embedding, hidden, precision, outputs, output
         )
     return _with_int8_views(model) if precision == "auto" else model
@@ -100,7 +123,10 @@ def load_model(
 
 @torch.no_grad()
 def _with_int8_views(model: Model) -> Model:
-    """Where the processor has the instructions, and the rounding moves an embedding far less than a view."""
+    """Return `model` with its views in int8, if the CPU supports that and the rounding error is small.
+
+    The error must be far smaller than the change that a view's transformation makes to an embedding.
+    """
     is_fast = isinstance(model.backend, CheckpointBackend) and model.backend.has_fast_operators
     if not is_fast or model.recipe.precision != "bfloat16":
         return model
@@ -116,12 +142,13 @@ def restore_model(
     given: Model | Backend | nn.Module | PathLike | None,
     device: str | torch.device,
 ) -> Model:
-    """The model of a saved recipe, or the `given` one in its place. Only a given name is ever imported.
+    """Load the model that a saved `recipe` describes, or use the `given` one in its place.
 
-    A wrapped model keeps its own recipe, for the caller to compare. Anything else takes the saved one.
+    Code is imported only by a name in `given`, and never by a name in the recipe. A given `Model` keeps its
+    own recipe, so that the caller can compare the two. Anything else gets the saved recipe.
     """
     if isinstance(given, str | os.PathLike) or given is None:
-        source = recipe.source if given is None else _parse(given, None)
+        source = recipe.source if given is None else _parse_source(given, None)
         if source.kind == "code" and given is None:
             raise ToposentryError(
                 f"this sentry was fitted on your own code ({source.name}), which a file never imports; "
@@ -129,92 +156,84 @@ def restore_model(
             )
         target = choose_device(device)
         if source.kind == "code":
-            given = _call(source.name)
-            given = _moved_model(given, device) if isinstance(given, Model) else _moved(given, target)
+            given = _call_function(source.name)
+            given = _model_to_device(given, device) if isinstance(given, Model) else _to_device(given, target)
         elif source.kind == "folder" and not Path(source.name).is_dir():
             raise ToposentryError(
                 f"the model's folder {source.name} is gone; give its new place with --model"
             )
         else:
-            # The fitted model, named again, keeps its pinned revision.
+            # If the user names the model that was fitted, it keeps its saved revision.
             is_fitted = (source.kind, source.name) == (recipe.source.kind, recipe.source.name)
-            network = _network(find_checkpoint(recipe.source if is_fitted else source), target)
+            network = _load_network(find_checkpoint(recipe.source if is_fitted else source), target)
             return Model(network, recipe, class_vectors)
     if isinstance(given, Model):
         return given
     if not isinstance(given, nn.Module | Backend):
         raise ToposentryError(f"cannot use a {type(given).__name__} as the model; give a module or a name")
-    if (
-        recipe.source.kind != "code"
-        and isinstance(given, nn.Module)
-        and given.__module__.startswith("open_clip.")
-    ):
-        from toposentry.models.loaders.open_clip_models import as_loaded
-
-        given = as_loaded(given)
+    is_open_clip = isinstance(given, nn.Module) and given.__module__.startswith("open_clip.")
+    if is_open_clip and recipe.source.kind != "code":
+        given = _loader("open_clip").speed_up_copy(given)
     return Model(given, recipe, class_vectors)
 
 
-def _moved_model(model: Model, device: str | torch.device) -> Model:
-    """A wrapped model stays where it is, unless the user names a device and it is a PyTorch module."""
+def _model_to_device(model: Model, device: str | torch.device) -> Model:
+    """Move `model` if the user named a device and it is a PyTorch module. Otherwise leave it in place."""
     if device == "auto" or not isinstance(model.backend, TorchBackend):
         return model
-    return Model(_moved(model.network, choose_device(device)), model.recipe, model.class_vectors)
+    return Model(_to_device(model.network, choose_device(device)), model.recipe, model.class_vectors)
 
 
-def _moved(network: nn.Module, device: torch.device) -> nn.Module:
-    """A function may return the network that its service runs, so only a copy ever leaves a GPU."""
-    here = first_weight(network).device
-    return (network if here.type == "cpu" or here == device else shallow_copy(network)).to(device)
+def _to_device(network: nn.Module, device: torch.device) -> nn.Module:
+    """Return `network` on `device`. Only a copy leaves a GPU, as a service may be using the original."""
+    current = first_weight(network).device
+    return (network if current.type == "cpu" or current == device else shallow_copy(network)).to(device)
 
 
-def _parse(name: PathLike, revision: str | None) -> ModelSource:
+def _parse_source(name: PathLike, revision: str | None) -> ModelSource:
+    """Decide whether `name` is a folder, a function or a Hugging Face id."""
     if not isinstance(name, str | os.PathLike):
         raise ToposentryError(f"cannot load a {type(name).__name__}; give a name, or use toposentry.wrap")
     text, path = os.fspath(name), Path(name).expanduser()
     if path.is_dir():
         return ModelSource("folder", str(path.resolve()))
-    if _FUNCTION.fullmatch(text):
+    if _FUNCTION_NAME.fullmatch(text):
         return ModelSource("code", text)
     if path.is_file():
         raise ToposentryError(f"the model {text} is a file; give its folder, or package.module:function")
     return ModelSource("hub", text.removeprefix("hf-hub:"), revision)
 
 
-def _refuse(what: str, **options: object) -> None:
+def _refuse_options(what: str, **options: object) -> None:
+    """Raise an error if any of the `options` is set, because none applies to `what`."""
     if given := [name for name, value in options.items() if value is not None]:
         raise ToposentryError(f"{', '.join(given)} cannot be set for {what}; leave that out")
 
 
-def _call(name: str) -> Model | nn.Module:
-    if not isinstance(made := import_named(name, "a model"), Model | nn.Module):
-        raise ToposentryError(f"{name} returned a {type(made).__name__}; make it return a torch.nn.Module")
-    return made
+def _call_function(name: str) -> Model | nn.Module:
+    """Import and call `package.module:function`, which must return a `Model` or a module."""
+    if not isinstance(built := import_named(name, "a model"), Model | nn.Module):
+        raise ToposentryError(f"{name} returned a {type(built).__name__}; make it return a torch.nn.Module")
+    return built
 
 
-def _network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:
-    if checkpoint.is_zero_shot:
-        return _towers(checkpoint).network.to(device)
-    network: nn.Module = _classifiers(checkpoint).load_network(checkpoint)
-    return network.to(device)
+def _load_network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:
+    """Return a checkpoint's classifier, or a zero-shot checkpoint's image tower, on `device`."""
+    loader, is_zero_shot = _loader(checkpoint.library), checkpoint.is_zero_shot
+    network = loader.ZeroShot(checkpoint).network if is_zero_shot else loader.load_network(checkpoint)
+    return cast(nn.Module, network.to(device))
 
 
-def _classifiers(checkpoint: Checkpoint) -> ModuleType:
-    """The module for the checkpoint's library. Each takes seconds to import, so only that one is."""
-    return importlib.import_module(f"toposentry.models.loaders.{checkpoint.library}_models")
+def _loader(library: Library) -> ModuleType:
+    """Import the loader module for `library`. Each takes seconds to import, so none is imported early.
+
+    A module for classifiers has `load_network` and `describe`. One for zero-shot models has a class
+    `ZeroShot`.
+    """
+    return importlib.import_module(f"toposentry.models.loaders.{library}_models")
 
 
-def _towers(checkpoint: Checkpoint) -> OpenClip | TransformersTowers:
-    if checkpoint.library == "open_clip":
-        from toposentry.models.loaders.open_clip_models import OpenClip
-
-        return OpenClip(checkpoint)
-    from toposentry.models.loaders.transformers_models import TransformersTowers
-
-    return TransformersTowers(checkpoint)
-
-
-def _zero_shot(
+def _load_zero_shot(
     checkpoint: Checkpoint,
     labels: tuple[str, ...] | None,
     template: str,
@@ -222,6 +241,7 @@ def _zero_shot(
     device: torch.device,
     precision: str,
 ) -> Model:
+    """Load an image-text model, and embed one prompt per label to make it a classifier."""
     if labels is None:
         raise ToposentryError(
             f"'{checkpoint.source.name}' is a zero-shot model and needs class names; "
@@ -229,19 +249,10 @@ def _zero_shot(
         )
     if "{}" not in template:
         raise ToposentryError(f"the template '{template}' has no {{}}; put one where the class name goes")
-    clip = _towers(checkpoint)
+    clip = _loader(checkpoint.library).ZeroShot(checkpoint)
     preprocess, network = clip.preprocess(), clip.network.to(device)
     layers = find_layers(network, preprocess.probe_images().to(device), "", hidden)
     chosen = choose_precision(precision, device)
-    recipe = ModelRecipe(
-        checkpoint.source,
-        preprocess,
-        layers,
-        labels,
-        template,
-        chosen,
-        logit_bias=clip.logit_bias,
-        is_settled=True,
-    )
+    recipe = ModelRecipe(checkpoint.source, preprocess, layers, labels, template, chosen, is_settled=True)
     vectors = clip.class_vectors([template.replace("{}", label) for label in labels], device)
-    return Model(network, recipe, vectors)
+    return Model(network, replace(recipe, logit_bias=clip.logit_bias), vectors)

@@ -12,12 +12,15 @@ from torch.nn.functional import silu
 from toposentry.models.backends.fast_cpu.elementwise import can_overwrite, gate_
 from toposentry.models.backends.fast_cpu.operators import Block, fused_block
 from toposentry.models.backends.sharing import shallow_copy
-from toposentry.models.loaders.checkpoints import Checkpoint, building, for_inference
+from toposentry.models.loaders.checkpoints import Checkpoint, building, for_inference, read_preprocess
 from toposentry.models.preprocess import Preprocess
 
 
-class OpenClip:
-    """Both towers of a checkpoint. Once the prompts are embedded, only the image `network` is needed."""
+class ZeroShot:
+    """The image and text towers of an open_clip checkpoint.
+
+    Once the prompts are embedded, only `network`, the image tower, is needed.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._name = checkpoint, f"local-dir:{checkpoint.folder}"
@@ -30,24 +33,19 @@ class OpenClip:
         _speed_up(self._clip.visual)
 
     def preprocess(self) -> Preprocess:
+        """Return the checkpoint's own preprocessing."""
         config = self._clip.visual.preprocess_cfg
-        size, mode = config["size"], config["resize_mode"]
-        return Preprocess(
-            (size, size) if isinstance(size, int) else tuple(size),
-            tuple(config["mean"]),
-            tuple(config["std"]),
-            config["interpolation"],
-            "crop" if mode == "shortest" else mode,
-        )
+        size = config["size"]
+        return read_preprocess(config, (size, size) if isinstance(size, int) else size, config["resize_mode"])
 
     @torch.no_grad()
     def class_vectors(self, prompts: list[str], device: torch.device) -> Tensor:
-        """The prompts' unit embeddings, times the logit scale."""
+        """Return the prompts' unit embeddings, multiplied by the logit scale."""
         with building(self._checkpoint):
             tokens = open_clip.get_tokenizer(self._name)(prompts).to(device)
         clip = self._clip.to(device)
         if type(clip) is open_clip.CLIP and clip.attn_mask is not None and clip.text_pool_type == "argmax":
-            # Under a causal mask the padding cannot reach the end token, and it is most of the context.
+            # The padding is most of the context. A causal mask hides it from the end token, so it is cut off.
             length = int(tokens.argmax(dim=1).max()) + 1
             tokens = tokens[:, :length]
             clip.positional_embedding.data = clip.positional_embedding[:length]
@@ -57,15 +55,15 @@ class OpenClip:
         return scaled
 
 
-def as_loaded(visual: nn.Module) -> nn.Module:
-    """A user's own image tower in the form that `OpenClip` gives it. The user's module stays as it is."""
+def speed_up_copy(visual: nn.Module) -> nn.Module:
+    """Return a copy of a user's own image tower, with the same speed-ups as a loaded checkpoint's."""
     network = for_inference(shallow_copy(visual))
     _speed_up(network)
     return network
 
 
 def _without_hub_kernels(text: dict[str, Any]) -> dict[str, Any]:
-    """A text tower from transformers could name an attention kernel, which would come from the Hub."""
+    """Return overrides that keep a transformers text tower from fetching an attention kernel from the Hub."""
     if not text.get("hf_model_name"):
         return {}
     settings = (text.get("hf_model_config") or {}) | {"_attn_implementation": None}
@@ -73,7 +71,7 @@ def _without_hub_kernels(text: dict[str, Any]) -> dict[str, Any]:
 
 
 class _QuickGELU(nn.Module):
-    """x * sigmoid(1.702 x), without temporaries when no gradient is wanted."""
+    """This computes `x * sigmoid(1.702 * x)`, in place when no gradient is needed."""
 
     def forward(self, activations: Tensor) -> Tensor:
         if activations.requires_grad:
@@ -83,11 +81,12 @@ class _QuickGELU(nn.Module):
         return silu(activations.mul_(1.702), inplace=True).mul_(1 / 1.702)
 
 
+# These are the `slope` and `curve` with which `int8.activate` approximates each activation function.
 _ACTIVATIONS = {_QuickGELU: (1.702, 0.0), nn.GELU: (1.5957691, 0.0713548)}
 
 
 class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]
-    """Projects queries, keys and values in one product, and offers itself whole to a pass in int8."""
+    """This block projects queries, keys and values in one product, and can run fused in int8."""
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Any:
         attention, mlp, fused = self.attn, self.mlp, None
@@ -105,7 +104,7 @@ class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]
 
 
 class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
-    """A last block that computes only the class token, as nothing reads the others."""
+    """This last block computes only the class token, because nothing reads the other tokens."""
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
         normed = self.ln_1(tokens)
@@ -115,9 +114,10 @@ class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
 
 
 class _CornerTransformer(VisionTransformer):  # type: ignore[misc]
-    """Also takes an image's top left corner, whose patches keep the positions that they have in the whole."""
+    """This transformer also takes an image's top left corner, and keeps its patches' positions."""
 
     def corner(self, images: Tensor, share: float) -> Tensor:
+        """Crop `images` to the whole patches that cover the top left `share` of each side."""
         rows, columns = (
             math.ceil(share * count - 1e-6) * side
             for count, side in zip(self.grid_size, self.patch_size, strict=True)
@@ -125,15 +125,16 @@ class _CornerTransformer(VisionTransformer):  # type: ignore[misc]
         return images[:, :, :rows, :columns]
 
     def _embeds(self, images: Tensor) -> Any:
+        """Embed the patches as open_clip does, but with the positions of only those that are present."""
         patches = self.conv1(images).permute(0, 2, 3, 1)
-        places = self.positional_embedding[1:].unflatten(0, self.grid_size)
-        patches = patches + places[: patches.shape[1], : patches.shape[2]].to(patches.dtype)
+        positions = self.positional_embedding[1:].unflatten(0, self.grid_size)
+        patches = patches + positions[: patches.shape[1], : patches.shape[2]].to(patches.dtype)
         token = (self.class_embedding + self.positional_embedding[0]).to(patches.dtype)
         return self.ln_pre(torch.cat([token.expand(len(images), 1, -1), patches.flatten(1, 2)], dim=1))
 
 
 def _speed_up(visual: Any) -> None:
-    """Do less work for the same outputs. The weights and their names stay as they are."""
+    """Make a vision transformer do less work for the same outputs. Its state dict does not change."""
     if type(visual) is not VisionTransformer:
         return
     blocks = visual.transformer.resblocks
@@ -142,10 +143,7 @@ def _speed_up(visual: Any) -> None:
             block.mlp.gelu = _QuickGELU().eval()
         if type(block) is ResidualAttentionBlock and not isinstance(block.attn, nn.MultiheadAttention):
             block.__class__ = _SelfAttentionBlock
-    if (
-        isinstance(blocks[-1], ResidualAttentionBlock)
-        and visual.pool_type == "tok"
-        and visual.attn_pool is None
-    ):
+    reads_class_token = visual.pool_type == "tok" and visual.attn_pool is None
+    if reads_class_token and isinstance(blocks[-1], ResidualAttentionBlock):
         blocks[-1].__class__ = _ClassTokenBlock
         visual.__class__ = _CornerTransformer

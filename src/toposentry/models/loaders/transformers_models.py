@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,18 @@ from transformers.utils import logging
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels, to_pil
 from toposentry.models.loaders.checkpoints import Checkpoint, building, for_inference
-from toposentry.models.preprocess import Interpolation, Preprocess
+from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
 
 # `BlipModel` has other weight names than Salesforce's checkpoints, and would start from random ones.
 _CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel", "blip": "BlipForImageTextRetrieval"}
 _INTERPOLATIONS: dict[int, Interpolation] = {2: "bilinear", 3: "bicubic"}
-# The library resizes with torchvision, which differs from Pillow by a level or two.
-_LEVELS_APART = 3
+# transformers resizes with torchvision, whose uint8 results differ from Pillow's by one or two levels.
+_MAX_LEVEL_DIFFERENCE = 3
 
 
 class _ImageTower(nn.Module):
+    """This module is a vision encoder and its projection, which together give an image's embedding."""
+
     def __init__(self, vision: nn.Module, projection: nn.Module, *, pooled: bool) -> None:
         super().__init__()
         self.vision, self.projection, self.pooled = vision, projection, pooled
@@ -34,8 +37,11 @@ class _ImageTower(nn.Module):
         return embedding
 
 
-class TransformersTowers:
-    """Both towers of a checkpoint. Once the prompts are embedded, only the image `network` is needed."""
+class ZeroShot:
+    """The image and text towers of a CLIP, SigLIP or BLIP checkpoint.
+
+    Once the prompts are embedded, only `network`, the image tower, is needed.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._family = checkpoint, checkpoint.config["model_type"]
@@ -46,16 +52,15 @@ class TransformersTowers:
         self.logit_bias = float(getattr(model, "logit_bias", 0))
 
     def preprocess(self) -> Preprocess:
+        """Return the checkpoint's own preprocessing."""
         return _preprocess(self._checkpoint)
 
     @torch.no_grad()
     def class_vectors(self, prompts: list[str], device: torch.device) -> Tensor:
-        """The prompts' unit embeddings, times the logit scale. BLIP's retrieval heads have none."""
+        """Return the prompts' unit embeddings, multiplied by the logit scale, which is 1 for BLIP."""
         model, is_siglip = self._model.to(device), self._family == "siglip"
-        with _loading(self._checkpoint):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self._checkpoint.folder, trust_remote_code=False
-            )
+        with _loading(self._checkpoint) as folder:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             # Without its files, the library makes a tokenizer that reads every word as unknown.
             if len(tokenizer) <= len(tokenizer.all_special_tokens):
                 raise ValueError("its tokenizer's files are missing")
@@ -82,12 +87,13 @@ class TransformersTowers:
 
 
 def load_network(checkpoint: Checkpoint) -> nn.Module:
+    """Return the checkpoint's classifier, frozen and in evaluation mode."""
     network: nn.Module = _load(transformers.AutoModelForImageClassification, checkpoint)
     return network
 
 
 def describe(checkpoint: Checkpoint, network: Any) -> tuple[Preprocess, tuple[str, ...] | None]:
-    """A classifier's own preprocessing and class names. Of ImageNet's synonyms, the first is kept."""
+    """Return a classifier's own preprocessing and class names. Only the first ImageNet synonym is kept."""
     names = [str(name) for _, name in sorted(network.config.id2label.items())]
     if names[:1] == ["tench, Tinca tinca"]:
         names = [name.split(",")[0] for name in names]
@@ -95,24 +101,28 @@ def describe(checkpoint: Checkpoint, network: Any) -> tuple[Preprocess, tuple[st
 
 
 @contextmanager
-def _loading(checkpoint: Checkpoint) -> Iterator[None]:
-    """Keep the library's reports and progress bars out of ours. What matters in them is raised."""
+def _loading(checkpoint: Checkpoint) -> Iterator[Path]:
+    """Yield the checkpoint's folder, with the logs and progress bars of transformers turned off.
+
+    The callers raise errors of their own for the warnings that matter, such as missing weights.
+    """
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         with building(checkpoint):
-            yield
+            yield checkpoint.folder
     finally:
         logging.set_verbosity(verbosity)
         if has_bars:
             logging.enable_progress_bar()
 
 
-def _load(kind: Any, checkpoint: Checkpoint) -> Any:
-    with _loading(checkpoint):
-        model, outcome = kind.from_pretrained(
-            checkpoint.folder,
+def _load(model_class: Any, checkpoint: Checkpoint) -> Any:
+    """Load the checkpoint as a `model_class` without running its code. Missing weights are an error."""
+    with _loading(checkpoint) as folder:
+        model, report = model_class.from_pretrained(
+            folder,
             dtype=torch.float32,
             weights_only=True,
             trust_remote_code=False,
@@ -122,7 +132,7 @@ def _load(kind: Any, checkpoint: Checkpoint) -> Any:
             experts_implementation=None,
             output_loading_info=True,
         )
-    if missing := sorted(outcome["missing_keys"]):
+    if missing := sorted(report["missing_keys"]):
         raise ToposentryError(
             f"'{checkpoint.source.name}' lacks {len(missing)} of the weights of {type(model).__name__}, "
             f"such as {missing[0]}; give a trained classifier, or an image-text model with both its heads"
@@ -131,17 +141,19 @@ def _load(kind: Any, checkpoint: Checkpoint) -> Any:
 
 
 def _preprocess(checkpoint: Checkpoint) -> Preprocess:
-    """Read from the processor's settings, then checked against the processor, as its kinds are many."""
-    with _loading(checkpoint):
-        processor = transformers.AutoImageProcessor.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
+    """Return the preprocessing of the checkpoint's image processor.
+
+    There are many kinds of processor, so the result is checked against the processor's output for a test
+    image.
+    """
+    with _loading(checkpoint) as folder:
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     try:
         preprocess = _read_settings(processor, checkpoint.config.get("num_channels", 3))
         image = to_levels(Preprocess((301, 403), preprocess.mean, preprocess.std).probe_images()[0])
-        theirs = processor(images=to_pil(image), return_tensors="pt")["pixel_values"][0]
-        apart = (theirs - preprocess.normalise(preprocess.resize(image) / 255)).abs()
-        if apart.max() * min(preprocess.std) * 255 <= _LEVELS_APART:
+        expected = processor(images=to_pil(image), return_tensors="pt")["pixel_values"][0]
+        difference = (expected - preprocess.normalise(preprocess.resize(image) / 255)).abs()
+        if difference.max() * min(preprocess.std) * 255 <= _MAX_LEVEL_DIFFERENCE:
             return preprocess
     except AttributeError, KeyError, RuntimeError, TypeError, ValueError:
         pass
@@ -152,23 +164,19 @@ def _preprocess(checkpoint: Checkpoint) -> Preprocess:
 
 
 def _read_settings(processor: Any, channels: int) -> Preprocess:
+    """Return the preprocessing that the attributes of an image `processor` describe."""
     shortest = processor.size.get("shortest_edge")
     scaled = (shortest, shortest) if shortest else (processor.size["height"], processor.size["width"])
     size, fraction = scaled, 1.0
     if getattr(processor, "do_center_crop", False):
         size = processor.crop_size["height"], processor.crop_size["width"]
-        # Half a pixel more, so that flooring gives the scaled side back.
+        # Half a pixel is added, so that rounding `size / fraction` down gives exactly the scaled side.
         fraction = 1.0 if size == scaled else size[0] / (scaled[0] + 0.5)
     elif getattr(processor, "crop_pct", None):
-        # ConvNeXt's rule, which ResNets share.
+        # This is the rule of ConvNeXt's processor, which ResNets also use.
         shortest, fraction = (shortest, processor.crop_pct) if shortest < 384 else (None, 1.0)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    return Preprocess(
-        size,
-        tuple(np.full(channels, mean, float).tolist()),
-        tuple(np.full(channels, std, float).tolist()),
-        _INTERPOLATIONS[int(processor.resample)],
-        "crop" if shortest else "squash",
-        fraction,
-        library="transformers",
-    )
+    statistics = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    mean, std = (tuple(np.full(channels, values, float).tolist()) for values in statistics)
+    interpolation = _INTERPOLATIONS[int(processor.resample)]
+    mode: ResizeMode = "crop" if shortest else "squash"
+    return Preprocess(size, mean, std, interpolation, mode, fraction, library="transformers")

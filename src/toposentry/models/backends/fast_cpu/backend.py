@@ -1,7 +1,6 @@
 """The backend for checkpoints, whose code is known well enough to run it in faster ways."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -19,7 +18,9 @@ _MIN_IMAGES_PER_THREAD = 3
 
 
 class CheckpointBackend(TorchBackend):
-    """Runs a transformer on an x86 processor with packed weights, a batch per thread, and views in int8.
+    """This backend speeds up a transformer on an x86 processor.
+
+    It packs the weights, gives each thread its own batch, and can run views in int8.
 
     Convolutional networks, and all networks on other devices, run as in `TorchBackend`. Skipping patches
     works on any device.
@@ -40,15 +41,8 @@ class CheckpointBackend(TorchBackend):
         return self.batch_size(preprocess) * max(1, threads // 2)
 
     def run(self, pixels: Tensor, request: PassRequest) -> Activations:
-        if not (request.is_view and request.recipe.int8_views):
+        with torch.no_grad() if request.is_view and request.recipe.int8_views else nullcontext():
             return super().run(pixels, request)
-        with torch.no_grad():
-            rounded = super().run(pixels, request)
-        if not pixels.requires_grad:
-            return rounded
-        # int8 has no gradient, so the values get that of a second pass in floating point.
-        smooth = super().run(pixels, replace(request, recipe=replace(request.recipe, int8_views=False)))
-        return {name: rounded[name] + (smooth[name] - smooth[name].detach()) for name in rounded}
 
     def forward(self, inputs: Tensor, request: PassRequest) -> Activations:
         recipe = request.recipe
@@ -59,7 +53,7 @@ class CheckpointBackend(TorchBackend):
             return self._read_layers(inputs, request, arithmetic == "bfloat16")
 
     def _infer(self, pixels: Tensor, request: PassRequest, batch_size: int) -> Activations:
-        """Give each thread whole images. Threads then never wait for one another, and keep to their cache."""
+        """Give each thread its own images, so that threads work in their own cache and never wait."""
         infer = super()._infer
         if not self.has_fast_operators or len(pixels) < _MIN_IMAGES_PER_THREAD * torch.get_num_threads():
             return infer(pixels, request, batch_size)
