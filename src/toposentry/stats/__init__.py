@@ -1,4 +1,7 @@
-"""Tests whose false-alarm rates hold in finite samples. Functions take NumPy arrays or tensors."""
+"""Statistical tests whose false positive rates hold in finite samples.
+
+The functions take NumPy arrays or tensors.
+"""
 
 from toposentry.stats.clusters import ClusterModel, dirichlet_variances, fit_dirichlet
 from toposentry.stats.conformal import conformal_p_values

@@ -1,4 +1,4 @@
-"""The cluster model of Vu et al.: softmax outputs as Dirichlet points around the vertices of a simplex."""
+"""The cluster model of Vu et al., in which softmax outputs are Dirichlet clusters on a simplex."""
 
 import math
 from dataclasses import dataclass
@@ -17,9 +17,26 @@ from toposentry.topology.rips import rips_diagrams
 
 @dataclass(frozen=True)
 class ClusterModel:
-    """A cluster at each vertex of a simplex of `dimension` K, with `large` there and `small` elsewhere.
+    """Models softmax outputs as one Dirichlet cluster at each vertex of the standard K-simplex.
 
-    `ratio` is K + large / small, so a cluster's centre has 1 / ratio of each other vertex.
+    A cluster's Dirichlet parameter is `large` at its own vertex and `small` at the K others. All clusters
+    have the same size. The model is from Vu et al., *Topological Signatures of Adversaries in Multimodal
+    Alignments*.
+
+    Attributes:
+        small: The Dirichlet parameter of the other vertices. A lower value spreads each cluster more widely.
+        ratio: K + large / small, which must be above K. The mean of a cluster is 1 / ratio at each of the
+            other vertices, so a higher value moves the cluster towards its own.
+        dimension: K, which is one less than the number of classes.
+
+    Example:
+        >>> model = ClusterModel(small=0.5, ratio=20, dimension=2)
+        >>> model.large
+        9.0
+        >>> model.sample(6).argmax(axis=1).tolist()
+        [0, 1, 2, 0, 1, 2]
+        >>> model.tree_lengths(30, draws=4).shape
+        (4,)
     """
 
     small: float
@@ -34,10 +51,19 @@ class ClusterModel:
 
     @property
     def large(self) -> float:
+        """The Dirichlet parameter of a cluster's own vertex, which is (ratio - K) * small."""
         return (self.ratio - self.dimension) * self.small
 
     def sample(self, count: int, *, seed: int = 0) -> Floats:
-        """(count, K + 1) barycentric coordinates. Row i belongs to the cluster of vertex i mod (K + 1)."""
+        """Draw points from the clusters in turn.
+
+        Args:
+            count: The number of points.
+            seed: The random seed.
+
+        Returns:
+            A (count, K + 1) array whose rows add up to 1. Row i is from the cluster of vertex i mod (K + 1).
+        """
         vertices, random = self.dimension + 1, np.random.default_rng(seed)
         points = np.empty((count, vertices))
         for vertex in range(vertices):
@@ -46,16 +72,40 @@ class ClusterModel:
         return points
 
     def tree_lengths(self, count: int, *, draws: int = 10, seed: int = 0) -> Floats:
-        """The degree-0 total persistence of each of `draws` samples of `count` points."""
+        """Draw several samples, and measure the total length of each one's minimum spanning tree.
+
+        Args:
+            count: The number of points in each sample.
+            draws: The number of samples.
+            seed: The random seed.
+
+        Returns:
+            The (draws,) lengths. Each is also the sample's total persistence of order 1 in degree 0.
+        """
         seeds = np.random.SeedSequence(seed).generate_state(draws).tolist()
         diagrams = (rips_diagrams(self.sample(count, seed=each))[0] for each in seeds)
         return np.array([float(total_persistence(bars, 1)) for bars in diagrams])
 
 
 def fit_dirichlet(probabilities: Points) -> Floats:
-    """The (K,) parameters of greatest likelihood for (n, K) positive rows that add up to 1.
+    """Fit a Dirichlet distribution by maximum likelihood.
 
-    They solve digamma(a_k) = digamma(sum a) + mean log p_k, which is one equation in the sum.
+    The parameters a solve `digamma(a_k) = digamma(sum(a)) + mean(log(p_k))` for every class k. Given sum(a),
+    that fixes each a_k, so the fit searches for the sum alone.
+
+    Args:
+        probabilities: An (n, K) array of positive rows that add up to 1, such as a softmax in float64.
+
+    Returns:
+        The (K,) parameters.
+
+    Raises:
+        ToposentryError: If the rows are not probabilities, or are too alike to fit.
+
+    Example:
+        >>> rows = np.random.default_rng(0).dirichlet([2, 5, 1], size=5000)
+        >>> fit_dirichlet(rows).round().tolist()
+        [2.0, 5.0, 1.0]
     """
     rows = to_numpy(as_cloud(probabilities, "probabilities").cpu().double())
     if not (rows > 0).all() or not np.allclose(rows.sum(axis=1), 1, atol=1e-3):
@@ -74,7 +124,21 @@ def fit_dirichlet(probabilities: Points) -> Floats:
 
 
 def dirichlet_variances(parameters: ArrayLike) -> Floats:
-    """m (1 - m) / (total + 1) for each coordinate, m being its mean."""
+    """Compute the variance of each coordinate of a Dirichlet distribution.
+
+    The variance is `m * (1 - m) / (total + 1)`, where `total` is the sum of the parameters and `m = parameter
+    / total` is the coordinate's mean. This corrects the second variance in Eq. 7 of Vu et al.
+
+    Args:
+        parameters: The (K,) parameters, such as those from `fit_dirichlet`.
+
+    Returns:
+        The (K,) variances.
+
+    Example:
+        >>> dirichlet_variances([2, 2]).tolist()
+        [0.05, 0.05]
+    """
     total = np.sum(np.asarray(parameters))
     means = np.asarray(parameters) / total
     variances: Floats = means * (1 - means) / (total + 1)
@@ -82,10 +146,9 @@ def dirichlet_variances(parameters: ArrayLike) -> Floats:
 
 
 def _inverse_digamma(values: Floats) -> Floats:
-    # Newton's method from the two asymptotes, which cross near -2.22.
-    roots: Floats = np.where(
-        values >= -2.22, np.exp(values) + 0.5, -1 / np.minimum(values + np.euler_gamma, -1)
-    )
+    # Newton's method starts from one of the two asymptotes, which cross near -2.22.
+    near_zero = -1 / np.minimum(values + np.euler_gamma, -1)
+    roots: Floats = np.where(values >= -2.22, np.exp(values) + 0.5, near_zero)
     for _ in range(6):
         roots -= (digamma(roots) - values) / polygamma(1, roots)
     return roots

@@ -1,4 +1,4 @@
-"""Conformal p-values."""
+"""Conformal p-values, which rank a score among the scores of clean images."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ ScoreValues = ArrayLike | torch.Tensor
 
 
 def as_scores(values: ScoreValues, name: str) -> Floats:
-    """`values` as a float64 vector without NaN, which no comparison would ever flag."""
+    """Return `values` as a float64 vector. NaN is refused, because it would never pass a threshold."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().double().numpy()
     scores = np.asarray(values, dtype=np.float64)
@@ -23,9 +23,21 @@ def as_scores(values: ScoreValues, name: str) -> Floats:
 
 
 def conformal_p_values(scores: ScoreValues, calibration: ScoreValues) -> Floats:
-    """For each of the (m,) `scores`, (1 + clean scores at least as high) / (1 + n).
+    """Turn scores into p-values by ranking each among the scores of clean images.
 
-    A score exchangeable with the (n,) `calibration` has P(p <= a) <= a for every a (Vovk et al., 2005).
+    The p-value is `(1 + number of clean scores at least as high) / (1 + n)`. If a score is exchangeable with
+    the clean ones, then P(p <= a) <= a for every a (Vovk et al., 2005).
+
+    Args:
+        scores: The (m,) scores to test. Higher means more suspicious.
+        calibration: The (n,) scores of clean images.
+
+    Returns:
+        The (m,) p-values. None is below 1 / (1 + n).
+
+    Example:
+        >>> conformal_p_values([0.0, 2.5, 9.0], calibration=[1.0, 2.0, 3.0]).tolist()
+        [1.0, 0.5, 0.25]
     """
     clean = np.sort(as_scores(calibration, "calibration"))
     below = np.searchsorted(clean, as_scores(scores, "scores"), side="left")
@@ -33,10 +45,11 @@ def conformal_p_values(scores: ScoreValues, calibration: ScoreValues) -> Floats:
 
 
 def simes(p_values: Floats, weights: Floats) -> Floats:
-    """One p-value for each row of the (batches, m) `p_values`, whose columns have the (m,) `weights`.
+    """Combine each row of the (batches, m) `p_values` into one p-value. The columns have the (m,) `weights`.
 
-    It is the least ratio of a p-value to the weighted share of the row that is as low (Simes, 1986). It holds
-    for independent p-values, and for positively dependent ones such as those of near copies (Sarkar, 1998).
+    Each p-value is divided by the weighted share of its row that is at least as low, and the smallest ratio
+    is the result (Simes, 1986). That is valid for independent p-values, and also for positively dependent
+    ones such as those of near copies (Sarkar, 1998).
     """
     order = np.argsort(p_values, axis=1)
     shares = np.cumsum(weights[order], axis=1) / weights.sum()

@@ -1,4 +1,4 @@
-"""A fitted tail for scores past the highest clean one, where ranks say nothing more."""
+"""A fitted tail for scores above the highest clean one, which ranks cannot tell apart."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,27 +8,31 @@ from scipy.special import gammaincinv
 
 from toposentry.arrays import Floats
 
-# No smaller chance is ever claimed, because too few clean scores have been seen to check one.
+# No smaller probability is ever reported, because too few clean scores have been seen to check one.
 SMALLEST_CHANCE = 1e-5
-_FITTED_SHARE = 0.2
-_MIN_FITTED = 8
+# The tail is fitted to this share of the highest scores, and needs at least this many.
+_FITTED_SHARE, _MIN_FITTED = 0.2, 8
 # The generalised Pareto shape. An exponential tail has 0, and a larger value makes the tail heavier.
 _SHAPE = 0.05
+# The scale is an upper confidence limit, which is too low with this probability.
 _RISK = 0.1
 # The tail must give n clean scores at least this chance of reaching the highest that was seen.
 _HIGHEST_CHANCE = 0.05
-# Outliers are so high that at most this share of them would be clean, and each has at most this chance.
+# Outliers must be so high that at most the first share of them would be clean. Each one's tail probability
+# must also be below the second number.
 _CLEAN_AMONG_OUTLIERS, _OUTLIER_CHANCE = 0.25, 0.006
 _MIN_KEPT = 20
 
 
 @dataclass(frozen=True)
 class FittedTail:
-    """P(score > s) = share * (1 + shape * (s - start) / scale) ^ (-1 / shape), for s above `start`.
+    """A generalised Pareto model of the highest clean scores (Pickands, 1975).
 
-    This is a generalised Pareto tail (Pickands, 1975) that is made too heavy on purpose: its shape is above
-    that of the scores it was tried on, and its scale is an upper confidence limit. Unlike a conformal
-    p-value it is a model, so its rate is measured and not proved.
+    For s above `start`, `P(score > s) = share * (1 + shape * (s - start) / scale) ** (-1 / shape)`.
+
+    The tail is made too heavy on purpose. Its fixed shape is above that of the scores it was tried on, and
+    its scale is an upper confidence limit. Unlike a conformal p-value it is a model, so its false positive
+    rate is measured and not proved.
     """
 
     start: float
@@ -37,9 +41,9 @@ class FittedTail:
 
     @classmethod
     def of(cls, clean: Floats, highest: float = -np.inf) -> Self | None:
-        """Fit the top fifth of the (n,) `clean` scores, or give None if too few of those differ.
+        """Fit the top fifth of the (n,) `clean` scores. Return None if too few of those differ.
 
-        The tail is widened until a clean score of `highest` is no surprise.
+        The tail is then widened until a clean score as high as `highest` is plausible among n scores.
         """
         start = float(np.quantile(clean, min(1 - _FITTED_SHARE, max(0, 1 - 16 / len(clean))), method="lower"))
         excesses = clean[clean > start] - start
@@ -52,26 +56,25 @@ class FittedTail:
         return cls(start, share, float(max(scale, widened)))
 
     def chances(self, scores: Floats) -> Floats:
-        """For each score, the chance that a clean one is higher. It is 1 below the tail's start."""
+        """Return the probability that a clean score exceeds each of `scores`, or 1 below `start`."""
         excesses = np.maximum(scores - self.start, 0) / self.scale
         chances = np.maximum(self.share * (1 + _SHAPE * excesses) ** (-1 / _SHAPE), SMALLEST_CHANCE)
         return np.where(scores > self.start, chances, 1)
 
     def threshold(self, chance: float) -> float:
-        """The score that has this chance."""
+        """Return the score that a clean image exceeds with the probability `chance`."""
         return float(self.start + self.scale * ((self.share / chance) ** _SHAPE - 1) / _SHAPE)
 
 
 def outlier_limit(scores: Floats) -> float:
-    """The score above which some of the (n,) `scores` stand far apart from the tail of those below.
+    """Return the score above which the (n,) `scores` are outliers, or infinity if there are none.
 
-    It is infinite if none do. Each number k of outliers is tried against a tail fitted without them, from
-    half of the scores downwards (Rosner, 1983), so that outliers never widen the tail that they are judged
-    by.
+    Each number k of outliers is tested against a tail fitted without the k highest scores, so outliers never
+    widen the tail that judges them. The search starts at half of the scores and goes down (Rosner, 1983).
     """
     ordered, size = np.sort(scores), len(scores)
-    most = min(size // 2, size - _MIN_KEPT)
-    for count in np.unique(np.geomspace(1, most, 400).astype(int))[::-1] if most > 0 else ():
+    max_outliers = min(size // 2, size - _MIN_KEPT)
+    for count in np.unique(np.geomspace(1, max_outliers, 400).astype(int))[::-1] if max_outliers > 0 else ():
         if (tail := FittedTail.of(ordered[:-count])) is not None:
             # A lone outlier does little harm, and many clean samples have one, so it must be further out.
             chance = _CLEAN_AMONG_OUTLIERS * (count - 0.9) / size

@@ -1,6 +1,6 @@
-"""Kernel machines on precomputed distances D, under the kernel exp(-D / scale).
+"""SVMs and kernel ridge classifiers on precomputed distances D, with the kernel exp(-D / scale).
 
-Each reads only the images that it is fitted on, its settings included. Higher scores are more suspicious.
+Each one chooses its hyperparameters from its training images alone. Higher scores are more suspicious.
 """
 
 from collections.abc import Mapping
@@ -21,10 +21,14 @@ _MIN_DENSITY = 1e-300
 
 @dataclass(frozen=True)
 class KernelMachine:
-    """A weighted sum of kernels at the training images numbered in `support`.
+    """A trained SVM or ridge classifier, whose output is a weighted sum of kernels at its training images.
 
-    `weights` has a column for each of the `classes`, or one column if there are none. Where they are all
-    positive the sum is a density.
+    Attributes:
+        support: The indices of the training images that the sum runs over.
+        weights: A row for each of those images. There is a column for each class, or one column for an SVM.
+            If an SVM's weights are all positive, its sum is a density, and a low density scores high.
+        scale: The kernel's scale, as an array of one number.
+        classes: The class indices of a ridge classifier. An SVM has none.
     """
 
     support: Integers
@@ -33,33 +37,34 @@ class KernelMachine:
     classes: Integers
 
     def __call__(self, distances: Floats, predictions: Integers) -> Floats:
-        """The (m,) scores, from (m, support) `distances` and the model's (m,) `predictions`."""
-        # Not a matrix product, because NumPy's BLAS threads would keep spinning through the next model pass.
+        """Return (m,) scores, from (m, support) `distances` and the guarded model's (m,) `predictions`."""
+        # einsum avoids NumPy's BLAS threads, which would keep spinning through the next model pass.
         sums: Floats = np.einsum("ms,sc->mc", np.exp(-distances / self.scale), self.weights)
         if len(self.classes):
             return doubt(torch.from_numpy(sums), self.classes == predictions[:, None]).numpy()
         return np.arcsinh(-np.log(sums[:, 0] + _MIN_DENSITY)) if (self.weights > 0).all() else sums[:, 0]
 
     def arrays(self) -> dict[str, Array]:
+        """Return the arrays to save."""
         return asdict(self)
 
     @classmethod
     def restore(cls, arrays: Mapping[str, Array]) -> Self:
+        """Rebuild the classifier from the result of `arrays`."""
         return cls(**arrays)
 
 
 def one_class(distances: Floats, width: float) -> KernelMachine:
-    """A one-class SVM on the (n, n) `distances` of clean images, its scale `width` times their median."""
+    """Fit a one-class SVM to clean images' (n, n) `distances`. Its scale is `width` times their median."""
     from sklearn.svm import OneClassSVM
 
     scale = width * _median(distances)
-    return _from_svm(
-        OneClassSVM(kernel="precomputed", nu=_OUTLIER_SHARE).fit(np.exp(-distances / scale)), scale
-    )
+    svm = OneClassSVM(kernel="precomputed", nu=_OUTLIER_SHARE)
+    return _from_svm(svm.fit(np.exp(-distances / scale)), scale)
 
 
 def two_class(distances: Floats, is_attacked: Mask) -> KernelMachine:
-    """An SVC of clean against attacked images, its scale and penalty chosen by cross-validated AUC."""
+    """Fit an SVM that tells attacked from clean images. Cross-validated AUC chooses its scale and penalty."""
     from sklearn.model_selection import GridSearchCV
     from sklearn.svm import SVC
 
@@ -68,29 +73,35 @@ def two_class(distances: Floats, is_attacked: Mask) -> KernelMachine:
         grid = GridSearchCV(classifier, {"C": _PENALTIES}, scoring="roc_auc", cv=_FOLDS)
         return grid.fit(np.exp(-distances / scale), is_attacked), scale
 
-    grid, scale = max(
-        (search(factor * _median(distances)) for factor in _SCALES), key=lambda found: found[0].best_score_
-    )
+    searches = (search(factor * _median(distances)) for factor in _SCALES)
+    grid, scale = max(searches, key=lambda found: found[0].best_score_)
     return _from_svm(grid.best_estimator_, scale)
 
 
 def second_opinion(
     distances: Floats, predictions: Integers, is_attacked: Mask
 ) -> tuple[KernelMachine, Floats]:
-    """A `ridge` classifier that scores how far it doubts a prediction, and the clean images' own doubts."""
+    """Fit a `ridge` classifier whose score is how strongly it disagrees with the guarded model.
+
+    Return the classifier, and the leave-one-out scores of the clean training images.
+    """
     scale = opinion_scale(distances)
     classes, weights, doubts = ridge(np.exp(-distances / scale), predictions, is_attacked)
     return KernelMachine(np.arange(len(distances)), weights, scale, classes), doubts[~is_attacked]
 
 
 def opinion_scale(distances: Floats) -> Floats:
+    """Return the kernel scale for a ridge classifier, which is a fixed share of the median distance."""
     return _OPINION_WIDTH * _median(distances)
 
 
 def ridge(kernel: Floats, predictions: Integers, is_attacked: Mask) -> tuple[Integers, Floats, Floats]:
-    """Kernel ridge regression on the model's own `predictions`. An attacked image counts against its class.
+    """Fit kernel ridge regression to the guarded model's own `predictions`.
 
-    Gives the classes, the (n, classes) weights, and each image's `doubt` in a fit without it.
+    The target of an attacked image is negated, so it counts against the class that it was given.
+
+    Returns:
+        The class indices, the (n, classes) weights, and each image's `doubt` under a fit that leaves it out.
     """
     classes = np.unique(predictions)
     is_own = predictions[:, None] == classes
@@ -102,7 +113,11 @@ def ridge(kernel: Floats, predictions: Integers, is_attacked: Mask) -> tuple[Int
 
 
 def doubt(votes: Tensor, is_own: Mask) -> Tensor:
-    """The best other class's lead: negative where the votes agree. A class new to the fit has no votes."""
+    """Return how far the best other class leads the predicted one, in the (n, classes) ridge outputs `votes`.
+
+    `is_own` marks the class that the guarded model predicted. The result is negative where the ridge
+    classifier agrees with it. A predicted class that the fit never saw has a vote of zero.
+    """
     own = torch.from_numpy(is_own)
     return votes.masked_fill(own, -1).amax(dim=1) - (votes * own).sum(dim=1)
 

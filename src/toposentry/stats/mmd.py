@@ -1,4 +1,4 @@
-"""The maximum mean discrepancy test (Gretton et al., 2012)."""
+"""The maximum mean discrepancy (MMD) test of two samples (Gretton et al., 2012)."""
 
 import math
 
@@ -18,10 +18,29 @@ _LEVELS_AT_ONCE = 1 << 24
 def mmd_test(
     x: Points, y: Points, *, permutations: int = PERMUTATIONS, seed: int = 0, bandwidth: float | None = None
 ) -> TwoSampleTest:
-    """Whether (n, d) `x` and (m, d) `y` come from one distribution.
+    """Test whether two samples come from the same distribution.
 
-    The statistic is the unbiased estimate of the squared discrepancy under exp(-|a - b|^2 / (2 bandwidth^2)).
-    The bandwidth defaults to the median distance between the pooled points, copies aside.
+    The statistic is the unbiased estimate of the squared maximum mean discrepancy (Gretton et al., 2012),
+    with the kernel `exp(-|a - b|^2 / (2 * bandwidth^2))`. The p-value comes from permuting the pooled points.
+    Each sample needs at least 2 points, and the two together may have at most 20,000.
+
+    Args:
+        x: The first sample, of shape (n, d).
+        y: The second sample, of shape (m, d).
+        permutations: The number of random permutations. The lowest p-value is 1 / (1 + permutations).
+        seed: The random seed of the permutations.
+        bandwidth: The kernel's width. The default is the median of the nonzero distances between the pooled
+            points.
+
+    Returns:
+        The statistic, the p-value, and the statistic under each permutation.
+
+    Example:
+        >>> x, y = np.random.default_rng(1).normal(size=(2, 50, 3))
+        >>> mmd_test(x, y).p_value > 0.05
+        True
+        >>> mmd_test(x, y + 2).p_value
+        0.001
     """
     first, second = as_cloud(x, "x").detach(), as_cloud(y, "y").detach()
     if first.shape[1] != second.shape[1]:
@@ -42,12 +61,15 @@ def mmd_test(
 
 
 def kernel_test(kernel: Tensor, first: int, *, permutations: int, seed: int) -> TwoSampleTest:
-    """The test on a pooled `kernel` matrix, which is overwritten. Its `first` points are one sample."""
+    """Run the MMD test on the `kernel` matrix of two pooled samples. The matrix is overwritten.
+
+    `first` is the size of the first sample, whose points come first.
+    """
     # The sums need float64, which Apple's GPUs lack.
     kernel, size = kernel.cpu() if kernel.is_mps else kernel, len(kernel)
     few, many = sorted((first, size - first))
     smaller = slice(0, first) if first == few else slice(first, size)
-    # The statistic ignores a constant, and without one the sums keep their digits in float32.
+    # Subtracting the mean does not change the statistic, and keeps the sums precise in float32.
     kernel.fill_diagonal_(0).sub_(kernel.sum() / (size * (size - 1))).fill_diagonal_(0)
     row_sums = kernel.sum(dim=1).double()
 
@@ -65,11 +87,15 @@ def kernel_test(kernel: Tensor, first: int, *, permutations: int, seed: int) -> 
 
 
 def gaussian(squared: Tensor, bandwidth: float | Tensor) -> Tensor:
+    """Return the Gaussian kernel `exp(-squared / (2 * bandwidth^2))` of squared distances."""
     return (squared * (-0.5 / bandwidth**2)).exp_()
 
 
 def squared_distances(points: Tensor) -> Tensor:
-    """The (n, n) matrix of (n, d) points. uint8 rows, such as whole images, widen a few columns at a time."""
+    """Return the (n, n) squared distances between (n, d) `points`.
+
+    Integer rows, such as whole uint8 images, are converted to float a few columns at a time to save memory.
+    """
     if points.is_floating_point():
         distances = Distances(points)
         return torch.from_numpy(distances.pairwise()) if points.is_cpu else distances.on_device()
@@ -80,11 +106,11 @@ def squared_distances(points: Tensor) -> Tensor:
 
 
 def median_distance(squared: Tensor) -> float:
-    """Over the pairs of distinct points, from their matrix of squared distances."""
+    """Return the median of the nonzero distances, given their matrix of squares. Return 1 if all are zero."""
     zeros = int((squared <= 0).sum())
     if zeros == squared.numel():
         return 1.0
-    # Each pair is there twice.
+    # The matrix holds each pair twice.
     rank = zeros + (squared.numel() - zeros) // 4 * 2
     if squared.is_cpu:
         return math.sqrt(np.partition(to_numpy(squared).ravel(), rank)[rank])

@@ -1,4 +1,4 @@
-"""The one permutation engine behind every two-sample test."""
+"""The permutation test that all the two-sample tests share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,20 @@ _ENTRIES_AT_ONCE = 1 << 23
 
 @dataclass(frozen=True)
 class TwoSampleTest:
-    """`null` holds the statistic under each permutation."""
+    """The result of a permutation test of two samples, such as `mmd_test`.
+
+    Attributes:
+        statistic: The test statistic. Higher means that the samples differ more.
+        p_value: `(1 + permutations with a statistic at least as high) / (1 + permutations)`.
+        null: The statistic under each random permutation, of shape (permutations,).
+
+    Example:
+        >>> from toposentry.stats import mmd_test
+        >>> x, y = np.random.default_rng(0).normal(size=(2, 50, 3))
+        >>> test = mmd_test(x, y + 2, permutations=99)
+        >>> test.p_value, test.null.shape
+        (0.01, (99,))
+    """
 
     statistic: float
     p_value: float
@@ -26,16 +39,14 @@ class TwoSampleTest:
 def permutation_test(
     statistics: Callable[[Tensor], Tensor], size: int, *, permutations: int, seed: int, rounding: float = 0.0
 ) -> TwoSampleTest:
-    """p = (1 + permutations with a statistic at least as large) / (1 + permutations).
+    """Compare a statistic of two samples with its values when their `size` pooled points are shuffled.
 
-    `statistics` maps (k, size) orders of the pooled points, the first sample leading, to (k,) values. If the
-    points are exchangeable, P(p <= a) <= a. Values within `rounding`, or six digits, are ties.
+    `statistics` maps (k, size) orderings of the pooled points to (k,) values. In each ordering, the first
+    sample comes first. If the points are exchangeable, then P(p <= a) <= a for every a. Two values count as
+    equal if they differ by at most `rounding`, or agree to six digits.
     """
-    if (
-        not all(isinstance(each, int | np.integer) for each in (permutations, seed))
-        or permutations < 1
-        or seed < 0
-    ):
+    are_integers = all(isinstance(each, int | np.integer) for each in (permutations, seed))
+    if not are_integers or permutations < 1 or seed < 0:
         raise ToposentryError(
             f"got {permutations} permutations and seed {seed}; give whole numbers, at least 1 and 0"
         )
@@ -53,10 +64,14 @@ def permutation_test(
 
 
 def _shuffled(random: np.random.Generator, count: int, size: int) -> Integers:
-    """(count, size). Sorting random keys that end in their place vectorises, which shuffling does not."""
-    low, keys = (1 << size.bit_length()) - 1, random.bit_generator.random_raw((count, size)).view(np.int64)
-    keys &= ~low
+    """Return `count` random permutations of `range(size)`, one in each row.
+
+    Sorting vectorises and shuffling does not, so this sorts random keys whose low bits hold their own index.
+    """
+    index_bits = (1 << size.bit_length()) - 1
+    keys = random.bit_generator.random_raw((count, size)).view(np.int64)
+    keys &= ~index_bits
     keys |= np.arange(size)
     keys.sort(axis=1)
-    keys &= low
+    keys &= index_bits
     return keys

@@ -1,4 +1,8 @@
-"""The batch test: do more scores lie in the tail than chance allows?"""
+"""The batch test: do more scores lie in the tail than chance allows?
+
+The test looks at several tail depths. A depth of 0.05 sets a threshold that 5% of the clean calibration
+scores pass, and a depth of 0 sets it at the highest of them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +26,18 @@ _MAX_EXPECTED = 0.25
 
 @dataclass(frozen=True)
 class TailDepth:
-    """`count` scores passed `threshold`, which at most the share `bound` of clean scores pass."""
+    """What `tail_test` found at one depth of the tail.
+
+    Attributes:
+        threshold: The score at which this depth begins.
+        bound: An upper confidence bound on the share of clean scores above the threshold.
+        count: The number of the batch's scores above the threshold.
+
+    Example:
+        >>> (depth,) = tail_test([50, 200, 300], calibration=np.arange(100), depths=[0.05]).depths
+        >>> depth.threshold, round(depth.bound, 2), depth.count
+        (94.0, 0.1, 2)
+    """
 
     threshold: float
     bound: float
@@ -31,16 +46,29 @@ class TailDepth:
 
 @dataclass(frozen=True)
 class TailTest:
+    """The result of `tail_test`.
+
+    Attributes:
+        p_value: The p-value of the whole batch. A low value means that too many of its scores are high.
+        depths: The threshold, bound and count at each depth. Depths with the same rank among the calibration
+            scores appear once.
+
+    Example:
+        >>> test = tail_test([50, 200, 300], calibration=np.arange(100), depths=[0, 0.05])
+        >>> test.p_value < 0.05, [depth.count for depth in test.depths]
+        (True, [2, 2])
+    """
+
     p_value: float
     depths: tuple[TailDepth, ...]
 
 
 @dataclass(frozen=True)
 class Tail:
-    """The part of `tail_test` that the calibration alone decides, for any number of batches.
+    """The thresholds and bounds of `tail_test`. They depend on the calibration alone, so batches share them.
 
     At most the share `bounds[d]` of clean scores pass `thresholds[d]`. The first threshold is the highest
-    clean score. With a `fitted` tail, the last few depths are that tail's.
+    clean score. If there is a `fitted` tail, the last three depths come from it.
     """
 
     thresholds: Floats
@@ -57,13 +85,14 @@ class Tail:
         tolerance: float,
         leeway: Sequence[float] = (),
     ) -> Self:
-        """`leeway` is a further tolerance for each depth."""
+        """Compute the thresholds and bounds from the clean `calibration` scores, as `tail_test` describes.
+
+        `leeway` has one number for each depth, which is added to its bound on top of `tolerance`.
+        """
         clean = np.sort(as_scores(calibration, "calibration"))
         if len(clean) == 0:
             raise ToposentryError("calibration is empty; give the scores of clean images")
-        if not (
-            len(depths) and all(0 <= depth < 1 for depth in depths) and 0 < risk < 1 and 0 <= tolerance < 1
-        ):
+        if not (len(depths) and all(0 <= share < 1 for share in (*depths, tolerance)) and 0 < risk < 1):
             raise ToposentryError("give depths and tolerance in [0, 1), and risk in (0, 1)")
         above, kept = np.unique(np.floor(np.asarray(depths) * len(clean)).astype(int), return_index=True)
         bounds = betaincinv(above + 1, len(clean) - above, 1 - risk / len(above)) + tolerance
@@ -71,36 +100,40 @@ class Tail:
 
     @property
     def exact_depths(self) -> int:
-        """How many of the depths rest on ranks alone."""
+        """The number of depths that rest on ranks alone, and not on the fitted tail."""
         return len(self.bounds) - (0 if self.fitted is None else len(FITTED_BOUNDS))
 
     def extended(self, fitted: FittedTail | None) -> Self:
-        """With depths past the highest clean score, if there is a `fitted` tail."""
+        """Return this tail with three more depths past the highest clean score, unless `fitted` is None."""
         if fitted is None:
             return self
         further = np.maximum([fitted.threshold(bound) for bound in FITTED_BOUNDS], self.thresholds[0])
         return type(self)(np.append(self.thresholds, further), np.append(self.bounds, FITTED_BOUNDS), fitted)
 
     def chances(self, scores: Floats) -> Floats:
-        """For each score, a bound on the share of clean scores that are as high."""
+        """Return, for each score, an upper bound on the share of clean scores that are as high."""
         chances: Floats = np.where(scores[..., None] > self.thresholds, self.bounds, 1).min(axis=-1)
         if self.fitted is None:
             return chances
-        return np.where(
-            scores > self.thresholds[0], np.minimum(chances, self.fitted.chances(scores)), chances
-        )
+        fitted = np.minimum(chances, self.fitted.chances(scores))
+        return np.where(scores > self.thresholds[0], fitted, chances)
 
     def counts(self, batches: Floats) -> Integers:
-        """(batches, depths), from (batches, m) scores."""
+        """Count the (batches, m) scores above each threshold. The result has the shape (batches, depths)."""
         counts: Integers = (batches[:, :, None] > self.thresholds).sum(axis=1)
         return counts
 
     def _bounds_for(self, size: int) -> Floats:
-        """A fitted depth is for a few high scores. In a large batch, a small error in it would add up."""
+        """Return the bounds for a batch of `size` scores. A bound of 1 switches its depth off.
+
+        The fitted depths are meant to catch a few very high scores. They are switched off in a large batch,
+        where a small error in the fit would add up.
+        """
         is_fitted = np.arange(len(self.bounds)) >= self.exact_depths
         return np.where(is_fitted & (size * self.bounds > _MAX_EXPECTED), 1.0, self.bounds)
 
     def p_values(self, batches: Floats) -> Floats:
+        """Return the p-value of each row of the (batches, m) independent scores."""
         # chances[depth, c] = P(count >= c). Counts are whole, so a depth often cannot come as low as the
         # smallest chance seen; adding the lowest that each can reach is a tighter bound than Bonferroni's.
         size = batches.shape[1]
@@ -110,11 +143,12 @@ class Tail:
         return p_values
 
     def grouped_p_value(self, counts: Floats, size: int) -> float:
-        """For (depths,) `counts` that add up `size` independent shares from 0 to 1, not zeros and ones.
+        """Return the p-value of a batch of `size` independent groups of images, such as near copies.
 
-        A group's share of members past a threshold is the mean of their e-values, times the bound. Such a sum
-        S is less spread than the binomial B with the same mean (Hoeffding, 1956), so for every h below c,
-        P(S >= c) <= E max(B - h, 0) / (c - h). The best h is taken, and the depths are joined by Bonferroni.
+        Each group adds to the (depths,) `counts` the share of its members that pass the threshold. That share
+        is the mean of their e-values, times the bound. Such a sum S is less spread than the binomial B with
+        the same mean (Hoeffding, 1956), so `P(S >= c) <= E[max(B - h, 0)] / (c - h)` for every h below c. The
+        best h is taken, and Bonferroni's rule joins the depths.
         """
         cuts = np.arange(size)
         excesses = np.cumsum(bdtrc(cuts, size, self._bounds_for(size)[:, None])[:, ::-1], axis=1)[:, ::-1]
@@ -132,24 +166,40 @@ def tail_test(
     tolerance: float = TOLERANCE,
     extend: bool = False,
 ) -> TailTest:
-    """Test a batch of (m,) `scores` for an excess of high ones over the (n,) clean `calibration`.
+    """Test whether a batch has more high scores than clean images would give.
 
-    At each depth the threshold is the calibration score with k = floor(depth * n) above it. The true share of
-    clean scores above that is at most Beta(k + 1, n - k) in distribution. The bound is an upper quantile of
-    that law (Bates et al., 2023) plus `tolerance`, and the count is compared with Binomial(m, bound).
+    At each depth, the threshold is the calibration score with `k = floor(depth * n)` scores above it. The
+    true share of clean scores above that is at most Beta(k + 1, n - k) in distribution. The bound is an upper
+    quantile of that distribution (Bates et al., 2023) plus `tolerance`, and the batch's count above the
+    threshold is compared with Binomial(m, bound).
 
-    For all but the share `risk` of calibration sets every bound is true, and the p-value is then valid for
-    that one set, for independent clean scores and at any batch size.
+    For all but the share `risk` of calibration sets, every bound is true. The p-value is then valid for that
+    one set, for independent clean scores and at any batch size.
 
-    With `extend`, three more depths lie past the highest calibration score, so that the size of a score
-    counts as well as its rank. Their bounds come from a `FittedTail`, which suits light-tailed scores only.
+    Args:
+        scores: The (m,) scores of the batch. Higher means more suspicious.
+        calibration: The (n,) scores of clean images.
+        depths: The shares of the calibration scores that lie above each threshold, each in [0, 1).
+        risk: The probability, over calibration sets, that any of the bounds is too low.
+        tolerance: An addition to every bound, which allows for small drifts such as rounding.
+        extend: Whether to add three depths past the highest calibration score, so that the size of a score
+            counts as well as its rank. Their bounds come from a generalised Pareto fit, which suits
+            light-tailed scores only, and the guarantee above does not cover them.
+
+    Returns:
+        The p-value, and the threshold, bound and count at each depth.
+
+    Example:
+        >>> calibration, batch = np.split(np.random.default_rng(0).normal(size=1100), [1000])
+        >>> tail_test(batch, calibration).p_value > 0.05
+        True
+        >>> batch[:10] += 6
+        >>> tail_test(batch, calibration).p_value < 0.001
+        True
     """
     batch = as_scores(scores, "scores")
     tail = Tail.of(calibration, depths=depths, risk=risk, tolerance=tolerance)
-    tail = tail.extended(
-        FittedTail.of(as_scores(calibration, "calibration"), tail.thresholds[0]) if extend else None
-    )
-    rows = zip(
-        tail.thresholds.tolist(), tail.bounds.tolist(), tail.counts(batch[None])[0].tolist(), strict=True
-    )
-    return TailTest(float(tail.p_values(batch[None])[0]), tuple(TailDepth(*row) for row in rows))
+    if extend:
+        tail = tail.extended(FittedTail.of(as_scores(calibration, "calibration"), tail.thresholds[0]))
+    columns = tail.thresholds.tolist(), tail.bounds.tolist(), tail.counts(batch[None])[0].tolist()
+    return TailTest(float(tail.p_values(batch[None])[0]), tuple(map(TailDepth, *columns, strict=True)))

@@ -1,7 +1,4 @@
-"""Two-sample tests on a few learnt features of each point: ME, SCF and the classifier test.
-
-A witness learns its parameters from two samples, and is then tested on others.
-"""
+"""Two-sample tests on a few learnt features of each point: ME, SCF and the classifier test (C2ST)."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +11,7 @@ from toposentry.stats.mmd import gaussian, median_distance, squared_distances
 from toposentry.stats.permutation import TwoSampleTest, permutation_test
 from toposentry.stats.training import Parameters, maximise
 
-_PLACES = 5
+_TEST_LOCATIONS = 5
 _HIDDEN_UNITS = 32
 # Features lie within [-1, 1]. With a smaller ridge, training chases directions in which its few pairs happen
 # not to vary, and the test loses power.
@@ -22,35 +19,43 @@ _RIDGE = 0.1
 
 
 class Witness(ABC):
+    """A learnt function of a point whose mean differs between two distributions.
+
+    It learns its parameters from one pair of samples, and must then be tested on another pair.
+    """
+
     @torch.inference_mode(False)
     def learn(self, x: Tensor, y: Tensor, seed: int) -> Parameters:
-        """From two (n, d) samples. The points are centred, and scaled to a median distance of 1."""
+        """Return parameters that tell two (n, d) samples apart.
+
+        The points are first centred and scaled to a median distance of 1. The parameters include that
+        scaling.
+        """
         pooled = torch.cat([x, y])
-        frame = {
-            "centre": pooled.mean(dim=0),
-            "unit": pooled.new_tensor([median_distance(squared_distances(pooled))]),
-        }
-        points = _standardise(pooled, frame)
-        start = self._start(points, torch.Generator().manual_seed(seed))
-        learnt = maximise(
-            lambda now: self._objective(*self._features(points, now).chunk(2)), start, rate=0.01
-        )
-        return frame | learnt
+        unit = pooled.new_tensor([median_distance(squared_distances(pooled))])
+        scaling = {"centre": pooled.mean(dim=0), "unit": unit}
+        points = _standardise(pooled, scaling)
+        start = self._initial_parameters(points, torch.Generator().manual_seed(seed))
+
+        def objective(parameters: Parameters) -> Tensor:
+            return self._objective(*self._features(points, parameters).chunk(2))
+
+        return scaling | maximise(objective, start, rate=0.01)
 
     def test(
         self, x: Tensor, y: Tensor, parameters: Parameters, *, permutations: int, seed: int
     ) -> TwoSampleTest:
+        """Run a permutation test of (n, d) `x` against (m, d) `y`, with the `parameters` from `learn`."""
         features = self._features(_standardise(torch.cat([x, y]), parameters), parameters).double()
-        return permutation_test(
-            lambda orders: self._statistics(features, orders[:, : len(x)], orders[:, len(x) :]),
-            len(features),
-            permutations=permutations,
-            seed=seed,
-            rounding=1e-12,
-        )
+        size = len(features)
+
+        def statistic(orders: Tensor) -> Tensor:
+            return self._statistics(features, orders[:, : len(x)], orders[:, len(x) :])
+
+        return permutation_test(statistic, size, permutations=permutations, seed=seed, rounding=1e-12)
 
     @abstractmethod
-    def _start(self, points: Tensor, generator: torch.Generator) -> Parameters: ...
+    def _initial_parameters(self, points: Tensor, generator: torch.Generator) -> Parameters: ...
 
     @abstractmethod
     def _features(self, points: Tensor, parameters: Parameters) -> Tensor: ...
@@ -59,17 +64,24 @@ class Witness(ABC):
         return hotelling((first - second).double())
 
     def _statistics(self, features: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        """For (k, n) and (k, m) rows of `features`. The larger sample's surplus has no partner."""
+        """Return the statistic for k splits of `features` into (k, n) `first` and (k, m) `second` rows.
+
+        The rows of the two samples are paired, so the extra rows of the larger sample are left out.
+        """
         pairs = min(first.shape[1], second.shape[1])
         return hotelling(features[first[:, :pairs]] - features[second[:, :pairs]])
 
 
 class MeanEmbedding(Witness):
-    """A Gaussian kernel at five locations (Jitkrittum et al., 2016)."""
+    """The mean embedding (ME) test (Jitkrittum et al., 2016).
 
-    def _start(self, points: Tensor, generator: torch.Generator) -> Parameters:
-        # Draws from the Gaussian that fits the points. At a point itself the kernel would be an outlier.
-        mixtures = torch.randn(_PLACES, len(points), generator=generator) / math.sqrt(len(points))
+    Its features are a Gaussian kernel at five learnt locations.
+    """
+
+    def _initial_parameters(self, points: Tensor, generator: torch.Generator) -> Parameters:
+        # The locations are drawn from a Gaussian fitted to the points. A location on one of the points would
+        # make that point's feature an outlier.
+        mixtures = torch.randn(_TEST_LOCATIONS, len(points), generator=generator) / math.sqrt(len(points))
         return {"locations": mixtures @ points, "log_bandwidth": torch.zeros(1)}
 
     def _features(self, points: Tensor, parameters: Parameters) -> Tensor:
@@ -79,10 +91,13 @@ class MeanEmbedding(Witness):
 
 
 class SmoothCharacteristic(Witness):
-    """A sine and a cosine at five frequencies, under a Gaussian envelope (Chwialkowski et al., 2015)."""
+    """The SCF test, which compares smoothed characteristic functions (Chwialkowski et al., 2015).
 
-    def _start(self, points: Tensor, generator: torch.Generator) -> Parameters:
-        frequencies = torch.randn(_PLACES, points.shape[1], generator=generator)
+    Its features are a sine and a cosine at five learnt frequencies, under a Gaussian envelope.
+    """
+
+    def _initial_parameters(self, points: Tensor, generator: torch.Generator) -> Parameters:
+        frequencies = torch.randn(_TEST_LOCATIONS, points.shape[1], generator=generator)
         return {"frequencies": frequencies, "log_bandwidth": torch.zeros(1)}
 
     def _features(self, points: Tensor, parameters: Parameters) -> Tensor:
@@ -93,15 +108,12 @@ class SmoothCharacteristic(Witness):
 
 
 class Classifier(Witness):
-    """The difference between the samples' mean logits under a network of one hidden layer (C2ST)."""
+    """The C2ST test, which compares the samples' mean logits under a network with one hidden layer."""
 
-    def _start(self, points: Tensor, generator: torch.Generator) -> Parameters:
-        return {
-            "first": torch.randn(points.shape[1], _HIDDEN_UNITS, generator=generator)
-            / math.sqrt(points.shape[1]),
-            "bias": torch.zeros(_HIDDEN_UNITS),
-            "second": torch.randn(_HIDDEN_UNITS, generator=generator) / math.sqrt(_HIDDEN_UNITS),
-        }
+    def _initial_parameters(self, points: Tensor, generator: torch.Generator) -> Parameters:
+        first = torch.randn(points.shape[1], _HIDDEN_UNITS, generator=generator) / math.sqrt(points.shape[1])
+        second = torch.randn(_HIDDEN_UNITS, generator=generator) / math.sqrt(_HIDDEN_UNITS)
+        return {"first": first, "bias": torch.zeros(_HIDDEN_UNITS), "second": second}
 
     def _features(self, points: Tensor, parameters: Parameters) -> Tensor:
         return (points @ parameters["first"] + parameters["bias"]).relu() @ parameters["second"]
@@ -115,7 +127,7 @@ class Classifier(Witness):
 
 
 def hotelling(differences: Tensor) -> Tensor:
-    """n * mean' (cov + ridge)^-1 mean, over the n rows of (..., n, features) paired differences."""
+    """Return Hotelling's statistic `n * mean' (cov + ridge)^-1 mean` of (..., n, features) `differences`."""
     count, width = differences.shape[-2:]
     mean = differences.mean(dim=-2, keepdim=True)
     centred = differences - mean
@@ -124,5 +136,5 @@ def hotelling(differences: Tensor) -> Tensor:
     return statistic
 
 
-def _standardise(points: Tensor, frame: Parameters) -> Tensor:
-    return (points - frame["centre"]) / frame["unit"]
+def _standardise(points: Tensor, scaling: Parameters) -> Tensor:
+    return (points - scaling["centre"]) / scaling["unit"]

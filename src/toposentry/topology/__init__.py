@@ -1,4 +1,8 @@
-"""Persistent homology of clouds and graphs. Functions take NumPy arrays or tensors, and return tensors."""
+"""Persistent homology of point clouds and weighted graphs.
+
+A persistence diagram is a list of bars, each a pair (birth, death). A bar of degree 0 stands for a connected
+component, and a bar of degree 1 for a loop. The functions take NumPy arrays or tensors, and return tensors.
+"""
 
 from toposentry.topology.features import Loss, TopologicalFeatures
 from toposentry.topology.graphs import graph_diagram, graph_diagrams

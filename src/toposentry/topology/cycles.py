@@ -16,7 +16,7 @@ MAX_DEGREE = 30
 
 
 def max_points(max_dim: int) -> int:
-    """The largest cloud whose diagrams are computed up to degree `max_dim`."""
+    """Return the size of the largest cloud whose diagrams can be computed up to degree `max_dim`."""
     if not isinstance(max_dim, int | np.integer) or not 0 <= max_dim <= MAX_DEGREE:
         raise ToposentryError(f"max_dim is {max_dim}; give a whole number from 0 to {MAX_DEGREE}")
     sizes = range(1, MAX_POINTS + 1)
@@ -24,6 +24,7 @@ def max_points(max_dim: int) -> int:
 
 
 def check_size(count: int, max_dim: int) -> None:
+    """Refuse a cloud of `count` points if it is empty, or too large for diagrams up to degree `max_dim`."""
     if count == 0:
         raise ToposentryError("the cloud is empty; give at least one point")
     if count > (limit := max_points(max_dim)):
@@ -34,10 +35,14 @@ def check_size(count: int, max_dim: int) -> None:
 
 
 def critical_edges(squared: Floats, max_dim: int) -> list[Integers]:
-    """For each degree from 1 to `max_dim`, a (bars, 2, 2) array: the points of the birth and the death edge.
+    """Find the edges at which each bar is born and dies, from the (n, n) `squared` distances.
 
     Ripser reports values, not edges, and in float32 many edges share a value. It is therefore given each
     edge's rank by length, which orders the filtration in the same way and names the edge.
+
+    Returns:
+        A (bars, 2, 2) array for each degree from 1 to `max_dim`. It holds the two points of each bar's birth
+            edge, and then those of its death edge.
     """
     count = len(squared)
     if count < 4:
@@ -57,14 +62,10 @@ def critical_edges(squared: Floats, max_dim: int) -> list[Integers]:
         guess = _last_birth(ranks, prim(ranks).parent_of) + 0.15 * cone
         # Stopping early takes a sparse matrix, which is slower for each edge.
         stops = [guess, cone] if guess < 0.6 * cone else stops
+    degrees = list(range(1, max_dim + 1))
+    ripser = RipsPersistence(degrees, input_type="full distance matrix", homology_coeff_field=2)
     for stop in stops:
-        ripser = RipsPersistence(
-            list(range(1, max_dim + 1)),
-            threshold=stop,
-            input_type="full distance matrix",
-            homology_coeff_field=2,
-        )
-        (diagrams,) = ripser.fit_transform([ranks])
+        (diagrams,) = ripser.set_params(threshold=stop).fit_transform([ranks])
         if all(np.isfinite(bars).all() for bars in diagrams):
             break
     chosen = (by_length[bars.astype(np.int64) - 1] for bars in diagrams)
@@ -79,7 +80,10 @@ def _fill_ranks(ranks: Floats, rows: Integers, columns: Integers, by_length: Int
 
 @compiled()
 def _last_birth(ranks: Floats, parent_of: Integers) -> float:
-    """The last edge that can open a loop: one outside the spanning tree that completes no triangle."""
+    """Return the rank of the last edge that can open a loop.
+
+    Such an edge is outside the spanning tree, and completes no triangle.
+    """
     last = 0.0
     for first in range(len(ranks)):
         for second in range(first):

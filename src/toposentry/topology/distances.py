@@ -20,24 +20,27 @@ _POINTS = "(n, d), one point a row"
 
 
 def as_cloud(points: Points, name: str = "points") -> Tensor:
-    """`points` as a finite (n, d) tensor. float32 and float64 are kept; halves widen to float32."""
+    """Return `points` as a finite (n, d) tensor. `name` is what error messages call them.
+
+    float32 and float64 are kept. Half precision becomes float32, and integers become float64.
+    """
     cloud = points if isinstance(points, Tensor) else torch.from_numpy(as_reals(points, name, _POINTS).copy())
     if cloud.ndim != 2 or cloud.shape[1] == 0:
         raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give {_POINTS}")
     if cloud.dtype != torch.float64:
-        cloud = cloud.float() if cloud.is_floating_point() else as_float64(cloud)
+        # Apple's GPUs lack float64, so their integer tensors move to the CPU.
+        device = "cpu" if cloud.is_mps else cloud.device
+        cloud = cloud.float() if cloud.is_floating_point() else cloud.to(device).double()
     if not (np.isfinite(to_numpy(cloud)).all() if cloud.is_cpu else cloud.isfinite().all()):
         raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
     return cloud
 
 
-def as_float64(values: Tensor) -> Tensor:
-    """Apple's GPUs lack float64, so their tensors move to the processor for it."""
-    return (values.cpu() if values.is_mps else values).double()
-
-
 def as_reals(values: Points, name: str, form: str) -> Floats:
-    """`values` as a contiguous float32 or float64 array, which may be the caller's own."""
+    """Return `values` as a contiguous float32 or float64 array, which may share memory with the input.
+
+    An error message calls the values `name`, and asks for them in the given `form`.
+    """
     if isinstance(values, Tensor):
         values = to_numpy(values.float() if values.dtype == torch.bfloat16 else values)
     try:
@@ -49,7 +52,7 @@ def as_reals(values: Points, name: str, form: str) -> Floats:
 
 
 def as_queries(queries: Points, cloud: Tensor) -> Tensor:
-    """`queries` as points in the space of `cloud`, with its dtype and device."""
+    """Return `queries` as (m, d) points with the dimension, dtype and device of `cloud`."""
     rows = as_cloud(queries, "queries").detach().to(cloud)
     if rows.shape[1] != cloud.shape[1]:
         raise ToposentryError(
@@ -60,14 +63,16 @@ def as_queries(queries: Points, cloud: Tensor) -> Tensor:
 
 
 def to_numpy(tensor: Tensor) -> Floats:
+    """Return `tensor` as a contiguous NumPy array, detached and on the CPU."""
     return tensor.detach().contiguous().cpu().numpy()
 
 
 class Distances:
-    """Squared distances to a fixed, non-empty cloud.
+    """Computes squared distances to a fixed, non-empty cloud.
 
-    |x - y|^2 = |x|^2 + |y|^2 - 2 x.y loses close pairs to cancellation. Centring keeps the norms small, and
-    the pairs that are still close beside their norms are computed again from their coordinates.
+    The expansion `|x - y|^2 = |x|^2 + |y|^2 - 2 x.y` is fast, but loses close pairs to cancellation. Centring
+    the cloud keeps the norms small. Pairs whose distance is still tiny compared with their norms are computed
+    again from their coordinates.
     """
 
     def __init__(self, cloud: Tensor) -> None:
@@ -79,10 +84,11 @@ class Distances:
 
     @cached_property
     def points(self) -> Floats:
+        """The (n, d) cloud as a NumPy array."""
         return to_numpy(self._cloud)
 
     def on_device(self) -> Tensor:
-        """The cloud's own (n, n) matrix, without a visit to the processor."""
+        """Return the cloud's own (n, n) squared distances, computed and left on the cloud's device."""
         norms = torch.from_numpy(self._norms).to(self._cloud.device)
         both = norms[:, None] + norms
         matrix = inner_products(self._centred, self._centred).mul_(-2).add_(both)
@@ -93,12 +99,15 @@ class Distances:
         return torch.minimum(matrix, matrix.T)
 
     def squared(self, queries: Tensor) -> Floats:
-        """The (m, n) matrix for (m, d) `queries` of the cloud's dtype and device."""
+        """Return the (m, n) squared distances from (m, d) `queries` of the cloud's dtype and device."""
         centred = queries.detach() - self._centre
         return self._block(to_numpy(queries), centred, _squared_norms(centred), slice(None))
 
     def pairwise(self) -> Floats:
-        """The cloud's own (n, n) matrix, exactly symmetric. Only its upper half is computed."""
+        """Return the cloud's own (n, n) squared distances as an exactly symmetric NumPy array.
+
+        On the CPU, only the upper triangle is computed.
+        """
         if not self._cloud.is_cpu:
             return to_numpy(self.on_device())
         count = len(self.points)
@@ -111,7 +120,7 @@ class Distances:
     def _block(self, queries: Floats, centred: Tensor, norms: Floats, columns: slice) -> Floats:
         matrix = to_numpy(inner_products(centred, self._centred[columns]))
         closeness = np.sqrt(np.finfo(matrix.dtype).eps)
-        _finish(matrix, norms, self._norms[columns], queries, self.points[columns], closeness)
+        _products_to_distances(matrix, norms, self._norms[columns], queries, self.points[columns], closeness)
         return matrix
 
 
@@ -124,6 +133,7 @@ def _squared_norms(centred: Tensor) -> Floats:
 
 @compiled(fastmath=True)
 def squared_distance(first: Floats, second: Floats) -> float:
+    """Return the squared distance between two points, summed in float64."""
     total = 0.0
     for axis in range(len(first)):
         total += np.float64(first[axis] - second[axis]) ** 2
@@ -131,7 +141,7 @@ def squared_distance(first: Floats, second: Floats) -> float:
 
 
 @compiled()
-def _finish(
+def _products_to_distances(
     matrix: Floats, query_norms: Floats, norms: Floats, queries: Floats, points: Floats, closeness: float
 ) -> None:
     """Turn a matrix of inner products into squared distances, in place."""
@@ -153,7 +163,7 @@ def _finish(
 
 @compiled()
 def _mirror(block: Floats, matrix: Floats) -> None:
-    """Write the last columns of an upper triangle into `matrix`, and into the rows that mirror them."""
+    """Copy `block`, a run of columns of the upper triangle, into `matrix` and into its mirror image there."""
     stop, width = block.shape
     start = stop - width
     for column in range(width):
@@ -162,7 +172,7 @@ def _mirror(block: Floats, matrix: Floats) -> None:
         source, target = block[row], matrix[row, start:]
         for column in range(width):
             target[column] = source[column]
-    # In tiles, so that both the rows read and those written stay in the cache.
+    # The transpose goes tile by tile, so that the rows read and the rows written both stay in the cache.
     for first in range(0, start, _TILE):
         tile = block[first : min(first + _TILE, start)]
         for column in range(width):

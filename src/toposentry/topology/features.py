@@ -19,7 +19,19 @@ from toposentry.topology.rips import rips_diagrams
 
 @dataclass(frozen=True)
 class Loss:
-    """`tp` is total persistence, of an `order`. `mk` is the multi-scale kernel, at the scale `sigma`."""
+    """Chooses the loss whose gradients `TopologicalFeatures` computes.
+
+    Attributes:
+        kind: `tp` for `total_persistence_loss`, or `mk` for `multiscale_kernel_loss`.
+        order: The power to which `tp` raises each bar's length.
+        sigma: The scale of the `mk` kernel. By default it is an eighth of the median squared death in the
+            holdout's diagram of degree 0.
+        max_dim: The highest homology degree. The loss adds up all degrees from 0 to this one.
+
+    Example:
+        >>> Loss("mk", sigma=0.1)
+        Loss(kind='mk', order=1.0, sigma=0.1, max_dim=0)
+    """
 
     kind: Literal["tp", "mk"] = "tp"
     order: float = 1.0
@@ -36,9 +48,26 @@ class Loss:
 
 
 class TopologicalFeatures:
-    """Gradients of the loss between `texts` and image embeddings that have joined a `holdout` of clean ones.
+    """Computes the topological features of image embeddings (Vu et al., Eq. 6).
 
-    Without a `sigma` in the loss, 8 sigma is the holdout's median squared death.
+    An image's embedding joins a holdout of clean embeddings. A topological loss then compares that cloud with
+    the text embeddings of the classes. The image's feature is the gradient of the loss with respect to its
+    embedding.
+
+    Args:
+        holdout: The (n, d) embeddings of clean images. Results have their dtype and device.
+        texts: The embeddings of the class prompts, one in each row.
+        loss: The loss and its settings.
+
+    Attributes:
+        sigma: The scale that the `mk` loss uses.
+
+    Example:
+        >>> features = TopologicalFeatures(holdout=[[0, 0], [1, 0]], texts=[[0, 0], [0, 1]])
+        >>> features.exact([[3, 0], [5, 0]]).tolist()
+        [[1.0, 0.0], [1.0, 0.0]]
+        >>> features.together([[3, 0], [5, 0]]).tolist()  # Moving the inner point changes nothing.
+        [[0.0, 0.0], [1.0, 0.0]]
     """
 
     def __init__(self, holdout: Points, texts: Points, loss: Loss = Loss()) -> None:
@@ -48,14 +77,21 @@ class TopologicalFeatures:
         self.sigma = loss.sigma or median_sigma(self._bars)
 
     def exact(self, queries: Points) -> Tensor:
-        """(m, d) features in degree 0, each row of `queries` joining the holdout alone."""
+        """Compute each query's feature as if it alone joined the holdout. The loss must have `max_dim=0`.
+
+        Args:
+            queries: The (m, d) image embeddings.
+
+        Returns:
+            The (m, d) features. Each row depends on its own query alone.
+        """
         if self.loss.max_dim:
             raise ToposentryError("exact features exist in degree 0 only; above it use together()")
         if self.loss.kind == "tp":
             order, inserted = self.loss.order, self._cloud.insert(queries, order=self.loss.order)
             gap = total_persistence(self._bars, order) - total_persistence(self._texts[0], order)
             return (gap + inserted.change).sign()[:, None] * inserted.gradient
-        # The loss is a sum over bars, and only those of the edges at the query move with it.
+        # The loss is a sum over bars, and only the bars of the query's own edges change when it moves.
         rows = as_queries(queries, self.holdout)
         owners, edges = self._cloud.new_edges(rows)
         deaths = torch.linalg.vector_norm(edges, dim=1)
@@ -66,17 +102,27 @@ class TopologicalFeatures:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def together(self, queries: Points) -> Tensor:
-        """(m, d) features from one filtration of all the `queries` with the holdout, in any degree.
+        """Compute the features with all queries joining the holdout at once. This works in any degree.
 
-        Each row then depends on the others. For a permutation test to be exact, give both samples at once;
-        the paper gives each apart.
+        Each feature then depends on the other queries. For a permutation test to be exact, pass both samples
+        in one call. The paper passes each sample separately.
+
+        Args:
+            queries: The (m, d) image embeddings.
+
+        Returns:
+            The (m, d) features.
         """
         rows = as_queries(queries, self.holdout).clone().requires_grad_()
         diagrams = rips_diagrams(torch.cat([rows, self.holdout]), max_dim=self.loss.max_dim)
         return torch.autograd.grad(self.value(diagrams), rows)[0]
 
     def value(self, diagrams: Sequence[Tensor]) -> Tensor:
-        """The loss between a cloud's `diagrams` and the texts'."""
+        """Return the loss between a cloud and the text embeddings, as a scalar.
+
+        Args:
+            diagrams: The cloud's diagrams from `rips_diagrams`, up to the loss's `max_dim`.
+        """
         if self.loss.kind == "tp":
             return persistence_gap(diagrams, self._texts, self.loss.order)
         return kernel_sum(diagrams, self._texts, self.sigma)

@@ -1,4 +1,11 @@
-"""Degree-0 persistence of a weighted graph whose strongest edges enter first (Goibert et al.)."""
+"""Degree-0 persistence of a weighted graph whose strongest edges enter first (Goibert et al.).
+
+An edge's strength is the absolute value of its weight. Following the strongest edge of each vertex splits the
+graph into basins. Only a merge of two basins can end a bar of positive length, so the diagram is computed on
+the much smaller graph of basins.
+"""
+
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,11 +21,22 @@ _MAX_EDGES = 2**30 - 1
 
 
 def graph_diagram(edges: Points, weights: Points) -> Tensor:
-    """The (n, 2) bars of the graph with the (E, 2) `edges` and (E,) `weights`, in float64.
+    """Compute the degree-0 persistence diagram of a weighted graph, as in Goibert et al.
 
-    An edge enters at -|weight| and a vertex with its strongest edge; one of weight zero is absent. A merge
-    ends the younger component. Finite bars come first, by death, and those of length zero are left out. Each
-    component of the whole graph gives a bar that dies at infinity.
+    An edge enters the filtration at -|weight|, so the strongest edges come first. A vertex enters with its
+    strongest edge, and an edge of weight zero never enters. When two components merge, the younger one dies.
+
+    Args:
+        edges: An (E, 2) array of integers, with the two vertices of one edge in each row.
+        weights: The (E,) finite weights.
+
+    Returns:
+        An (n, 2) float64 tensor of (birth, death) bars. The finite bars come first, sorted by death, without
+            those of length zero. Each component of the whole graph then has a bar that dies at infinity.
+
+    Example:
+        >>> graph_diagram([[0, 1], [1, 2], [2, 3]], [3.0, 1.0, 2.0]).tolist()
+        [[-2.0, -1.0], [-3.0, inf]]
     """
     strengths = as_reals(weights, "weights", "one number an edge")
     if strengths.ndim != 1:
@@ -29,7 +47,20 @@ def graph_diagram(edges: Points, weights: Points) -> Tensor:
 
 
 def graph_diagrams(edges: Points, weights: Points) -> list[Tensor]:
-    """`graph_diagram` for each row of the (m, E) `weights`, on several threads."""
+    """Compute `graph_diagram` for many sets of weights on the same edges, using several threads.
+
+    Args:
+        edges: An (E, 2) array of integers, with the two vertices of one edge in each row.
+        weights: An (m, E) array, with one set of finite weights in each row.
+
+    Returns:
+        A list of m diagrams, each an (n, 2) float64 tensor.
+
+    Example:
+        >>> diagrams = graph_diagrams([[0, 1], [1, 2], [2, 3]], [[3.0, 1.0, 2.0], [1.0, 2.0, 3.0]])
+        >>> [len(bars) for bars in diagrams]
+        [2, 1]
+    """
     (ends, vertices), strengths = _as_edges(edges), as_reals(weights, "weights", "one number an edge")
     if strengths.ndim != 2 or strengths.shape[1] != len(ends):
         raise ToposentryError(
@@ -37,19 +68,17 @@ def graph_diagrams(edges: Points, weights: Points) -> list[Tensor]:
         )
     if not np.isfinite(strengths).all():
         raise ToposentryError("weights holds NaN or infinity; remove those edges")
-    parts = map_in_threads(
-        lambda rows: _forests(ends, strengths[rows.start : rows.stop], vertices), len(strengths)
-    )
+    count = len(strengths)
+    parts = map_in_threads(lambda rows: _forests(ends, strengths[rows.start : rows.stop], vertices), count)
     # Sorting all the edges would take most of the time, so only the few that end a bar are ever sorted.
     return [
         torch.from_numpy(_elder_rule(first, second, strength, births, np.argsort(-strength)))
-        for part in parts
-        for first, second, strength, births in part
+        for first, second, strength, births in chain.from_iterable(parts)
     ]
 
 
 def _as_edges(edges: Points) -> tuple[Integers, int]:
-    """The edges with vertices numbered from 0, and a bound on those numbers."""
+    """Return the edges with their vertices numbered from 0, and a number above every vertex's."""
     ends: Array = edges.cpu().numpy() if isinstance(edges, Tensor) else np.asarray(edges)
     if ends.size == 0:
         return np.empty((0, 2), np.int64), 0
@@ -59,10 +88,10 @@ def _as_edges(edges: Points) -> tuple[Integers, int]:
             "a row"
         )
     ends = np.ascontiguousarray(ends, np.int64)
-    # Read without its sign, a negative number is a huge one.
+    # Sparse or negative vertex numbers are renumbered. Viewed as unsigned, a negative number is a huge one.
     if (highest := int(ends.view(np.uint64).max())) >= 4 * len(ends):
-        names, ends = np.unique(ends, return_inverse=True)
-        highest = len(names) - 1
+        distinct, ends = np.unique(ends, return_inverse=True)
+        highest = len(distinct) - 1
     return ends, highest + 1
 
 
@@ -70,7 +99,10 @@ def _as_edges(edges: Points) -> tuple[Integers, int]:
 def _forests(
     ends: Integers, weights: Floats, vertices: int
 ) -> list[tuple[Integers, Integers, Floats, Floats]]:
-    """For each row, the edges that merge basins, and their births. In one call, as threads wait at each."""
+    """Find, for each row of `weights`, the edges that merge basins, their strengths, and the basins' births.
+
+    One call handles many rows, because a thread must wait for the interpreter lock after every call.
+    """
     forests = []
     for row in range(len(weights)):
         first, second, strength, births = _basins(ends, weights[row], vertices)
@@ -91,6 +123,7 @@ def _root(parents: Integers, vertex: np.uint32) -> np.uint32:
 def _elder_rule(
     first: Integers, second: Integers, strength: Floats, births: Floats, merges: Integers
 ) -> Floats:
+    """Apply the `merges` in order, and return the bars. A merge ends the younger of two components."""
     parents, bars, found = np.arange(len(births), dtype=np.uint32), np.empty((len(births), 2)), 0
     for edge in merges:
         elder, younger = _root(parents, first[edge]), _root(parents, second[edge])
@@ -110,10 +143,12 @@ def _elder_rule(
 def _contract(
     first: Integers, second: Integers, strength: Floats, vertices: int
 ) -> tuple[Integers, Integers, Integers]:
-    """One round of Boruvka's algorithm: join each vertex to the far end of its strongest edge.
+    """Run one round of Boruvka's algorithm, which joins each vertex to the far end of its strongest edge.
 
-    Gives the group of each vertex that has an edge, numbered from 0; each group's peak, the one edge that
-    both of its ends chose; and the other chosen edges.
+    Returns:
+        Three arrays. The first numbers, from 0, the group of each vertex that has an edge. The second holds
+            each group's peak, which is the one edge that both of its ends chose. The third holds the other
+            chosen edges.
     """
     best, chosen = np.zeros(vertices, strength.dtype), np.zeros(vertices, np.uint32)
     for edge in range(len(first)):
@@ -144,21 +179,22 @@ def _contract(
 
 
 @compiled()
-def _crossing(group: Integers, first: Integers, second: Integers, strength: Floats, names: Integers) -> int:
+def _crossing(group: Integers, first: Integers, second: Integers, strength: Floats, ids: Integers) -> int:
     """Move the edges between groups to the front, with the groups as their ends, and count them."""
     count = np.uint32(0)
     for edge in range(len(first)):
         start, stop = group[first[edge]], group[second[edge]]
-        first[count], second[count], strength[count], names[count] = start, stop, strength[edge], names[edge]
+        first[count], second[count], strength[count], ids[count] = start, stop, strength[edge], ids[edge]
         count = np.uint32(count + (start != stop))
     return int(count)
 
 
 @compiled()
 def _basins(ends: Integers, weights: Floats, vertices: int) -> tuple[Integers, Integers, Floats, Floats]:
-    """The edges between basins, and each basin's birth.
+    """Return the two ends and the strength of each edge between basins, and the birth of each basin.
 
-    A vertex's strongest edge leads to one that is no younger, so within a basin every bar has length zero.
+    A vertex's strongest edge leads to a vertex that is no younger, so all bars within a basin have length
+    zero.
     """
     first, second = np.empty(len(ends), np.uint32), np.empty(len(ends), np.uint32)
     strength, present = np.empty(len(ends), weights.dtype), np.uint32(0)
@@ -174,14 +210,14 @@ def _basins(ends: Integers, weights: Floats, vertices: int) -> tuple[Integers, I
 
 @compiled()
 def _spanning_forest(first: Integers, second: Integers, strength: Floats, vertices: int) -> Integers:
-    """The edges of the strongest spanning forest. The graph has no loops."""
+    """Return the indices of the edges in the maximum spanning forest. No edge may join a vertex to itself."""
     first, second, strength = first.copy(), second.copy(), strength.copy()
-    names, count = np.arange(len(first), dtype=np.uint32), len(first)
+    ids, count = np.arange(len(first), dtype=np.uint32), len(first)
     forest, found = np.empty(vertices, np.uint32), 0
     while count:
         group, peaks, slopes = _contract(first[:count], second[:count], strength[:count], vertices)
         for edges in (peaks, slopes):
-            forest[found : found + len(edges)] = names[edges]
+            forest[found : found + len(edges)] = ids[edges]
             found += len(edges)
-        vertices, count = len(peaks), _crossing(group, first[:count], second[:count], strength, names)
+        vertices, count = len(peaks), _crossing(group, first[:count], second[:count], strength, ids)
     return forest[:found]

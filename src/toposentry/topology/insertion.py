@@ -19,14 +19,41 @@ _DISTANCES_AT_ONCE = 1 << 22
 
 @dataclass(frozen=True)
 class Insertion:
-    """For each of m queries, the `change` (m,) in total persistence and its `gradient` (m, d)."""
+    """The result of `ReferenceCloud.insert` for m queries of dimension d.
+
+    Attributes:
+        change: The (m,) changes in total persistence. A change can be negative, because a point amid others
+            can shorten the spanning tree.
+        gradient: The (m, d) gradients of each change with respect to its query.
+
+    Example:
+        >>> inserted = ReferenceCloud([[0, 0], [2, 0], [1, 3**0.5]]).insert([[1, 3**-0.5]])
+        >>> round(inserted.change.item(), 2)  # The centre of a triangle shortens its tree.
+        -0.54
+    """
 
     change: Tensor
     gradient: Tensor
 
 
 class ReferenceCloud:
-    """An (n, d) cloud with its minimum spanning tree, built once for any number of insertions."""
+    """A point cloud with its minimum spanning tree, built once for any number of insertions.
+
+    In degree 0, the bars of a cloud's Rips diagram are the edges of that tree. An insertion measures how much
+    one more point changes their total length. This is the per-image topological feature of Vu et al.,
+    computed exactly.
+
+    Args:
+        points: The (n, d) cloud, of at most 100,000 points.
+
+    Example:
+        >>> cloud = ReferenceCloud([[0, 0], [1, 0]])
+        >>> inserted = cloud.insert([[3, 0], [0.5, 0]])
+        >>> inserted.change.tolist()
+        [2.0, 0.0]
+        >>> inserted.gradient.tolist()
+        [[1.0, 0.0], [0.0, 0.0]]
+    """
 
     def __init__(self, points: Points) -> None:
         cloud = as_cloud(points).detach()
@@ -39,12 +66,19 @@ class ReferenceCloud:
         self._squared_lengths = _squared_lengths(self._distances.points, self._parents)
 
     def insert(self, queries: Points, *, order: float = 1.0) -> Insertion:
-        """Insert each row y of the (m, d) `queries` alone into the cloud Z.
+        """Insert each query y alone into the cloud Z. The cloud itself does not change.
 
-        The change is Pers(Z + y) - Pers(Z), Pers being the sum of the bar lengths to the power `order`. Its
-        gradient is the sum, over y's neighbours z in the new tree, of order * |y - z|^(order - 2) * (y - z).
-        The new tree uses only old edges and edges at y (Chin and Houck, 1978), so a query costs O(n) after
-        its distances. Results have the cloud's dtype and device.
+        The change is `Pers(Z + y) - Pers(Z)`, where Pers is the sum of the bar lengths to the power `order`.
+        Its gradient is the sum, over y's neighbours z in the new tree, of `order * |y - z|^(order - 2) * (y -
+        z)`. The new tree uses only old edges and edges at y (Chin and Houck, 1978), so a query costs O(n)
+        after its distances.
+
+        Args:
+            queries: The (m, d) points to insert.
+            order: The positive power to which each bar's length is raised.
+
+        Returns:
+            The (m,) changes and their (m, d) gradients, with the cloud's dtype and device.
         """
         check_positive("order", order)
         rows = as_queries(queries, self._cloud)
@@ -57,15 +91,23 @@ class ReferenceCloud:
         return Insertion(torch.from_numpy(change).to(rows), torch.from_numpy(gradient).to(rows))
 
     def new_edges(self, queries: Points) -> tuple[Tensor, Tensor]:
-        """Every edge by which a query y, inserted alone, joins a point z: y's row (e,), and y - z (e, d)."""
+        """Find the edges that join each query y to points z of the cloud, when it is inserted alone.
+
+        Args:
+            queries: The (m, d) points to insert.
+
+        Returns:
+            Two tensors for the e edges of all queries: the (e,) row of each edge's query, and the (e, d)
+                vectors y - z.
+        """
         rows = as_queries(queries, self._cloud)
         found = [np.argwhere(added) + np.array([part.start, 0]) for part, added, _ in self._exchanges(rows)]
-        owners, points = (
-            torch.from_numpy(np.concatenate([np.empty((0, 2), np.int64), *found])).to(rows.device).T
-        )
+        pairs = np.concatenate([np.empty((0, 2), np.int64), *found])
+        owners, points = torch.from_numpy(pairs).to(rows.device).T
         return owners, rows[owners] - self._cloud[points]
 
     def _exchanges(self, rows: Tensor) -> Iterator[tuple[slice, Mask, Mask]]:
+        """Yield each chunk of `rows` as a slice, with masks of the edges that its queries add and drop."""
         step = max(1, _DISTANCES_AT_ONCE // len(self._cloud))
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
@@ -74,16 +116,19 @@ class ReferenceCloud:
 
 
 def insert_first(clouds: Tensor) -> Tensor:
-    """For each of many small (n, points, d) clouds, the change when its first point joins the others.
+    """Return, for n small clouds, the change in total persistence when the first point joins the others.
 
-    Differentiable in every point.
+    `clouds` has the shape (n, points, d). The (n,) result is differentiable in every point.
     """
     lengths = torch.cdist(clouds, clouds, compute_mode="donot_use_mm_for_euclid_dist")
     return _tree_totals(lengths) - _tree_totals(lengths[:, 1:, 1:])
 
 
 def _tree_totals(lengths: Tensor) -> Tensor:
-    """Prim's algorithm on (n, points, points) distances, each step taken in all clouds at once."""
+    """Return the length of each cloud's minimum spanning tree, from (n, points, points) distances.
+
+    This is Prim's algorithm, with each step taken in all clouds at once.
+    """
     rows, points = (torch.arange(count, device=lengths.device) for count in lengths.shape[:2])
     total, nearest, joined = lengths.new_zeros(len(rows)), lengths[:, 0], (points == 0)[None]
     for _ in points[1:]:
@@ -103,13 +148,16 @@ def _squared_lengths(points: Floats, parents: Integers) -> Floats:
 
 @compiled()
 def _exchange_edges(squared: Floats, parents: Integers, squared_lengths: Floats) -> tuple[Mask, Mask]:
-    """Per query, the points it joins and the points that lose the edge to their parent: two (m, n) masks."""
+    """Find how inserting each of m queries changes the tree of n points.
+
+    Return two (m, n) masks: the points that the query joins, and those that lose the edge to their parent.
+    """
     count = len(parents)
     # Edge v runs from the query to point v, and edge count + v from point v to its parent.
     in_tree = np.ones((len(squared), 2 * count), np.bool_)
     heaviest_edge = np.empty(count, np.int64)
     for query in range(len(squared)):
-        # For each point, the heaviest edge on its current route to the query. The row is overwritten.
+        # The row is overwritten with the heaviest edge on each point's current route to the query.
         heaviest, kept = squared[query], in_tree[query]
         nearest = np.argmin(heaviest)
         if heaviest[nearest] == 0:

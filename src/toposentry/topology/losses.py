@@ -13,36 +13,81 @@ from toposentry.topology.rips import cloud_diagrams
 
 
 def total_persistence_loss(x: Points, y: Points, *, order: float = 1.0, max_dim: int = 0) -> Tensor:
-    """The sum over degrees of |Pers(x) - Pers(y)|, Pers being the sum of (death - birth)^order (Eq. 3).
+    """Compute the total persistence (TP) loss between two point clouds (Vu et al., Eq. 3).
 
-    `x` is (n, d) and `y` is (m, e). The result is a scalar on x's device, differentiable in both.
+    The loss is the sum over degrees of `|Pers(x) - Pers(y)|`, where Pers is the sum of `(death -
+    birth)^order` over the bars of a cloud's Rips diagram. It can be used in a training loop, also under
+    autocast. It has no second derivatives, and the size limits of `rips_diagrams` apply.
+
+    Args:
+        x: An (n, d) cloud.
+        y: An (m, e) cloud. Its size and dimension may differ from those of `x`.
+        order: The positive power to which each bar's length is raised.
+        max_dim: The highest homology degree.
+
+    Returns:
+        A scalar on the device of `x`, differentiable in both clouds.
+
+    Example:
+        >>> x = torch.tensor([[0.0], [1.0], [3.0]], requires_grad=True)
+        >>> loss = total_persistence_loss(x, [[0.0], [1.0]])
+        >>> loss.backward()
+        >>> loss.item(), x.grad.flatten().tolist()
+        (2.0, [-1.0, 0.0, 1.0])
     """
     check_positive("order", order)
     return persistence_gap(*_diagrams(x, y, max_dim), order)
 
 
 def multiscale_kernel_loss(x: Points, y: Points, *, sigma: float, max_dim: int = 0) -> Tensor:
-    """The sum over degrees of the multi-scale kernel between the two clouds' diagrams (Eq. 5).
+    """Compute the multi-scale kernel (MK) loss between two point clouds (Vu et al., Eq. 5).
 
-    It is a similarity, not a distance. A useful `sigma` is near an eighth of the median squared death.
+    In each degree, p runs over the bars of the Rips diagram of `x`, and q over those of `y`. With q' for q
+    mirrored in the diagonal, the kernel of Reininghaus et al. (2015) is:
+
+    ```text
+    sum(exp(-|p - q|^2 / (8 sigma)) - exp(-|p - q'|^2 / (8 sigma))) / (8 pi sigma)
+    ```
+
+    The loss is the sum of that over degrees. It is a similarity, not a distance. It can be used in a training
+    loop, also under autocast. It has no second derivatives, and the size limits of `rips_diagrams` apply.
+
+    Args:
+        x: An (n, d) cloud.
+        y: An (m, e) cloud. Its size and dimension may differ from those of `x`.
+        sigma: The kernel's scale. A useful value is near an eighth of the median squared death.
+        max_dim: The highest homology degree.
+
+    Returns:
+        A scalar on the device of `x`, differentiable in both clouds.
+
+    Example:
+        >>> x = [[0.0], [1.0]]
+        >>> round(multiscale_kernel_loss(x, x, sigma=0.125).item(), 3)
+        0.275
+        >>> round(multiscale_kernel_loss(x, [[0.0], [3.0]], sigma=0.125).item(), 3)
+        0.006
     """
     check_positive("sigma", sigma)
     return kernel_sum(*_diagrams(x, y, max_dim), sigma)
 
 
 def total_persistence(bars: Tensor, order: float) -> Tensor:
+    """Return the sum of `(death - birth)^order` over the (n, 2) `bars`."""
     lengths = bars.diff(dim=1)
     # Below order 1, a bar of length zero would have an infinite slope.
     return (lengths if order == 1 else lengths[lengths > 0].pow(order)).sum()
 
 
 def persistence_gap(first: Sequence[Tensor], second: Sequence[Tensor], order: float) -> Tensor:
+    """Return the TP loss between two clouds, given the diagram of each in every degree."""
     pairs = zip(first, second, strict=True)
     gaps = [total_persistence(own, order) - total_persistence(other.to(own), order) for own, other in pairs]
     return torch.stack(gaps).abs().sum()
 
 
 def kernel_sum(first: Sequence[Tensor], second: Sequence[Tensor], sigma: float) -> Tensor:
+    """Return the MK loss between two clouds, given the diagram of each in every degree."""
     return torch.stack([multiscale_kernel(*pair, sigma) for pair in zip(first, second, strict=True)]).sum()
 
 

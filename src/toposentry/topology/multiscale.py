@@ -19,9 +19,11 @@ _SERIES = tuple(1 / math.factorial(degree) for degree in range(11, -1, -1))
 
 
 def multiscale_kernel(first: Tensor, second: Tensor, sigma: float) -> Tensor:
-    """1 / (8 pi sigma) * the sum over p, q of exp(-|p - q|^2 / (8 sigma)) - exp(-|p - q'|^2 / (8 sigma)).
+    """Return the kernel between two (bars, 2) diagrams, as a differentiable scalar.
 
-    p and q run over the rows of two (bars, 2) diagrams, and q' is q mirrored in the diagonal.
+    It is the sum over p and q of `exp(-|p - q|^2 / (8 sigma)) - exp(-|p - q'|^2 / (8 sigma))`, divided by `8
+    pi sigma`. Here p runs over the bars of `first` and q over those of `second`, and q' is q mirrored in the
+    diagonal.
     """
     check_positive("sigma", sigma)
     value: Tensor = _Kernel.apply(first, second.to(first), float(sigma))
@@ -29,16 +31,19 @@ def multiscale_kernel(first: Tensor, second: Tensor, sigma: float) -> Tensor:
 
 
 def median_sigma(bars: Tensor) -> float:
-    """The scale at which 8 sigma is the median squared death of the bars that have a length."""
+    """Return an eighth of the median squared death of the degree-0 `bars`, ignoring those of length zero."""
     deaths = bars.detach()[bars[:, 1] > 0, 1]
     return float(deaths.square().median()) / 8 if len(deaths) else 1.0
 
 
 def kernel_terms(bars: Tensor, diagram: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
-    """Each bar's term (n,) in its kernel with `diagram`, and the term's gradient (n, 2) in the bar."""
+    """Return what each of the (n, 2) `bars` adds to their kernel with `diagram`, and the gradient of that.
+
+    The terms have the shape (n,), and their gradients with respect to the bars have the shape (n, 2).
+    """
     # Apple's GPUs lack float64.
-    wide = torch.float32 if bars.is_mps else torch.float64
-    own, others = (part.detach().to(wide) / math.sqrt(8 * sigma) for part in (bars, diagram))
+    dtype = torch.float32 if bars.is_mps else torch.float64
+    own, others = (part.detach().to(dtype) / math.sqrt(8 * sigma) for part in (bars, diagram))
     sums_over = _sums_on_processor if bars.is_cpu else _sums_on_device
     sums = sums_over(own, others) - sums_over(own, others.flip(1))
     values, slopes = sums[:, 2], -2 * sums[:, :2] / math.sqrt(8 * sigma)
@@ -46,7 +51,7 @@ def kernel_terms(bars: Tensor, diagram: Tensor, sigma: float) -> tuple[Tensor, T
 
 
 def _sums_on_device(own: Tensor, others: Tensor) -> Tensor:
-    """(n, 3): for each of its `own` p, the sum over the `others` q of exp(-|p - q|^2) times (p - q, 1)."""
+    """Return (n, 3) sums: for each p in `own`, of `exp(-|p - q|^2) * (p - q, 1)` over q in `others`."""
     parts = []
     for part in own.split(max(1, _PAIRS_AT_ONCE // max(1, len(others)))):
         gaps = part[:, None] - others
@@ -56,7 +61,7 @@ def _sums_on_device(own: Tensor, others: Tensor) -> Tensor:
 
 
 def _sums_on_processor(own: Tensor, others: Tensor) -> Tensor:
-    """The same, several times as fast as torch is there."""
+    """Compute `_sums_on_device` with a compiled loop, which is several times as fast as torch on a CPU."""
     points, (births, deaths) = own.contiguous().numpy(), others.T.contiguous().numpy()
     if len(own) * len(others) < _MIN_FOR_THREADS:
         return torch.from_numpy(_sums(points, births, deaths))
@@ -71,15 +76,18 @@ def _sums(points: Floats, births: Floats, deaths: Floats) -> Floats:
         across = up = total = 0.0
         for other in range(len(births)):
             first, second = birth - births[other], death - deaths[other]
-            weight = _decay(first * first + second * second)
+            weight = _negative_exp(first * first + second * second)
             across, up, total = across + weight * first, up + weight * second, total + weight
         sums[row] = across, up, total
     return sums
 
 
 @compiled(fastmath=True, inline="always")
-def _decay(value: float) -> float:
-    """exp(-value) to 14 digits, as a power of two times a short series. The library's does not vectorise."""
+def _negative_exp(value: float) -> float:
+    """Return exp(-value) to 14 digits, as a power of two times a short series.
+
+    The standard exponential would keep the calling loop from vectorising.
+    """
     capped = min(value, 700.0)
     halvings = np.rint(capped * (1 / math.log(2)))
     rest, series = halvings * math.log(2) - capped, 0.0
@@ -90,7 +98,7 @@ def _decay(value: float) -> float:
 
 
 class _Kernel(torch.autograd.Function):
-    """The gradient comes with the value, so no bars x bars matrix is kept for the backward pass."""
+    """The kernel with its gradient computed in the forward pass, so that no bars x bars matrix is kept."""
 
     @staticmethod
     def forward(context: Any, first: Tensor, second: Tensor, sigma: float) -> Tensor:

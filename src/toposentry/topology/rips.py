@@ -15,13 +15,36 @@ from toposentry.topology.spanning_tree import prim, spanning_tree
 
 
 def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
-    """The finite bars of the Rips filtration by edge length: one (bars, 2) tensor per degree, by death.
+    """Compute the Vietoris-Rips persistence diagrams of a point cloud, differentiably.
 
-    `points` is (n, d). Degree 0 has n - 1 bars: each is born at 0 and dies at the length of an edge of the
-    minimum spanning tree. Above degree 0, coefficients are modulo 2 and bars of length zero are left out.
+    Edges enter the filtration at their length. Degree 0 has n - 1 bars: each is born at 0 and dies at the
+    length of an edge of the minimum spanning tree. Above degree 0, gudhi's Ripser pairs the simplices with
+    coefficients modulo 2, and bars of length zero are left out. Infinite bars are left out in every degree.
 
-    Each end of a bar is the length of one edge, computed from `points`, so gradients reach it. An edge
-    between repeated points has gradient zero.
+    Each birth and death is the length of one edge, computed from `points`, so gradients reach them. An edge
+    between repeated points has a gradient of zero. There are no second derivatives.
+
+    | `max_dim` | 0 | 1 | 2 | 3 |
+    | --- | --- | --- | --- | --- |
+    | Most points in a cloud | 100,000 | 5,793 | 466 | 143 |
+
+    Degree 0 holds the distances of at most 6,000 points at a time. The other degrees hold up to 2^24
+    simplices of the top degree.
+
+    Args:
+        points: The (n, d) cloud.
+        max_dim: The highest homology degree.
+
+    Returns:
+        A (bars, 2) tensor of (birth, death) pairs for each degree from 0 to `max_dim`, sorted by death. The
+            tensors are on the device of `points`, although the bars are paired on the CPU.
+
+    Example:
+        >>> components, loops = rips_diagrams([[0, 0], [4, 0], [4, 3], [0, 3]], max_dim=1)
+        >>> components.tolist()
+        [[0.0, 3.0], [0.0, 3.0], [0.0, 4.0]]
+        >>> loops.tolist()
+        [[4.0, 5.0]]
     """
     cloud = as_cloud(points)
     check_size(len(cloud), max_dim)
@@ -29,7 +52,7 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
 
 
 def cloud_diagrams(cloud: Tensor, max_dim: int) -> list[Tensor]:
-    """`rips_diagrams` of a cloud that has been checked."""
+    """Compute `rips_diagrams` for a cloud that has already passed `as_cloud` and `check_size`."""
     if max_dim:
         squared = Distances(cloud).pairwise()
         tree, cycles = prim(squared), critical_edges(squared, max_dim)
@@ -50,7 +73,10 @@ def _lengths(cloud: Tensor, edges: Integers) -> Tensor:
 
 
 class _EdgeLengths(torch.autograd.Function):
-    """Autograd's own backward pass takes several times the memory traffic, and as long as the tree does."""
+    """The lengths of a cloud's edges, with a custom backward pass.
+
+    Autograd's own backward pass moves several times as much memory, and takes as long as building the tree.
+    """
 
     @staticmethod
     def forward(context: Any, cloud: Tensor, edges: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The sliced Wasserstein distance between persistence diagrams (Carriere et al., 2017), and its kernel.
 
-On a line, the Wasserstein distance is the area between two counting functions. With each diagram's points
-counting +1 and their projections on the diagonal -1, that function belongs to one diagram alone. One sweep
-over the steps of all the diagrams then gives every pair's area, and updates a whole row at a time.
+On a line, the Wasserstein distance is the area between two step functions that count points. Let each of a
+diagram's points step up by 1, and its projection on the diagonal step down by 1. The step function then
+depends on that diagram alone, and not on the one it is compared with. One sweep over the steps of all the
+diagrams therefore gives the area for every pair, and updates a whole row of the result at a time.
 """
 
 from collections.abc import Sequence
@@ -19,17 +20,31 @@ from toposentry.errors import ToposentryError, check_positive
 from toposentry.topology.distances import Points, as_reals
 
 DIRECTIONS = 50
-# Sorted projections take 24 bytes a bar and direction.
+# This limits bars times directions in the cache of sorted projections, where each takes 24 bytes.
 _MAX_KEPT = 20_000_000
 
 
 def sliced_wasserstein(
     a: Sequence[Points], b: Sequence[Points] | None = None, *, directions: int = DIRECTIONS
 ) -> Tensor:
-    """The (len(a), len(b)) float64 distances between two lists of finite (n, 2) diagrams, or within `a`.
+    """Compute the sliced Wasserstein distances between persistence diagrams (Carriere et al., 2017).
 
-    Each diagram gains the other's points projected on the diagonal. The result is the mean, over the angles
-    -pi/2 + j pi / `directions`, of the L1 distance between the sorted projections on that direction.
+    To compare two diagrams, each first gains the other's points projected on the diagonal. Both are then
+    projected on the lines at the angles `-pi/2 + j * pi / directions`. The distance is the mean, over those
+    lines, of the L1 distance between the sorted projections.
+
+    Args:
+        a: A list of diagrams, each an (n, 2) array of finite bars. Their lengths may differ.
+        b: A second list of diagrams. By default, `a` is compared with itself.
+        directions: The number of lines. More lines are more precise, and take longer.
+
+    Returns:
+        A float64 tensor of the shape (len(a), len(b)).
+
+    Example:
+        >>> diagrams = [[[0, 1]], [[0, 1], [1, 3]]]
+        >>> sliced_wasserstein(diagrams).round(decimals=2).tolist()
+        [[0.0, 0.9], [0.9, 0.0]]
     """
     first = Slices(a, directions, name="a")
     return torch.from_numpy(first.distances(first if b is None else Slices(b, directions, name="b")))
@@ -38,13 +53,32 @@ def sliced_wasserstein(
 def sliced_wasserstein_kernel(
     a: Sequence[Points], b: Sequence[Points] | None = None, *, sigma: float, directions: int = DIRECTIONS
 ) -> Tensor:
-    """exp(-SW / (2 sigma^2)), SW being `sliced_wasserstein`."""
+    """Compute the kernel `exp(-sliced_wasserstein(a, b) / (2 * sigma^2))` of Carriere et al. (2017).
+
+    Args:
+        a: A list of diagrams, each an (n, 2) array of finite bars. Their lengths may differ.
+        b: A second list of diagrams. By default, `a` is compared with itself.
+        sigma: The kernel's positive bandwidth.
+        directions: The number of lines on which the diagrams are projected.
+
+    Returns:
+        A float64 tensor of the shape (len(a), len(b)).
+
+    Example:
+        >>> diagrams = [[[0, 1]], [[0, 1], [1, 3]]]
+        >>> sliced_wasserstein_kernel(diagrams, sigma=1.0).round(decimals=2).tolist()
+        [[1.0, 0.64], [0.64, 1.0]]
+    """
     check_positive("sigma", sigma)
     return torch.exp(-sliced_wasserstein(a, b, directions=directions) / (2 * sigma**2))
 
 
 class Slices:
-    """Diagrams as steps along each direction. With `keep`, and room, each direction is sorted only once."""
+    """A list of diagrams, prepared for projection on each direction.
+
+    With `keep`, the sorted projections are cached for later comparisons, unless they would take too much
+    memory. `name` is what error messages call the list.
+    """
 
     def __init__(
         self, diagrams: Sequence[Points], directions: int = DIRECTIONS, *, keep: bool = False, name: str = "a"
@@ -54,15 +88,16 @@ class Slices:
         checked = [_as_diagram(diagram, f"{name}[{number}]") for number, diagram in enumerate(diagrams)]
         bars = np.concatenate([np.empty((0, 2)), *checked])
         self.count, self.directions = len(checked), int(directions)
-        self._births, self._deaths = np.concatenate(
-            [bars, bars.mean(axis=1).repeat(2).reshape(-1, 2)]
-        ).T.copy()
+        on_diagonal = bars.mean(axis=1).repeat(2).reshape(-1, 2)
+        self._births, self._deaths = np.concatenate([bars, on_diagonal]).T.copy()
         owners = np.repeat(np.arange(self.count, dtype=np.uint32), [len(diagram) for diagram in checked])
-        # The lowest bit marks a step down.
+        # A step's code is twice the index of its diagram, plus 1 if it steps down.
         self._codes = np.concatenate([2 * owners, 2 * owners + 1])
         self._steps = cache(self._sort) if keep and len(bars) * directions <= _MAX_KEPT else self._sort
 
     def distances(self, other: Slices) -> Floats:
+        """Return the sliced Wasserstein distances, in a matrix of the shape (self.count, other.count)."""
+
         def sweep(directions: range) -> Floats:
             own = np.zeros((self.count, other.count))
             mirrored = own if other is self else np.zeros((other.count, self.count))
@@ -78,14 +113,14 @@ class Slices:
                 _sweep(other_places, other_codes, after, codes, mirrored)
             return own + mirrored.T
 
-        total: Floats = (
-            np.maximum(np.sum(map_in_threads(sweep, self.directions), axis=0), 0) / self.directions
-        )
+        areas = np.sum(map_in_threads(sweep, self.directions), axis=0)
+        total: Floats = np.maximum(areas, 0) / self.directions
         if other is self:
             np.fill_diagonal(total, 0)
         return total
 
     def _sort(self, direction: int) -> tuple[Floats, Integers]:
+        """Return the sorted positions of all steps along one direction, and the code of each step."""
         angle = np.pi * (direction / self.directions - 0.5)
         places = self._births * np.cos(angle) + self._deaths * np.sin(angle)
         order = np.argsort(places)
@@ -105,9 +140,11 @@ def _as_diagram(diagram: Points, name: str) -> Floats:
 
 @compiled()
 def _sweep(places: Floats, codes: Integers, before: Integers, other_codes: Integers, areas: Floats) -> None:
-    """Add to `areas` the share of each step, which `before[step]` of the other diagrams' steps precede.
+    """Add each step's contribution to `areas`, which has a cell for every pair of diagrams.
 
-    By parts, the area under |f - g| is the sum over steps of minus the place times the jump of |f - g|.
+    `before[step]` is the number of the other diagrams' steps that come earlier on the line. By summation by
+    parts, the area under |f - g| is the sum, over steps, of minus the step's position times the jump of |f -
+    g| there.
     """
     heights, other_heights = np.zeros(areas.shape[0]), np.zeros(areas.shape[1])
     passed = 0
