@@ -1,4 +1,4 @@
-"""The frozen results of a fit and a scan, and their JSON and CSV."""
+"""The results of a fit, a scan and a stream, and their JSON, CSV and Parquet forms."""
 
 import csv
 import io
@@ -18,26 +18,56 @@ _TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason")
 
 @dataclass(frozen=True)
 class Unreadable:
+    """A file that could not be read, and so has no verdict.
+
+    Attributes:
+        path: The file's path.
+        reason: Why it could not be read, in one line.
+    """
+
     path: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Skipped(Unreadable):
-    """A file in a watched folder that is plainly no image, such as text."""
+    """A file in a watched folder that is clearly not an image, such as a text file."""
 
 
 @dataclass(frozen=True)
 class ImageResult:
-    """One image, or one frame of a file.
+    """The verdict on one image, or on one frame of an animated file.
 
-    `verdict` is other than `clean` exactly when `p_value` is at most alpha. `score` is the evidence for
-    `attacked`, or for `altered` from a detector that gives only that, and `evidence` holds the detector's
-    separate measurements. A batch detector judges no single image, and leaves them None and empty.
+    A batch detector judges no single image. It fills in only `path`, `frame` and `prediction`.
 
-    `reading` is None unless the image was flagged for another reading than its usual one, such as the one
-    that ignores its EXIF orientation. `prediction` and `evidence` are then that reading's. A `trusted` image
-    made up much of the clean ones, as a placeholder does, and is clean whatever its score.
+    Attributes:
+        path: The image's file, or a name made from its position if it was given in memory.
+        prediction: The model's class for the image.
+        verdict: `attacked` if the image looks crafted to fool the model, `altered` if it is unlike the clean
+            images in another way, and otherwise `clean`.
+        p_value: The smaller of `attacked_p_value` and `altered_p_value`. The image is flagged exactly when
+            this is at most alpha.
+        score: The evidence for `attacked`, or for `altered` if the detector gives only that verdict. Higher
+            means more suspicious.
+        frame: The index of the frame in an animated file, and otherwise 0.
+        attacked_p_value: The p-value for `attacked`, scaled so that it compares directly with alpha.
+        altered_p_value: The p-value for `altered`, scaled in the same way.
+        evidence: The detector's separate measurements by name, in standard deviations from the mean of clean
+            images. `lid` and `mahalanobis` give one for each layer.
+        reading: None, unless the image was flagged for another reading than its usual one. A reading is one
+            way to decode a file, such as with or without its EXIF orientation. `prediction` and `evidence`
+            then belong to that reading.
+        trusted: Whether the image is a copy of one that made up much of the clean images, such as a
+            placeholder. A trusted image is `clean` whatever its score.
+
+    Example:
+        >>> from toposentry import Sentry
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(121)
+        >>> sentry = Sentry(digits.model, key=b"example").fit(digits.images[:120])
+        >>> result = sentry.check(digits.images[120])
+        >>> result.verdict, result.p_value > 0.05, "view_insertion" in result.evidence
+        ('clean', True, True)
     """
 
     path: str
@@ -55,11 +85,24 @@ class ImageResult:
 
 @dataclass(frozen=True)
 class Arrival:
-    """An image in a stream, or a file that could not be read, numbered from 1.
+    """One image of a stream, or one file that could not be read, with the state of the alarm after it.
 
-    It is `counted` as independent evidence unless it is a near copy of a recent one, or a further frame.
-    Those add evidence only if they score above every clean image. The `alarm` rings when the evidence's
-    `level` reaches 1, and the evidence then starts again.
+    Attributes:
+        number: The position in the stream, counted from 1.
+        result: The image's own result, or why the file could not be read.
+        counted: Whether the image counts as independent evidence. A near copy of a recent image does not, and
+            nor does any frame after a file's first. Those add evidence only if they score above every clean
+            image.
+        level: The evidence so far, as a share of what raises the alarm.
+        alarm: `attacked` or `altered` if this image brought `level` to 1, and otherwise None. The evidence
+            for that alarm then starts again from zero, so the alarm repeats while its cause lasts.
+
+    Example:
+        >>> arrival = Arrival(1, ImageResult("cat.png", "cat", "clean"), counted=True, level=0.0, alarm=None)
+        >>> arrival.verdict
+        'clean'
+        >>> Arrival.from_json(arrival.to_json().encode()) == arrival
+        True
     """
 
     number: int
@@ -70,21 +113,26 @@ class Arrival:
 
     @property
     def verdict(self) -> str:
+        """The image's verdict, or `unreadable` or `skipped` for a file that was not scored."""
         if isinstance(self.result, Skipped):
             return "skipped"
         return "unreadable" if isinstance(self.result, Unreadable) else str(self.result.verdict)
 
     @classmethod
     def from_json(cls, line: bytes) -> Arrival:
+        """Return the arrival that `to_json` wrote.
+
+        Args:
+            line: One line of JSON, such as a line of the log of `toposentry watch`.
+        """
         content = json.loads(line)
         kind = {"unreadable": Unreadable, "skipped": Skipped}.get(content["verdict"], ImageResult)
-        result = kind(
-            **{column.name: content[column.name] for column in fields(kind) if column.name in content}
-        )
+        names = {column.name for column in fields(kind)} & content.keys()
+        result = kind(**{name: content[name] for name in names})
         return cls(content["number"], result, content["counted"], content["level"], content["alarm"])
 
     def to_json(self) -> str:
-        """One line of ASCII."""
+        """Return one line of ASCII JSON, with the fields of `result` beside the arrival's own."""
         content = {"number": self.number, **asdict(self.result), "verdict": self.verdict}
         stream = {"counted": self.counted, "level": self.level, "alarm": self.alarm}
         return json.dumps(content | stream, allow_nan=False) + "\n"
@@ -92,10 +140,14 @@ class Arrival:
 
 @dataclass(frozen=True)
 class ImageCard:
-    """Material for the HTML page on `Report.images[index]`.
+    """What the HTML page shows of one suspicious image.
 
-    `thumbnail` is H x W x 3. `cloud` holds the image's embedding and then its views', one a row, if it has
-    any.
+    Attributes:
+        index: The image's position in `Report.images`.
+        thumbnail: The image as the model sees it, in the shape (H, W, 3).
+        cloud: The image's embedding in the first row, and those of its views in the others. A view is a
+            harmless copy, such as a crop. This is None if the detector uses no views.
+        view_predictions: The model's class for each view.
     """
 
     index: int
@@ -106,14 +158,44 @@ class ImageCard:
 
 @dataclass(frozen=True)
 class Report:
-    """A scanned batch. It is `incomplete` where it would be `clean` but some files could not be read.
+    """The result of a scan: a verdict on the whole batch, and a result for each image.
 
-    Without `tells_attacks` the detector also flags harmless changes, and so says `altered` and never
-    `attacked`. An image is flagged when its score is above `threshold`. `distinct` is the number of
-    independent scenes, and `flagged_scenes` of those with a flagged image. `too_small` says that so few could
-    not have been called attacked whatever their scores. `cards` covers the most suspicious images only.
+    Attributes:
+        verdict: `attacked` if the batch holds images that look crafted to fool the model, and `altered` if it
+            is unlike the clean images in another way. Otherwise it is `clean`, or `incomplete` if some files
+            could not be read.
+        p_value: The batch's p-value. The batch is `attacked` or `altered` when this is at most `alpha`.
+        alpha: The false positive rate that the scan was asked for.
+        detector: The name of the fitted detector.
+        tells_attacks: Whether the detector can tell an attack from a harmless change. If not, it says
+            `altered` for both, and `threshold`, `too_small` and the images' scores are about `altered`.
+        threshold: The score above which an image is `attacked`, unless it is trusted. It is None for a batch
+            detector.
+        statistic: The test statistic of a batch detector, and otherwise None.
+        model: The name of the guarded model.
+        distinct: The number of scenes in the batch. A scene is an image together with its near copies and
+            further frames, and counts as one independent observation.
+        flagged_scenes: The number of scenes that have a flagged image.
+        too_small: Whether the batch has so few images that it could not be called `attacked`, whatever their
+            scores. Go by each image's own verdict then.
+        unreadable: The files that could not be read, each with the reason.
+        skipped: The paths of the files that are not images.
+        images: The result for each image or frame, in input order.
+        clean_scores: The scores of the clean calibration images. For a batch detector, these are the values
+            of its statistic under random permutations.
+        cards: The material for the HTML page, on the most suspicious images only.
 
-    A batch detector has a `statistic` and no `threshold`, and its `clean_scores` are the permuted statistics.
+    Example:
+        >>> from toposentry import Sentry, attack
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(220)
+        >>> sentry = Sentry(digits.model, key=b"example").fit(digits.images[:200])
+        >>> attacked = attack(digits.model, digits.images[200:], eps="32/255")
+        >>> report = sentry.scan([one.image for one in attacked])
+        >>> report.verdict, report.flagged()[0].verdict
+        ('attacked', 'attacked')
+        >>> len(report.to_csv().splitlines())  # The header, and a row for each image.
+        21
     """
 
     verdict: BatchVerdict
@@ -135,48 +217,57 @@ class Report:
 
     @property
     def judges_images(self) -> bool:
+        """Whether each image has its own verdict, which a batch detector does not give."""
         return self.threshold is not None
 
     def count(self, verdict: Verdict) -> int:
+        """Return the number of images that have a verdict.
+
+        Args:
+            verdict: The verdict to count: `clean`, `attacked` or `altered`.
+        """
         return sum(image.verdict == verdict for image in self.images)
 
     def flagged(self) -> list[ImageResult]:
-        """The images that are `attacked` or `altered`, most suspicious first."""
+        """Return the images that are `attacked` or `altered`, most suspicious first."""
         return sorted((image for image in self.images if image.verdict not in ("clean", None)), key=suspicion)
 
     def outcome(self, *, any_image: bool = False) -> BatchVerdict:
-        """What to act on: the batch's verdict or, with `any_image`, the gravest of it and the images'."""
+        """Return the verdict to act on, which decides the exit status of `toposentry scan`.
+
+        It is the most serious one that applies, in the order `attacked`, `incomplete`, `altered`, `clean`.
+
+        Args:
+            any_image: Whether a single image's verdict counts as much as the batch's.
+        """
         verdicts = {self.verdict, *(image.verdict for image in self.images if any_image)}
         return outcome(verdicts | {"incomplete" if self.unreadable else None})
 
     def to_json(self) -> str:
-        content = {
-            "verdict": self.verdict,
-            "p_value": self.p_value,
-            "alpha": self.alpha,
-            "detector": self.detector,
-            "tells_attacks": self.tells_attacks,
-            "threshold": self.threshold,
-            "statistic": self.statistic,
-            "model": self.model,
-            "distinct": self.distinct,
-            "flagged_scenes": self.flagged_scenes,
-            "too_small": self.too_small,
-            "unreadable": [asdict(file) for file in self.unreadable],
-            "skipped": self.skipped,
-            "images": [vars(image) for image in self.images],
-        }
+        """Return the report as JSON, with every attribute but `clean_scores` and `cards`."""
+        content = {name: value for name, value in vars(self).items() if name not in ("clean_scores", "cards")}
+        content["unreadable"] = [vars(file) for file in self.unreadable]
+        content["images"] = [vars(image) for image in self.images]
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
     def to_csv(self) -> str:
+        """Return a CSV table with a row for each image, and then one for each unreadable file.
+
+        The columns are the attributes of `ImageResult`, with one for each kind of evidence. An unreadable
+        file has the verdict `unreadable` and a `reason`. Text that a spreadsheet would run as a formula gets
+        a leading apostrophe, and control characters are spelt out.
+        """
         columns, text = self._columns(), io.StringIO()
         writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_inert, columns))
-        writer.writerows(map(_inert, row) for row in zip(*columns.values(), strict=True))
+        writer.writerow(map(_safe_cell, columns))
+        writer.writerows(map(_safe_cell, row) for row in zip(*columns.values(), strict=True))
         return text.getvalue()
 
     def to_parquet(self) -> bytes:
-        """The CSV's table, with names kept exactly but for bytes that are not UTF-8."""
+        """Return the table of `to_csv` as a Parquet file. This needs the extra `ray`.
+
+        Names are kept exactly, except that bytes which are not UTF-8 are spelt out.
+        """
         pyarrow, parquet = (import_extra(name, "ray") for name in ("pyarrow", "pyarrow.parquet"))
         arrays = {}
         for name, values in self._columns().items():
@@ -184,14 +275,13 @@ class Report:
                 texts = [value and value.encode(errors="backslashreplace") for value in values]
                 arrays[name] = pyarrow.array(texts, "string")
             else:
-                arrays[name] = pyarrow.array(
-                    values, {"frame": "int32", "trusted": "bool"}.get(name, "float64")
-                )
+                dtype = {"frame": "int32", "trusted": "bool"}.get(name, "float64")
+                arrays[name] = pyarrow.array(values, dtype)
         parquet.write_table(pyarrow.table(arrays), content := io.BytesIO())
         return content.getvalue()
 
     def _columns(self) -> dict[str, list[Any]]:
-        """A row an image, then a row an unreadable file, so that no file can be missed for being absent."""
+        """Return the table by column. Unreadable files have rows too, so that no reader overlooks them."""
         rows = [{**image.evidence, **vars(image)} for image in self.images]
         rows += [{**vars(file), "verdict": "unreadable"} for file in self.unreadable]
         own = [column.name for column in fields(ImageResult)]
@@ -202,11 +292,34 @@ class Report:
 
 @dataclass(frozen=True)
 class FitSummary:
-    """How the clean images were used. `accuracy` is None unless they carried labels.
+    """How `Sentry.fit` used the clean images. A fitted sentry holds one as its `summary`.
 
-    `training` images each met one attacked example. With `keeps_pixels`, the file holds the reference images.
-    `set_aside` names the images that were left out because they score as attacks do, and `trusted` those that
-    came so often that scans will not flag them.
+    Attributes:
+        reference: The number of images that the detector learnt from, or that a batch is compared with.
+        calibration: The number of images whose scores set the p-values.
+        holdout: The number of images in a topological batch detector's holdout, which is the cloud that each
+            new embedding joins.
+        training: The number of images that a batch detector trained on, each against one attacked example.
+        unused: The number of distinct images that the detector did not need.
+        duplicates: The number of images that were left out as copies or near copies of others.
+        set_aside: The names of the images that were left out because they score as attacks do.
+        trusted: The names of the images that are blank or came so often that scans will not flag their
+            copies.
+        keeps_pixels: Whether the saved file holds the pixels of the reference images.
+        tells_attacks: Whether the detector can tell an attack from a harmless change. If not, it says
+            `altered` for both.
+        smallest_alpha: The lowest false positive rate that the number of clean images allows.
+        accuracy: The model's accuracy on the images, or None if they had no labels.
+        unreadable: The files that could not be read, each with the reason.
+        skipped: The paths of the files that are not images.
+
+    Example:
+        >>> from toposentry import Sentry
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(120)
+        >>> summary = Sentry(digits.model, key=b"example").fit(digits.images).summary
+        >>> summary.reference < summary.calibration, summary.unreadable
+        (True, ())
     """
 
     reference: int
@@ -226,22 +339,19 @@ class FitSummary:
 
 
 def outcome(verdicts: Collection[str | None]) -> BatchVerdict:
-    """The gravest. Unreadable files outrank everything but an attack."""
+    """Return the most serious of `verdicts`. Unreadable files outrank everything but an attack."""
     ranked: tuple[BatchVerdict, ...] = ("attacked", "incomplete", "altered")
     return next((verdict for verdict in ranked if verdict in verdicts), "clean")
 
 
 def suspicion(image: ImageResult) -> tuple[int, float, float]:
-    """A sort key that puts the most suspicious image first."""
-    return (
-        ("attacked", "altered", "clean", None).index(image.verdict),
-        image.p_value or 0,
-        -(image.score or 0),
-    )
+    """Return a sort key that puts the most suspicious image first."""
+    rank = ("attacked", "altered", "clean", None).index(image.verdict)
+    return rank, image.p_value or 0, -(image.score or 0)
 
 
 def printable(text: str) -> str:
-    """`text` with control characters and undecodable bytes spelt out, as in a Python string."""
+    """Return `text` with control characters and undecodable bytes spelt out, as in a Python string."""
     # Spaces and joiners of any kind are ordinary in file names, and harmless.
     return "".join(
         char if char.isprintable() or category(char) == "Zs" or char in "\u200c\u200d" else ascii(char)[1:-1]
@@ -249,8 +359,8 @@ def printable(text: str) -> str:
     )
 
 
-def _inert(value: object) -> object:
-    """A cell that a spreadsheet shows as text rather than runs as a formula."""
+def _safe_cell(value: object) -> object:
+    """Return `value` in a form that a spreadsheet shows as text, and does not run as a formula."""
     if not isinstance(value, str):
         return value
     return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)

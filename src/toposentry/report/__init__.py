@@ -1,1 +1,1 @@
-"""Results for people: the terminal, and one self-contained HTML page."""
+"""Presents results to people: in the terminal, as an HTML page, and as tables with plots."""

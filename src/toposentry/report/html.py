@@ -1,4 +1,4 @@
-"""One self-contained HTML page."""
+"""Renders results as a single HTML page that needs no other file."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -17,15 +17,34 @@ _MAX_ROWS = 1_000
 
 
 def render_html(report: Report) -> str:
-    """The page for `report`. It loads nothing from elsewhere and runs no script."""
+    """Render a scan's report as a page for a reviewer.
+
+    The page gives the verdict and what to do about it. It shows the 48 most suspicious flagged images, plots
+    the scores, and lists up to 1,000 images. It loads nothing from elsewhere and runs no script. Keep it from
+    those who submit images, because scores help an attacker to tune an attack.
+
+    Args:
+        report: The result of `Sentry.scan`.
+
+    Returns:
+        The page's HTML.
+
+    Example:
+        >>> from toposentry import Sentry
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(130)
+        >>> report = Sentry(digits.model).fit(digits.images[:120]).scan(digits.images[120:])
+        >>> render_html(report).splitlines()[0]
+        '<!doctype html>'
+    """
     cards = [(report.images[card.index], card) for card in report.cards]
     figures = None
     if cards:
         image, card = cards[0]
-        figures = {"scores": _embed(score_plot(report), "svg+xml"), "subject": image, "persistence": None}
+        figures = {"scores": _data_url(score_plot(report), "svg+xml"), "subject": image, "persistence": None}
         if card.cloud is not None:
             plot = persistence_plot(card.cloud, COLOURS[str(image.verdict)])
-            figures["persistence"] = _embed(plot, "svg+xml")
+            figures["persistence"] = _data_url(plot, "svg+xml")
     return _render(
         "page",
         report=report,
@@ -33,7 +52,7 @@ def render_html(report: Report) -> str:
         flagged=len(report.flagged()),
         cards=[(image, card) for image, card in cards if image.verdict != "clean"],
         figures=figures,
-        permutations=None if report.statistic is None else _embed(permutation_plot(report), "svg+xml"),
+        permutations=None if report.statistic is None else _data_url(permutation_plot(report), "svg+xml"),
         rows=sorted(report.images, key=suspicion)[:_MAX_ROWS],
     )
 
@@ -41,8 +60,10 @@ def render_html(report: Report) -> str:
 def render_tables(
     title: str, notes: Sequence[str], figure: Figure, tables: Mapping[str, Sequence[Sequence[str]]]
 ) -> str:
-    """A page like a scan's, of one figure and of titled tables whose first row is the heading."""
-    return _render("tables", title=title, notes=notes, figure=_embed(svg(figure), "svg+xml"), tables=tables)
+    """Return a page with `notes`, one figure and `tables` by title. A table's first row is its header."""
+    return _render(
+        "tables", title=title, notes=notes, figure=_data_url(svg(figure), "svg+xml"), tables=tables
+    )
 
 
 def _render(name: str, **content: object) -> str:
@@ -58,8 +79,8 @@ def _render(name: str, **content: object) -> str:
 
 
 def _thumbnail(pixels: Array) -> str:
-    return _embed(encode(torch.from_numpy(pixels).permute(2, 0, 1), "JPEG", quality=90), "jpeg")
+    return _data_url(encode(torch.from_numpy(pixels).permute(2, 0, 1), "JPEG", quality=90), "jpeg")
 
 
-def _embed(content: bytes, kind: str) -> str:
+def _data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

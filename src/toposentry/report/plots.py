@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from toposentry.arrays import Floats
@@ -16,7 +15,7 @@ _MAX_DOTS = 2_000
 
 
 def score_plot(report: Report) -> bytes:
-    """The batch's scores as dots, under the histogram of the calibration images' scores."""
+    """Plot the batch's scores as dots, under a histogram of the calibration images' scores."""
     figure = Figure(figsize=(9.5, 3.4), layout="constrained")
     top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=[3, 2])
     top.hist(report.clean_scores, bins=30, color=_GREY, label="clean calibration images")
@@ -29,17 +28,15 @@ def score_plot(report: Report) -> bytes:
                 label=f"{verdict} ({len(scores):,})", rasterized=len(scores) > _MAX_DOTS,
             )  # fmt: skip
     bottom.set(ylabel="this batch", yticks=[], ylim=(-0.15, 1.15), xlabel="score (higher is more suspicious)")
-    for axes, label in (
-        (top, f"{'attacked' if report.tells_attacks else 'altered'} above this"),
-        (bottom, None),
-    ):
+    caption = f"{'attacked' if report.tells_attacks else 'altered'} above this"
+    for axes, label in ((top, caption), (bottom, None)):
         axes.axvline(report.threshold or 0, color="black", linestyle="--", linewidth=1, label=label)
     figure.legend(loc="outside right upper", frameon=False)
     return svg(figure)
 
 
 def permutation_plot(report: Report) -> bytes:
-    """A batch detector's statistic, against its values when reference and batch are mixed at random."""
+    """Plot a batch detector's statistic against its values when clean and new images are mixed at random."""
     figure = Figure(figsize=(9.5, 2.8), layout="constrained")
     axes = figure.subplots()
     axes.hist(report.clean_scores, bins=40, color=_GREY, label="images mixed at random")
@@ -50,19 +47,21 @@ def permutation_plot(report: Report) -> bytes:
 
 
 def persistence_plot(cloud: Floats, colour: str) -> bytes:
-    """The degree-0 diagram and barcode of an image's views, without and with the image (the first row)."""
-    without, within = (rips_diagrams(points)[0][:, 1].numpy() for points in (cloud[1:], cloud))
+    """Plot the degree-0 diagram and barcode of an image's views, without and with the image itself.
+
+    `cloud` has the image's embedding in its first row. The other rows are the embeddings of its views, which
+    are harmless copies such as crops.
+    """
+    before, after = (rips_diagrams(points)[0][:, 1].numpy() for points in (cloud[1:], cloud))
     figure = Figure(figsize=(9.5, 3.2), layout="constrained")
     diagram, barcode = figure.subplots(1, 2, width_ratios=[1, 2])
-    limit = 1.12 * max(within.max(), without.max(initial=1e-3))
+    limit = 1.12 * max(after.max(), before.max(initial=1e-3))
     diagram.plot([0, limit], [0, limit], color=_GREY, linewidth=1)
-    diagram.scatter(np.zeros_like(without), without, s=110, facecolors="none", edgecolors=_GREY, linewidths=2)
-    diagram.scatter(np.zeros_like(within), within, s=32, color=colour)
+    diagram.scatter(np.zeros_like(before), before, s=110, facecolors="none", edgecolors=_GREY, linewidths=2)
+    diagram.scatter(np.zeros_like(after), after, s=32, color=colour)
     diagram.set(xlabel="birth", ylabel="death", xlim=(-0.08 * limit, limit), ylim=(0, limit), title="Diagram")
-    for start, deaths, shade, name in (
-        (0, without, _GREY, "views alone"),
-        (len(without) + 0.5, within, colour, "with the image"),
-    ):
+    groups = (0, before, _GREY, "views alone"), (len(before) + 0.5, after, colour, "with the image")
+    for start, deaths, shade, name in groups:
         rows = start + np.arange(len(deaths))
         barcode.barh(rows, deaths, height=0.55, color=shade, label=f"{name}: total {deaths.sum():.2f}")
     barcode.set(xlabel="distance between embeddings", yticks=[], xlim=(0, limit), title="The same bars")
@@ -72,7 +71,7 @@ def persistence_plot(cloud: Floats, colour: str) -> bytes:
 
 
 def svg(figure: Figure) -> bytes:
-    axes: Axes
+    """Return `figure` as SVG. The top and right borders of its plots are hidden first."""
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     content = io.BytesIO()

@@ -1,4 +1,4 @@
-"""Summaries for the terminal. Users' text goes through `printable`, and is never read as markup."""
+"""Summaries for the terminal. Text from users goes through `printable`, and is never read as markup."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,16 +13,13 @@ from toposentry.report.wording import NEXT_STEPS, advice, headline, image_name, 
 from toposentry.results import Arrival, FitSummary, Report, Unreadable, printable
 from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
 
-_STYLES = {
-    "attacked": "bold red",
-    "altered": "bold yellow",
-    "clean": "bold green",
-    "incomplete": "bold yellow",
-}
+_COLOURS = {"attacked": "red", "altered": "yellow", "clean": "green", "incomplete": "yellow"}
 _MAX_ROWS = 20
 
 
 class Terminal:
+    """Prints the summary of each command, to standard output or to standard error."""
+
     def __init__(self, *, stderr: bool = False) -> None:
         self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
         if not self._console.is_terminal:
@@ -30,10 +27,12 @@ class Terminal:
             self._console.width = 10_000
 
     def say(self, text: str = "") -> None:
+        """Print one line of plain text."""
         self._console.print(printable(text), soft_wrap=True)
 
     def scan(self, report: Report) -> None:
-        verdict = report.verdict.upper(), _STYLES[report.verdict]
+        """Print a scan's verdict, what to do about it, and the most suspicious images."""
+        verdict = report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"
         self._console.print(Text.assemble(verdict, "  ", headline(report)), soft_wrap=True)
         self.say(advice(report))
         self.say(tally(report))
@@ -43,7 +42,7 @@ class Terminal:
             table = Table(Column("verdict", no_wrap=True), *numbers, *texts, box=None, pad_edge=False)
             for image in flagged[:_MAX_ROWS]:
                 table.add_row(
-                    Text(str(image.verdict), _STYLES[str(image.verdict)]),
+                    Text(str(image.verdict), f"bold {_COLOURS[str(image.verdict)]}"),
                     f"{image.p_value:.2g}",
                     f"{image.score:.2f}",
                     Text(printable(image.prediction)),
@@ -53,23 +52,23 @@ class Terminal:
             self._console.print(table)
             if len(flagged) > _MAX_ROWS:
                 self.say(f"... and {len(flagged) - _MAX_ROWS:,} more; --csv or --json lists every image.")
-        self._left_out(report.unreadable, report.skipped)
+        self._list_unscored(report.unreadable, report.skipped)
 
     def arrival(self, arrival: Arrival) -> None:
-        """Only what someone should act on."""
+        """Print an arrival in a stream only if it needs attention: an unreadable file or an alarm."""
         if isinstance(arrival.result, Unreadable):
             self.say(f"Could not read {arrival.result.path}: {arrival.result.reason}")
         elif arrival.alarm:
-            alarm = f"ALARM: {arrival.alarm}", _STYLES[arrival.alarm]
-            place = (
-                f", at image {arrival.number:,} ({image_name(arrival.result)}). {NEXT_STEPS[arrival.alarm]}"
-            )
-            self._console.print(Text.assemble(alarm, place), soft_wrap=True)
+            alarm = f"ALARM: {arrival.alarm}", f"bold {_COLOURS[arrival.alarm]}"
+            place = f", at image {arrival.number:,} ({image_name(arrival.result)}). "
+            self._console.print(Text.assemble(alarm, place, NEXT_STEPS[arrival.alarm]), soft_wrap=True)
 
     def skipped(self, path: str) -> None:
+        """Print that a watched file was skipped, because it is not an image."""
         self.say(f"Skipped {path}, which is no image.")
 
     def fit(self, summary: FitSummary, recipe: ModelRecipe, path: Path) -> None:
+        """Print how a fit used its images, what the user should check, and where the sentry was saved."""
         uses = {
             "for reference": summary.reference,
             "for calibration": summary.calibration,
@@ -101,11 +100,12 @@ class Terminal:
         smallest = round_up(summary.smallest_alpha)
         caution = f" The default is {DEFAULT_ALPHA}, so add images or give scan --alpha."
         self.say(f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}")
-        self._left_out(summary.unreadable, summary.skipped)
+        self._list_unscored(summary.unreadable, summary.skipped)
         pixels = " and pixels of the reference images" if summary.keeps_pixels else ""
         self.say(f"Wrote {path}. It holds a secret key{pixels}: keep it private.")
 
     def attack(self, manifest: Manifest, folder: Path) -> None:
+        """Print how often an attack succeeded, and what it wrote to `folder`."""
         successes = sum(image.success for image in manifest.images)
         written = sum(image.path is not None for image in manifest.images)
         self.say(
@@ -115,10 +115,10 @@ class Terminal:
         if manifest.evasion:
             self.say(f"It aimed at the sentry too, {manifest.evasion}. Scan the folder to see how it fared.")
         self.say(f"Wrote {plural(written, 'PNG file')} and {MANIFEST} to {folder}.")
-        self._left_out(manifest.unreadable, ())
+        self._list_unscored(manifest.unreadable, ())
 
     def table(self, title: str, lines: Sequence[Sequence[str]]) -> None:
-        """`lines` are printable, and begin with the heading."""
+        """Print a table whose first line is the header. The caller passes its cells through `printable`."""
         table = Table(*(Column(Text(text), overflow="fold") for text in lines[0]), box=None, pad_edge=False)
         for line in lines[1:]:
             table.add_row(*map(Text, line))
@@ -126,7 +126,7 @@ class Terminal:
         self.say(title)
         self._console.print(table)
 
-    def _left_out(self, unreadable: Sequence[Unreadable], skipped: Sequence[str]) -> None:
+    def _list_unscored(self, unreadable: Sequence[Unreadable], skipped: Sequence[str]) -> None:
         if unreadable:
             self.say(f"Could not read {plural(len(unreadable), 'file')}:")
         for file in unreadable:

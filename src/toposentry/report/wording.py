@@ -1,4 +1,4 @@
-"""What a verdict means, in the words that the terminal and the page share."""
+"""The sentences that explain a verdict. The terminal and the HTML page share them."""
 
 from toposentry.results import BatchVerdict, ImageResult, Report, printable
 
@@ -18,6 +18,7 @@ NEXT_STEPS: dict[BatchVerdict, str] = {
 
 
 def headline(report: Report) -> str:
+    """Return one sentence that says what the batch's verdict means."""
     if report.verdict == "clean" and report.distinct == 0:
         return "These are all images that the sentry was fitted on."
     if report.verdict == "clean" and not report.judges_images:
@@ -35,6 +36,7 @@ def headline(report: Report) -> str:
 
 
 def advice(report: Report) -> str:
+    """Return what the reader should do about the batch's verdict."""
     if report.verdict == "clean" and report.distinct == 0:
         return "To see the test at work, scan others."
     if report.verdict == "clean" and not report.judges_images:
@@ -50,11 +52,11 @@ def advice(report: Report) -> str:
 
 
 def tally(report: Report) -> str:
+    """Return the counts of images by verdict, and the batch's p-value, as sentences."""
     total = len(report.images)
     if not report.judges_images:
-        left_out = " Copies, near copies, further frames and images of the fit are left out." * (
-            report.distinct < total
-        )
+        note = " Copies, near copies, further frames and images of the fit are left out."
+        left_out = note if report.distinct < total else ""
         return (
             f"{plural(total, 'image')}, of which {report.detector} tests {report.distinct:,} as one "
             f"batch.{left_out} Batch p-value {report.p_value:.2g}, at alpha {report.alpha:g}."
@@ -69,9 +71,11 @@ def tally(report: Report) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 file" or "1,200 files"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def image_name(image: ImageResult) -> str:
+    """Return the image's printable path, with its frame and reading in brackets if they are unusual."""
     notes = ", ".join(filter(None, (f"frame {image.frame}" * bool(image.frame), image.reading)))
     return printable(image.path) + (f" ({notes})" if notes else "")
