@@ -1,4 +1,4 @@
-"""The sequential test of a stream, for both verdicts."""
+"""The sequential test that raises an alarm when a stream turns `attacked` or `altered`."""
 
 import numpy as np
 
@@ -12,7 +12,11 @@ DEFAULT_RUN_LENGTH = 10_000
 
 
 class Alarm:
-    """Each verdict has its own evidence, and the share of false alarms that it has of alpha."""
+    """Adds up the evidence in a stream of scores, separately for `attacked` and for `altered`.
+
+    False alarms are on average at least `run_length` images apart. The two verdicts split that rate in the
+    same shares as they split alpha. Dictionaries here use the key 0 for `attacked` and 1 for `altered`.
+    """
 
     def __init__(self, calibration: Calibration, run_length: float = DEFAULT_RUN_LENGTH) -> None:
         if not is_number(run_length) or not 1 < run_length <= 1e15:
@@ -21,33 +25,46 @@ class Alarm:
         self._limits = {kind: run_length / share for kind, share in shares.items()}
         self._tails = {kind: calibration.tail(kind, lenient=kind == 0) for kind in shares}
         self._evidence = {kind: no_evidence(tail) for kind, tail in self._tails.items()}
-        # The thresholds among the clean scores tell one fit from another.
-        self._fit = np.concatenate([tail.thresholds[: tail.exact_depths] for tail in self._tails.values()])
+        # These thresholds are clean scores of this fit, so they show whether a saved state belongs to it.
+        self._fit_id = np.concatenate([tail.thresholds[: tail.exact_depths] for tail in self._tails.values()])
 
     @property
     def level(self) -> float:
+        """The evidence so far, as a share of what raises an alarm. It is the higher of the two verdicts'."""
         return max(self._levels().values())
 
     def count(self, scores: Floats, *, is_copy: bool = False) -> tuple[float, Verdict | None]:
-        """Add an image's two scores. Gives the level reached, and the alarm if it rings."""
+        """Add one image's `scores` for `attacked` and for `altered` to the evidence.
+
+        Set `is_copy` for a near copy or a further frame, which is not independent evidence.
+
+        Returns:
+            The level reached, and the alarm's verdict or None. The evidence for a raised alarm starts from
+                zero again.
+        """
         add = add_copy if is_copy else add_evidence
         for kind, tail in self._tails.items():
             self._evidence[kind] = add(self._evidence[kind], scores[kind], tail)
         levels = self._levels()
-        rung = [kind for kind, level in levels.items() if level >= 1]
-        for kind in rung:
+        raised = [kind for kind, level in levels.items() if level >= 1]
+        for kind in raised:
             self._evidence[kind] = no_evidence(self._tails[kind])
-        return max(levels.values()), "attacked" if 0 in rung else "altered" if rung else None
+        return max(levels.values()), "attacked" if 0 in raised else "altered" if raised else None
 
     def _levels(self) -> dict[int, float]:
         return {kind: float(values.mean() / self._limits[kind]) for kind, values in self._evidence.items()}
 
     def state(self) -> Arrays:
-        return {"fit": self._fit, **{f"evidence{kind}": values for kind, values in self._evidence.items()}}
+        """Return the evidence, and the thresholds that identify the fit, for `restore`."""
+        return {"fit": self._fit_id, **{f"evidence{kind}": values for kind, values in self._evidence.items()}}
 
     def restore(self, state: Arrays) -> bool:
-        """False for the state of another fit, whose evidence means nothing here."""
-        if is_same := np.array_equal(state["fit"], self._fit):
+        """Continue from a saved `state`, and return True.
+
+        If the state comes from another fit, its evidence does not apply. Change nothing then, and return
+        False.
+        """
+        if is_same := np.array_equal(state["fit"], self._fit_id):
             evidence = {kind: no_evidence(tail) for kind, tail in self._tails.items()}
             for kind, values in evidence.items():
                 # A state of format version 1 has no rows for the fitted depths.

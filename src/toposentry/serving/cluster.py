@@ -1,4 +1,4 @@
-"""Scanning on Ray Data: workers judge the images, and the caller tests the batch."""
+"""Scanning on a Ray cluster. Workers judge the images, and the calling process tests the whole batch."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ from toposentry.sentry.file import MAX_BYTES, FittedSentry, read_sentry
 from toposentry.sentry.scanning import ScoredImages, gather, judge
 from toposentry.sentry.sentry import Sentry
 
-_FILES_A_TASK = 64, 512
+_FILES_PER_TASK = 64, 512
 _MAX_CORES = 8
 _MAX_RESTARTS = 3
 
@@ -41,9 +41,37 @@ def scan_on_ray(
     device: str = "auto",
     progress: bool = False,
 ) -> Report:
-    """`Sentry.load(file, model).scan(images)` on the cluster at `address`, or on one started for `local`.
+    """Scan files on a Ray cluster, with the same result as `Sentry.load(file, model).scan(images)`.
 
-    Every worker must see the images under the same paths. A process that is connected to Ray stays so.
+    This needs the extra `ray`, and a per-image detector such as the default one. The calling machine must be
+    a node of the cluster, and every node needs the same release of toposentry. There is one worker for each
+    core, or for each GPU if the sentry may run on CUDA. The sentry's secret key is sent to the workers, so
+    use only a cluster that you trust. A process that is already connected to Ray uses that connection, and
+    keeps it.
+
+    Args:
+        file: The saved sentry.
+        images: Paths of files or folders, which every worker must see under the same names. Images in memory
+            are refused.
+        address: The cluster's `host:port`, `auto` to find a running cluster, or `local` to start one on this
+            machine for this scan alone.
+        model: The model's folder if it has moved, or `package.module:function` if it is your own code.
+        detector: `package.module:Class`, if the sentry was fitted with your own detector.
+        alpha: The false positive rate, as for `Sentry.scan`.
+        device: Where the workers run the model. By default that is CUDA, if the cluster has GPUs and the file
+            allows it.
+        progress: Whether to show a progress bar on standard error.
+
+    Returns:
+        The report, with the images in input order.
+
+    Raises:
+        ToposentryError: If the cluster cannot be reached, or a worker dies more than three times.
+
+    Example:
+        >>> report = scan_on_ray("pets.sentry", "incoming/", "local")  # doctest: +SKIP
+        >>> report.verdict  # doctest: +SKIP
+        'clean'
     """
     (fitted, content), stream = _read_once(file, detector), as_stream(images)
     fitted.per_image(alpha)
@@ -55,8 +83,8 @@ def scan_on_ray(
         workers, cores = _plan_workers(nodes, "GPU" if on_gpus else "CPU")
         # Ray shows each worker its own GPU alone, whatever number that has on its node.
         options = {"model": model, "detector": detector, "device": "cuda" if device[:4] == "cuda" else device}
-        # Whole batches of the model, and enough tasks for the workers to end together.
-        fewest, most = _FILES_A_TASK
+        # A task holds whole batches of the model, and is small enough for the workers to finish together.
+        fewest, most = _FILES_PER_TASK
         size = min(most, max(1, (stream.total or 0) // (8 * workers * fewest)) * fewest)
         tasks = [{"task": pickle.dumps(group)} for group in in_groups(stream.sources, size)]
         dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
@@ -85,7 +113,7 @@ def scan_on_ray(
 
 
 def _read_once(file: PathLike, detector: str | None) -> tuple[FittedSentry, bytes]:
-    """The sentry and the very bytes that it came from, even if a new fit replaces the file meanwhile."""
+    """Return the sentry and the exact bytes it was read from, even if a new fit replaces the file."""
     path = Path(file).expanduser()
     with suppress(OSError, ToposentryError):
         if path.is_file() and path.stat().st_size <= MAX_BYTES:
@@ -103,7 +131,7 @@ def _as_file(content: bytes) -> Iterator[Path]:
 
 
 def _plan_workers(nodes: Sequence[Mapping[str, float]], unit: str) -> tuple[int, int]:
-    """The number of workers, which is one for each `unit`, and the cores that every node can give each."""
+    """Return the number of workers, one for each CPU or GPU as `unit` says, and the cores each can have."""
     usable = [node for node in nodes if node.get(unit, 0) >= 1]
     if not usable:
         raise ToposentryError(f"the Ray cluster has no {unit}; add a worker node")
@@ -112,7 +140,11 @@ def _plan_workers(nodes: Sequence[Mapping[str, float]], unit: str) -> tuple[int,
 
 
 def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[ScoredImages]:
-    """An error waits for the job's end, as Ray ends the process if it is shut down while the job runs."""
+    """Yield the workers' scored images in input order, and add what they left out to `stream`.
+
+    A worker's error is raised only after the job has ended. Shutting Ray down during a job would end the
+    process.
+    """
     errors = []
     with (
         progress_bar("Scanning", stream.total, shown=progress) as show,
@@ -134,7 +166,11 @@ def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[Scor
 
 
 class _Worker:
-    """Loads the model once. Tasks and outcomes are pickled between our own processes, as all of Ray's are."""
+    """A Ray actor that loads the model once, and then scans one group of files for each task.
+
+    Tasks and results are pickled. They travel only between the cluster's own processes, as all of Ray's data
+    does.
+    """
 
     def __init__(
         self, content: bytes, options: Mapping[str, Any], alpha: float, folder: Path, release: str
@@ -167,10 +203,10 @@ class _Worker:
 
 @contextmanager
 def local_settings() -> Iterator[dict[str, str]]:
-    """The environment in which to start a cluster that talks to this machine alone, and needs a token.
+    """Yield environment variables for a cluster that talks to this machine alone and needs a token.
 
-    Even without usage statistics, a head node asks the cloud's metadata service where it runs, unless its
-    home holds a cluster configuration.
+    Even with usage statistics off, a head node asks the cloud's metadata service where it runs. It does not
+    if its home folder holds a cluster configuration, so `HOME` is a temporary folder with an empty one.
     """
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -185,6 +221,7 @@ def local_settings() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    """Yield the `ray` module, connected to `address`. A connection made here is closed afterwards."""
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address.startswith("ray://"):
         raise ToposentryError(f"Ray Data cannot run through a client address; {_join_advice('HOST:6379')}")
@@ -192,7 +229,7 @@ def _connected(address: str) -> Iterator[Any]:
         if address == "local":
             options |= {"include_dashboard": False, "runtime_env": {"env_vars": {"HOME": str(Path.home())}}}
             # Ray reads some of these as it is imported.
-            stack.enter_context(_environment(stack.enter_context(local_settings())))
+            stack.enter_context(_set_environment(stack.enter_context(local_settings())))
         ray = import_extra("ray", "ray")
         import_extra("ray.data", "ray")
         logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -217,14 +254,12 @@ def _join_advice(address: str) -> str:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+def _set_environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        for name in values.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

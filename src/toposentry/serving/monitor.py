@@ -1,4 +1,4 @@
-"""Judging images as they arrive, with an alarm for when attacks begin."""
+"""Judges images as they arrive, and raises an alarm when attacks begin."""
 
 import copy
 import math
@@ -24,9 +24,28 @@ _MAX_RECENT = 1_000
 
 
 class Monitor:
-    """On a clean stream, false alarms are on average at least `run_length` images apart.
+    """Judges a stream of images one by one, and raises an alarm when attacks begin.
 
-    That holds for at least 95% of fits. `alpha` is for each image's own verdict, and does not affect alarms.
+    Each image gets its own verdict, so some clean images are flagged by chance. The alarm instead adds up
+    evidence across images. On a clean stream, false alarms are on average at least `run_length` images apart.
+    That holds for at least 95% of fits. Several threads can share one monitor.
+
+    Args:
+        sentry: A fitted sentry with a per-image detector, such as the default one.
+        alpha: The false positive rate of each image's own verdict. It does not affect the alarm.
+        run_length: The least average number of clean images between false alarms. A higher value makes a true
+            alarm come later.
+
+    Example:
+        >>> from toposentry import attack
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(260)
+        >>> monitor = Monitor(Sentry(digits.model, key=b"example").fit(digits.images[:200]))
+        >>> any(arrival.alarm for arrival in monitor.observe(digits.images[200:230]))
+        False
+        >>> attacked = attack(digits.model, digits.images[230:], eps="32/255")
+        >>> "attacked" in [arrival.alarm for arrival in monitor.observe([one.image for one in attacked])]
+        True
     """
 
     def __init__(
@@ -48,15 +67,38 @@ class Monitor:
         vars(self).update(state, _lock=threading.Lock())
 
     def observe(self, images: Images) -> list[Arrival]:
-        """One arrival for each image or frame, in order, and then one for each unreadable file."""
+        """Judge the next images of the stream, and add their scores to the alarm's evidence.
+
+        Args:
+            images: One image or several, in any form that `Sentry.scan` takes.
+
+        Returns:
+            An arrival for each image or frame, in order, and then one for each unreadable file.
+        """
         stream = as_stream(images)
         return self.record(self.judge(stream), stream.unreadable)
 
     def judge(self, stream: ImageStream) -> list[ScoredImages]:
-        """The first half of `observe`, which changes nothing."""
+        """Score images without changing the monitor. This is the first half of `observe`.
+
+        Args:
+            stream: The images.
+
+        Returns:
+            The scored images in batches, to pass to `record`.
+        """
         return list(judge(self.model, self.fitted, stream, self.alpha, progress=False))
 
     def record(self, parts: list[ScoredImages], unreadable: Iterable[Unreadable]) -> list[Arrival]:
+        """Number scored images, and add them to the alarm's evidence. This is the second half of `observe`.
+
+        Args:
+            parts: The result of `judge`.
+            unreadable: The files that could not be read. They get a number, and add no evidence.
+
+        Returns:
+            An arrival for each image or frame, in order, and then one for each unreadable file.
+        """
         images = [image for part in parts for image in part.images]
         scores = [pair for part in parts for pair in part.scores.T]
         sketches = [sketch for part in parts for sketch in part.sketches]
@@ -74,11 +116,13 @@ class Monitor:
         return arrivals
 
     def _is_new(self, sketch: Floats, prediction: str) -> bool:
-        """A copy renews its original's place among the recent images, so a slow video stays one group."""
-        own: Arrays = {
-            "sketches": sketch[None],
-            "classes": np.array([zlib.crc32(ascii(prediction).encode())]),
-        }
+        """Remember an image. Return False if it is a near copy of a recent one with the same prediction.
+
+        Images are compared by their sketches, which are normalised 8 x 8 thumbnails. Copies are remembered
+        too, so a slowly changing video remains one group. An exact copy replaces its original.
+        """
+        class_hash = zlib.crc32(ascii(prediction).encode())
+        own: Arrays = {"sketches": sketch[None], "classes": np.array([class_hash])}
         recent = self._recent or take(own, slice(0))
         distances = np.linalg.norm(recent["sketches"] - sketch, axis=1)
         distances[recent["classes"] != own["classes"]] = math.inf
@@ -86,16 +130,21 @@ class Monitor:
         return bool(distances.min(initial=math.inf) > self.fitted.radius)
 
     def state(self) -> Arrays:
-        """All that it has learnt of the stream, for `restore`."""
+        """Return named arrays from which `restore` can continue the stream, also in another process.
+
+        They hold the number of arrivals, the alarm's evidence, and 8 x 8 thumbnails of the last 1,000 images.
+        """
         with self._lock:
-            return {
-                "count": np.array([self._count]),
-                **self._alarm.state(),
-                **add_prefix("recent", self._recent),
-            }
+            recent = add_prefix("recent", self._recent)
+            return {"count": np.array([self._count]), **self._alarm.state(), **recent}
 
     def restore(self, state: Arrays) -> None:
-        """From a monitor of another fit, only the numbering carries on."""
+        """Continue a stream from a saved state.
+
+        Args:
+            state: The result of `state`. If it comes from a monitor of another fit, only the numbering
+                continues, because the evidence does not apply to this fit.
+        """
         with self._lock:
             try:
                 count = int(state["count"][0])

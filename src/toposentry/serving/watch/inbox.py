@@ -1,4 +1,4 @@
-"""The files of a watched folder that still need a line, and when each is ready to be read."""
+"""Tracks the files of a watched folder that have not been reported yet, and when each is ready to read."""
 
 import os
 import threading
@@ -15,15 +15,23 @@ from toposentry.serving.watch.listing import Listing, Version
 
 MAX_SNAPSHOT_BYTES = 32 << 20
 _MAX_HELD_BYTES = 256 << 20
-# A file that is renamed during a look may show under its new name only at the next one.
+# A file that is renamed during a poll may show under its new name only at the next poll.
 _RENAME_SECONDS = 0.5
 
 
 @dataclass(eq=False)
 class Upload:
-    """One content of one file, to be read once the clock passes `due`. It has been changing `since` then.
+    """One content of one file. A file that is overwritten gives a second upload.
 
-    `snapshot` holds its bytes, if there was room. A `fate` says why the file itself can no longer be read.
+    Attributes:
+        name: The file's name, relative to the watched folder.
+        path: The file's path.
+        version: What the file system said of the file when this content was seen.
+        snapshot: The file's bytes, or None if they could not be read or there was no room for them.
+        since: When the file began to change, by `time.monotonic`.
+        due: When the upload is ready to be read, by the same clock.
+        has_failed: Whether one attempt to read it has already failed.
+        fate: Why the file itself no longer holds this content, or None if it still does.
     """
 
     name: bytes
@@ -36,7 +44,7 @@ class Upload:
     fate: Literal["was removed", "was replaced", "kept changing"] | None = None
 
     def is_start_of(self, later: Upload) -> bool:
-        """Whether `later` holds all of this content, as when a file is written bit by bit."""
+        """Return whether `later` continues this content, as when a file is written bit by bit."""
         if self.snapshot is not None and later.snapshot is not None:
             # Some programs first give a file its full length, in zeros.
             return later.snapshot.startswith(self.snapshot.rstrip(b"\0"))
@@ -45,12 +53,15 @@ class Upload:
 
 
 class Inbox:
-    """Follows a folder. One thread calls `look`, while another takes the uploads that are ready.
+    """Follows a folder. One thread calls `poll`, while another takes the uploads that are ready.
 
-    A file is ready once it has not changed for `settle` seconds. The service may read it sooner, so its bytes
-    are kept from the moment it is seen, and are scored even if it is removed or replaced meanwhile. A file
-    that is still changing after a further `patience` seconds is taken as it is. With `once`, that is the last
-    time that it is taken, so that the run can end.
+    A file is ready once it has not changed for `settle` seconds. The user's service may read it sooner, so
+    its bytes are kept from the moment it is seen. They are scored even if the file is removed or replaced
+    meanwhile.
+
+    A file that is still changing after a further `patience` seconds is taken as it is. With `once`, such a
+    file is then never taken again, so that the run can end. Files that are unchanged since they were `done`
+    are ignored, and so are those that `is_own` marks as the watch's own.
     """
 
     def __init__(
@@ -69,16 +80,17 @@ class Inbox:
         self._current: dict[bytes, Upload] = {}
         self._past: list[Upload] = []
         self._given_up: set[bytes] = set()
-        self._held = 0
+        self._held_bytes = 0
         self._lock = threading.Lock()
 
     @property
     def is_empty(self) -> bool:
+        """Whether no upload is waiting, ready or not."""
         with self._lock:
             return not (self._current or self._past)
 
-    def look(self) -> None:
-        """Take note of every file that has come, changed or gone."""
+    def poll(self) -> None:
+        """Record every file that has been added, changed or removed since the last call."""
         # The files that are there at the start must leave room for the snapshots of those that arrive.
         room = _MAX_HELD_BYTES if self.listing.inodes else _MAX_HELD_BYTES // 2
         with self._lock:
@@ -91,13 +103,14 @@ class Inbox:
         ]
         changes.sort(key=lambda change: (change[1].modified if change[1] else 0, change[0]))
         with self._lock:
-            self._held = sum(len(one.snapshot or b"") for one in chain(self._past, self._current.values()))
+            waiting = chain(self._past, self._current.values())
+            self._held_bytes = sum(len(upload.snapshot or b"") for upload in waiting)
             for name, version in changes:
                 self._update(name, version, room)
             self._drop_renamed()
 
     def take(self, count: int) -> list[Upload]:
-        """Up to `count` uploads that are ready, oldest first. Each stays here until `finish`."""
+        """Return up to `count` uploads that are ready, oldest first. Each stays here until `finish`."""
         with self._lock:
             now, ready = time.monotonic(), dict[bytes, Upload]()
             for upload in chain(self._past, self._current.values()):
@@ -108,13 +121,13 @@ class Inbox:
                 if version := self.listing.version(name):
                     self._update(name, version, 2 * _MAX_HELD_BYTES)
                 else:
-                    ready[name].due = now + _RENAME_SECONDS  # The next look will find what became of it.
+                    ready[name].due = now + _RENAME_SECONDS  # The next poll will find what became of it.
                 if not version or self._current.get(name) is not ready[name]:
                     del ready[name]
             return list(ready.values())
 
     def postpone(self, upload: Upload) -> bool:
-        """Give an unreadable file one more chance, as it may be half written. False if it has none left."""
+        """Retry an unreadable upload later, as it may be half written. Return False if it gets no retry."""
         with self._lock:
             if upload.fate or upload.has_failed:
                 return False
@@ -122,15 +135,20 @@ class Inbox:
             return True
 
     def finish(self, uploads: Iterable[Upload]) -> None:
+        """Remove `uploads` that have been reported, and release their snapshots."""
         with self._lock:
             for upload in uploads:
-                self._held -= len(upload.snapshot or b"")
+                self._held_bytes -= len(upload.snapshot or b"")
                 if self._current.get(upload.name) is upload:
                     del self._current[upload.name]
                 elif upload in self._past:
                     self._past.remove(upload)
 
     def _update(self, name: bytes, version: Version | None, room: int) -> None:
+        """Record that a file now has `version`, or is gone if that is None.
+
+        Its bytes are kept if all snapshots together then fit in `room` bytes.
+        """
         now, old = time.monotonic(), self._current.get(name)
         if version is None:
             if old:
@@ -139,9 +157,9 @@ class Inbox:
             return
         if name in self._given_up or self._is_own(path := self._folder / os.fsdecode(name)):
             return
-        held = self._held - len(old.snapshot or b"") if old else self._held
+        held = self._held_bytes - len(old.snapshot or b"") if old else self._held_bytes
         snapshot = _read(path) if version.size <= min(MAX_SNAPSHOT_BYTES, room - held) else None
-        self._held = held + len(snapshot or b"")
+        self._held_bytes = held + len(snapshot or b"")
         new = Upload(name, path, version, snapshot, now, now + self._settle)
         if old:
             is_comparable = old.snapshot is not None and snapshot is not None
@@ -164,7 +182,7 @@ class Inbox:
         self._current[name] = new
 
     def _drop_renamed(self) -> None:
-        """Uploads are often written under one name and then given another, which alone needs a line."""
+        """Forget uploads that were only renamed, so that each is reported once, under its last name."""
         if not any(old.fate == "was removed" for old in self._past):
             return
         by_inode = {upload.version.inode: upload for upload in self._current.values()}

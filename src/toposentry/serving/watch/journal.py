@@ -1,4 +1,4 @@
-"""What a watch has done, kept so that it resumes after being killed at any moment."""
+"""Records a watch's progress in SQLite, so that it can resume after being killed at any moment."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from toposentry.arrays import Arrays
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import write_atomically
 
-_APPLICATION = int.from_bytes(b"topo")
+_APP_ID = int.from_bytes(b"topo")
 _TABLES = """
     CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, version TEXT, digest BLOB);
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value BLOB);
@@ -21,17 +21,18 @@ _TABLES = """
 
 
 class Done(NamedTuple):
-    """What the file system said of a file, and the digest of its content."""
+    """A file that has been reported: its `Version` as text, and the SHA-256 digest of its content."""
 
     version: str
     digest: bytes
 
 
 class Journal:
-    """The files that are `done`, and named facts.
+    """The saved progress of a watch: the files that are `done`, and three named values called facts.
 
-    The facts are the monitor's `state`, the latest `lines` until they have been written, and the files that
-    the watch is `reading`.
+    The fact `state` is the monitor's state. `lines` holds the latest log lines until they have been written.
+    `reading` names the files that are being scored, so that a restart knows which ones may have caused a
+    crash.
     """
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -40,14 +41,16 @@ class Journal:
         self.done = {name: Done(version, digest) for name, version, digest in rows}
 
     def fact(self, name: str) -> bytes:
+        """Return the fact called `name`, or empty bytes if it was never set."""
         row = self._database.execute("SELECT value FROM facts WHERE name = ?", [name]).fetchone()
         return b"" if row is None else bytes(row[0])
 
     def state(self) -> Arrays | None:
+        """Return the monitor's saved state, or None if there is none yet."""
         return load(content) if (content := self.fact("state")) else None
 
     def commit(self, files: Mapping[bytes, Done], state: Arrays, lines: bytes) -> None:
-        """All or nothing."""
+        """Save the finished `files`, the monitor's `state` and the new log `lines` in one transaction."""
         arrays = save({name: np.ascontiguousarray(values) for name, values in state.items()})
         with self._database as database:
             database.executemany(
@@ -57,10 +60,12 @@ class Journal:
         self.done.update(files)
 
     def set_fact(self, name: str, value: bytes) -> None:
+        """Save `value` as the fact called `name`."""
         with self._database as database:
             database.execute("REPLACE INTO facts VALUES (?, ?)", [name, value])
 
     def forget(self, names: Iterable[bytes]) -> None:
+        """Remove files from `done`, so that they are scored again if they come back."""
         with self._database as database:
             for name in names:
                 database.execute("DELETE FROM files WHERE name = ?", [name])
@@ -69,17 +74,18 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    """For this process alone. The file is private, as it holds sketches of the recent images."""
+    """Open or create the journal at `path`, and lock it against other processes.
+
+    Only its owner can read a new file, because it holds thumbnails of the recent images.
+    """
     if not path.exists():
         write_atomically(path, b"", private=True)
     try:
         with closing(sqlite3.connect(path, timeout=1)) as database:
-            if path.stat().st_size and database.execute("PRAGMA application_id").fetchone() != (
-                _APPLICATION,
-            ):
+            if path.stat().st_size and database.execute("PRAGMA application_id").fetchone()[0] != _APP_ID:
                 raise ToposentryError(f"{path} is not the state of a watch; give another file with --state")
             database.executescript(
-                f"PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; PRAGMA application_id = {_APPLICATION};"
+                f"PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; PRAGMA application_id = {_APP_ID};"
                 f"{_TABLES} COMMIT;"
             )
             yield Journal(database)

@@ -1,4 +1,4 @@
-"""Finding what has changed under a folder, quickly enough to ask several times a second."""
+"""Finds what has changed under a folder, quickly enough to be asked several times a second."""
 
 import os
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from toposentry.errors import ToposentryError
 
-_MIN_CHECKED = 5_000
-_MAX_TURNS = 10
+_MIN_CHECKED_PER_CALL = 5_000
+_MAX_CALLS_PER_ROTATION = 10
 
 
 class Version(NamedTuple):
-    """What the file system says of a file. It changes when the file does."""
+    """A file's modification time, status change time, size and inode. They change when the file does."""
 
     modified: int
     changed: int
@@ -24,27 +24,35 @@ class Version(NamedTuple):
 
 
 class Listing:
-    """The files under `folder`, by their names relative to it. Links are followed, as in a scan.
+    """Tracks the files under `folder` by their relative names. It follows links, as a scan does.
 
-    Reading a folder's names is cheap, and shows every file that was added, removed or swapped for another.
-    Finding one that was rewritten in place takes a system call a file, so a large folder's files take turns.
+    Listing a folder is cheap, and shows every file that was added, removed or swapped for another. Finding a
+    file that was rewritten in place takes one system call per file. In a large folder, each call to `changes`
+    therefore checks only some of the files for that, in rotation.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._prefix = folder, os.fsencode(folder) + os.fsencode(os.sep)
         self.inodes: dict[bytes, int] = {}
         self._versions: dict[bytes, Version] = {}
-        self._turns: list[bytes] = []
+        self._unchecked: list[bytes] = []
 
     def changes(self, urgent: Iterable[bytes]) -> dict[bytes, Version | None]:
-        """The files that differ since the last call, with None if gone. The `urgent` wait for no turn."""
+        """Return the new version of each file that changed since the last call, or None for one that is gone.
+
+        The files named in `urgent` are checked in this call, whether or not it is their turn.
+        """
         if not self._folder.is_dir():
             raise ToposentryError(f"the folder {self._folder} is gone; restore it, and start again to resume")
         before, self.inodes = self.inodes, self._walk()
-        self._turns = self._turns or list(self.inodes)
-        count = max(_MIN_CHECKED, len(self.inodes) // _MAX_TURNS + 1)
-        names = {*urgent, *self._turns[-count:], *(name for name, _ in before.items() ^ self.inodes.items())}
-        del self._turns[-count:]
+        self._unchecked = self._unchecked or list(self.inodes)
+        count = max(_MIN_CHECKED_PER_CALL, len(self.inodes) // _MAX_CALLS_PER_ROTATION + 1)
+        names = {
+            *urgent,
+            *self._unchecked[-count:],
+            *(name for name, _ in before.items() ^ self.inodes.items()),
+        }
+        del self._unchecked[-count:]
         changes: dict[bytes, Version | None] = {}
         for name in names:
             version = self.version(name) if name in self.inodes else None
@@ -56,7 +64,7 @@ class Listing:
         return changes
 
     def version(self, name: bytes) -> Version | None:
-        """None if the file is gone. A broken link, or a file that cannot be examined, is still there."""
+        """Return a file's version, or None if it is gone. A broken link or a forbidden file has one."""
         for status in (os.stat, os.lstat):
             try:
                 found = status(self._prefix + name)
@@ -68,7 +76,10 @@ class Listing:
         return None
 
     def _walk(self) -> dict[bytes, int]:
-        """A folder that cannot be listed is given as a file, so that it is reported as unreadable."""
+        """Return the inode of every file, by name.
+
+        A folder that cannot be listed is returned as if it were a file, so that it is reported as unreadable.
+        """
         inodes, separator = {}, os.fsencode(os.sep)
         folders = [(b"", frozenset[tuple[int, int]]())]
         while folders:

@@ -1,4 +1,4 @@
-"""Where a watch writes its lines."""
+"""The log to which a watch writes one line of JSON for each image."""
 
 import os
 from collections.abc import Iterator
@@ -12,16 +12,16 @@ from toposentry.errors import ToposentryError, first_line
 class Log:
     """Appends to the file `target`, or to an open stream such as standard output.
 
-    `path` is the name of the regular file behind either, and None for a pipe or a device. When that name
-    stops leading to the open file, as after logrotate, it is opened anew.
+    `path` is the regular file that receives the lines, or None for a pipe or a device. If that file is
+    renamed or deleted, as by logrotate, the next lines go to a new file at `path`.
     """
 
     def __init__(self, target: Path | BinaryIO) -> None:
         self._name = target if isinstance(target, Path) else "standard output"
-        self._is_own = False
+        self._owns_stream = False
         self.path: Path | None = None
         if isinstance(target, Path):
-            with self._reporting():
+            with self._explaining_errors():
                 self._open(target)
             self.path = target if target.is_file() else None
         else:
@@ -31,8 +31,8 @@ class Log:
                 self.path = path if path.is_file() else None
 
     def append(self, lines: bytes) -> None:
-        """Return only when all of `lines` has been written, and has reached the disk if this is a file."""
-        with self._reporting():
+        """Write all of `lines`. If the log is a file, return only when they have reached the disk."""
+        with self._explaining_errors():
             while lines:
                 if self.path and self._is_rotated(self.path):
                     self.close()
@@ -47,7 +47,7 @@ class Log:
                     return
 
     def resume(self, lines: bytes) -> None:
-        """Append what is left of `lines`, of which an earlier run may have written a first part."""
+        """Append the part of `lines` that an interrupted run did not get to write."""
         end = b""
         with suppress(OSError):
             if self.path and lines:
@@ -60,14 +60,15 @@ class Log:
         self.append(next(rests, b"\n" + lines))
 
     def close(self) -> None:
-        if self._is_own:
+        """Close the file if this log opened it. A stream that the caller gave stays open."""
+        if self._owns_stream:
             # Only a write that has already been reported as failed can leave anything to flush.
             with suppress(OSError):
                 self._stream.close()
 
     def _open(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._stream, self._is_own = path.open("ab"), True
+        self._stream, self._owns_stream = path.open("ab"), True
 
     def _is_rotated(self, path: Path) -> bool:
         try:
@@ -76,7 +77,7 @@ class Log:
             return True
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

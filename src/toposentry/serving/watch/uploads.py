@@ -1,4 +1,4 @@
-"""Scoring the uploads of a watched folder, so that whatever goes wrong with one stays with that one."""
+"""Scores the uploads of a watched folder, so that a failure on one does not affect the others."""
 
 import hashlib
 import tempfile
@@ -19,14 +19,17 @@ from toposentry.serving.watch.inbox import Upload
 
 @dataclass
 class Scored:
-    """The images that were scored, and the files or array rows that were not."""
+    """The scored images in `parts`, and in `left_out` the files or array rows that could not be scored."""
 
     parts: list[ScoredImages] = field(default_factory=list)
     left_out: list[Unreadable] = field(default_factory=list)
 
 
 def digest(upload: Upload) -> bytes:
-    """Tells new content from a new owner or time. It is empty if the content cannot be read."""
+    """Return the SHA-256 digest of an upload, or empty bytes if it cannot be read.
+
+    The digest tells new content from a mere change of the file's owner or time.
+    """
     if upload.snapshot is not None:
         return hashlib.sha256(upload.snapshot).digest()
     with suppress(OSError):
@@ -37,7 +40,7 @@ def digest(upload: Upload) -> bytes:
 
 
 def score(monitor: Monitor, uploads: list[Upload], scratch: Path) -> Scored:
-    """Each upload is read from a copy of its snapshot in `scratch`, or in place if it has none."""
+    """Score `uploads`. Each is read from a copy of its snapshot in `scratch`, or in place if it has none."""
     scored, places = Scored(), dict[Path, Path]()
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for number, upload in enumerate(uploads):
@@ -63,7 +66,10 @@ def _copy(content: bytes, path: Path) -> Path:
 
 
 def _judge(monitor: Monitor, places: dict[Path, Path], scored: Scored) -> None:
-    """`places` maps each file to read to the path that its lines give."""
+    """Score files, and add the results to `scored`. If the batch fails, retry each file alone.
+
+    `places` maps each file to read to the path under which it is reported.
+    """
     try:
         stream = ImageStream.part([survey_file(place) for place in places])
         parts = monitor.judge(stream)
@@ -78,15 +84,15 @@ def _judge(monitor: Monitor, places: dict[Path, Path], scored: Scored) -> None:
         scored.left_out += [Unreadable(str(path), reason) for path in places.values()]
         return
 
-    def original(name: str) -> str:
-        """The name of an array's row is its file's with an index, such as rows.npy[3]."""
+    def reported_path(name: str) -> str:
+        """Return the path to report for `name`, keeping the index of an array's row, as in rows.npy[3]."""
         file = name if Path(name) in places else name.rpartition("[")[0]
         return f"{places[Path(file)]}{name.removeprefix(file)}"
 
     for part in parts:
-        images = [replace(image, path=original(image.path)) for image in part.images]
+        images = [replace(image, path=reported_path(image.path)) for image in part.images]
         scored.parts.append(replace(part, images=images))
     for file in stream.unreadable:
-        name = original(file.path)
+        name = reported_path(file.path)
         scored.left_out.append(Unreadable(name, file.reason.replace(file.path, name)))
-    scored.left_out += [Skipped(original(name), "it is no image") for name in stream.skipped]
+    scored.left_out += [Skipped(reported_path(name), "it is no image") for name in stream.skipped]

@@ -1,4 +1,4 @@
-"""Watching a folder: each content of each file is reported once, also across restarts."""
+"""The loop that watches a folder. It reports each content of each file once, also across restarts."""
 
 import json
 import os
@@ -20,16 +20,16 @@ from toposentry.serving.watch.uploads import Scored, digest, score
 
 # Polling sees network drives and linked folders, which send no events.
 _MIN_PAUSE, _MAX_PAUSE = 0.1, 1.0
-# A drive that is away for a moment looks as if its files were deleted.
+# A missing file is forgotten only after this many seconds, because its drive may be away for a moment.
 _FORGOTTEN_AFTER = 3_600
 _MAX_CRASHES = 3
 
 
 @dataclass
 class Watch:
-    """Scores the files that arrive in `folder`, and writes their lines to `log`.
+    """Scores the files that arrive in `folder`, and writes a line for each image to `log`.
 
-    `ignored` are our own files. `Inbox` explains `settle` and `patience`.
+    `ignored` holds the watch's own files, such as its log. `Inbox` explains `settle` and `patience`.
     """
 
     monitor: Monitor
@@ -40,10 +40,10 @@ class Watch:
     settle: float
     patience: float
     _crashes: dict[str, int] = field(default_factory=dict)
-    _missed: dict[bytes, float] = field(default_factory=dict)
+    _missing_since: dict[bytes, float] = field(default_factory=dict)
 
     def run(self, *, once: bool) -> Generator[Arrival]:
-        """For ever, or with `once` until no file is waiting."""
+        """Yield each arrival once it is logged. Run for ever, or with `once` until no file is waiting."""
         if state := self.journal.state():
             self.monitor.restore(state)
         self._crashes = json.loads(self.journal.fact("reading") or b"{}")
@@ -60,19 +60,20 @@ class Watch:
                 self.folder, self.journal.done, is_own, settle=self.settle, patience=self.patience, once=once
             )
             with _polling(inbox) as polling:
-                tidied = -float("inf")
+                last_cleanup = -float("inf")
                 while not (once and inbox.is_empty):
                     uploads = inbox.take(self.monitor.model.inference_batch_size)
-                    # The files that were being read at a crash go one by one, to find the one that caused it.
+                    # Files that were being read during a crash are retried one by one, to find its cause.
                     is_suspect = any(os.fsdecode(upload.name) in self._crashes for upload in uploads)
                     if uploads:
                         yield from self._report(inbox, uploads[:1] if is_suspect else uploads, scratch)
                     if wait([polling], timeout=0 if uploads else _MIN_PAUSE).done:
                         polling.result()
-                    if time.monotonic() - tidied > _FORGOTTEN_AFTER / 60:
-                        self._forget(inbox, tidied := time.monotonic())
+                    if time.monotonic() - last_cleanup > _FORGOTTEN_AFTER / 60:
+                        self._forget(inbox, last_cleanup := time.monotonic())
 
     def _report(self, inbox: Inbox, uploads: list[Upload], scratch: Path) -> list[Arrival]:
+        """Score `uploads`, save the progress, write their lines to the log, and return their arrivals."""
         files = {upload: Done(str(upload.version), digest(upload)) for upload in uploads}
         scored = self._score([upload for upload in uploads if self._is_new(upload, files[upload])], scratch)
         in_place = (upload for upload in uploads if upload.snapshot is None and upload.fate is None)
@@ -85,7 +86,7 @@ class Watch:
         left_out = [file for file in scored.left_out if file.path not in postponed]
         arrivals = self.monitor.record(scored.parts, left_out)
         lines = "".join(arrival.to_json() for arrival in arrivals).encode()
-        # A file that could not be caught is recorded as blank, so that it is read if it comes back.
+        # A file that went before it was read gets an empty record, so that it is read if it comes back.
         blank = {one.name: Done("", b"") for one in files if one.fate and one.snapshot is None}
         finished = {one.name: done for one, done in files.items()} | blank
         # The journal holds the lines until the log has all of them, so a failed write loses none.
@@ -102,7 +103,11 @@ class Watch:
         return done is None or done.digest != found.digest or bool(upload.fate and not found.digest)
 
     def _score(self, uploads: list[Upload], scratch: Path) -> Scored:
-        """The journal names the files meanwhile, as one may crash a decoder or use up all the memory."""
+        """Score `uploads`, unless they have crashed the process too often.
+
+        The journal names the files while they are read, because one may crash a decoder or use up all the
+        memory.
+        """
         crashes = {name: self._crashes.get(name, 0) for name in (os.fsdecode(one.name) for one in uploads)}
         if any(count >= _MAX_CRASHES for count in crashes.values()):
             reason = f"the watch crashed or was killed {_MAX_CRASHES} times while reading it"
@@ -117,26 +122,27 @@ class Watch:
             self.journal.set_fact("reading", b"")
 
     def _forget(self, inbox: Inbox, now: float) -> None:
+        """Remove files from the journal once they have been missing for an hour."""
         missing = self.journal.done.keys() - inbox.listing.inodes.keys()
-        self._missed = {name: self._missed.get(name, now) for name in missing}
-        self.journal.forget([name for name, since in self._missed.items() if now - since > _FORGOTTEN_AFTER])
+        self._missing_since = since = {name: self._missing_since.get(name, now) for name in missing}
+        self.journal.forget([name for name in missing if now - since[name] > _FORGOTTEN_AFTER])
 
 
 @contextmanager
 def _polling(inbox: Inbox) -> Iterator[Future[None]]:
-    """Look at the folder on a thread, so that files which come and go while the model runs are seen too."""
+    """Poll the folder on a thread, so that files which come and go while the model runs are seen too."""
 
-    def poll() -> None:
+    def keep_polling() -> None:
         pause = _MIN_PAUSE
         while not stop.wait(pause):
             start = time.monotonic()
-            inbox.look()
+            inbox.poll()
             pause = min(max(_MIN_PAUSE, 4 * (time.monotonic() - start)), _MAX_PAUSE)
 
-    inbox.look()
+    inbox.poll()
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         try:
-            yield pool.submit(poll)
+            yield pool.submit(keep_polling)
         finally:
             stop.set()
