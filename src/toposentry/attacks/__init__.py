@@ -1,4 +1,4 @@
-"""Attacks, so that users can test their own set-up."""
+"""Adversarial attacks, with which users can test their own model and sentry."""
 
 from toposentry.attacks.folder import save_attacks
 from toposentry.attacks.run import AttackedImage, attack

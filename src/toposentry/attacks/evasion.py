@@ -1,4 +1,8 @@
-"""An attacker who knows the default detector, and aims at the model and at both verdicts at once."""
+"""An adaptive attack, which knows the default detector. It aims to fool the model and be called `clean`.
+
+The detector compares an image with its views, which are harmless copies such as random crops. It draws them
+from the image's pixels and a secret key, which the attacker may or may not have.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,41 +23,53 @@ from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration, check_rate
 from toposentry.sentry.measuring import keyed_digest
 
 DEFAULT_STEPS = 100
-# In logits: how far the right class is pushed behind.
-_LEAD = 0.25
-# How far below each threshold the attacker aims, in standard deviations, as other views will score otherwise.
+# The attack pushes the original class this many logits behind the best other class.
+_LOGIT_MARGIN = 0.25
+# The attack aims this many standard deviations below each threshold, because other views give other scores.
 _SLACK = 1.0
 _MOMENTUM = 0.75
-# The stride falls from the first share of the budget to the second.
-_STRIDES = (0.25, 0.03)
+# The step size falls from the first share of the budget to the second, on a cosine schedule.
+_STEP_SIZES = (0.25, 0.03)
 
 
 @dataclass
 class Attempts:
-    """Versions of one image that fool the model, each with its excess over the detector's thresholds.
+    """The best versions of one image found so far that fool the model.
 
-    `checked` is the lowest under the key that the attacker used. `likeliest` are the lowest on average over
-    recent steps, which is all that an attacker without the right key can go by.
+    Each is paired with its excess: how far its worst score is above the detector's threshold, in standard
+    deviations. An image with a negative excess is called `clean`.
+
+    Attributes:
+        checked: The version with the lowest excess under the key that the attacker used. It starts as the
+            original image, with an infinite excess.
+        likeliest: The versions with the lowest excess on average over recent steps, best first. An attacker
+            without the real key has nothing better to go by.
     """
 
     checked: tuple[float, Tensor]
     likeliest: list[tuple[float, Tensor]] = field(default_factory=list)
 
     def submissions(self) -> list[Tensor]:
+        """Return the images that an attacker without the key would submit, best first."""
         return [image for _, image in self.likeliest] or [self.checked[1]]
 
-    def note(self, image: Tensor, excess: float, recent: float, most: int) -> None:
+    def add(self, image: Tensor, excess: float, recent: float, keep: int) -> None:
+        """Record an `image` that fools the model, with its own `excess` and the `recent` average excess.
+
+        At most `keep` images stay in `likeliest`.
+        """
         if excess < self.checked[0]:
             self.checked = excess, image
         if not any(torch.equal(image, other) for _, other in self.likeliest):
-            self.likeliest = sorted([*self.likeliest, (recent, image)], key=lambda pair: pair[0])[:most]
+            self.likeliest = sorted([*self.likeliest, (recent, image)], key=lambda pair: pair[0])[:keep]
 
 
 @dataclass(frozen=True)
 class Evasion:
-    """Without the `key`, views are drawn under one of the attacker's own.
+    """PGD against both the model and a fitted default detector at the false positive rate `alpha`.
 
-    The views follow the pixels, so each step meets new ones, and momentum averages over them.
+    If `key` is None, the attacker draws views under a random key of their own. The views depend on the
+    pixels, so each step meets new ones, and momentum averages over them.
     """
 
     detector: DefaultDetector
@@ -63,6 +79,7 @@ class Evasion:
 
     @classmethod
     def against(cls, sentry: Sentry, *, with_key: bool, alpha: float) -> Self:
+        """Return the attack on a fitted `sentry`. It knows the sentry's secret key only `with_key`."""
         if not isinstance(sentry, Sentry):
             raise ToposentryError(
                 f"cannot evade a {type(sentry).__name__}; give a Sentry, as from Sentry.load"
@@ -77,6 +94,7 @@ class Evasion:
         return cls(detector, calibration, sentry.fitted.key if with_key else None, alpha)
 
     def __call__(self, task: AttackTask) -> list[Tensor]:
+        """Return the best uint8 version of each image, or the original if no version fooled the model."""
         found, key = list[Tensor](), self.key or torch.rand(8, generator=task.generator).numpy().tobytes()
         size = evasion_batch_size(task.model, self.detector)
         for start in range(0, len(task.originals), size):
@@ -89,33 +107,40 @@ class Evasion:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def search(self, task: AttackTask, submissions: int) -> Iterator[Sequence[Attempts]]:
-        """The attempts at each image so far, after 0 steps and then after each."""
+        """Yield the attempts at each image so far, before the first step and then after every step.
+
+        `submissions` is the number of candidates to keep for each image.
+        """
         bounds = [task.bounds(original) for original in task.originals]
         images = [original.to(task.model.device, torch.float32) for original in task.originals]
         attempts = [Attempts((math.inf, original)) for original in task.originals]
         momenta, recent = [torch.zeros_like(image) for image in images], torch.zeros(len(images))
         for step in range(task.steps + 1):
             inputs = [(image / 255).requires_grad_() for image in images]
-            leads, excesses = self._standing(task, inputs)
+            leads, excesses = self._losses(task, inputs)
             worst = excesses.detach().amax(dim=0)
             recent = worst if step == 0 else (recent + worst) / 2
-            for row in torch.nonzero(leads.cpu() < -_LEAD / 2).flatten().tolist():
+            for row in torch.nonzero(leads.cpu() < -_LOGIT_MARGIN / 2).flatten().tolist():
                 saved = to_levels(inputs[row].detach()).cpu()
-                attempts[row].note(saved, float(worst[row]), float(recent[row]), submissions)
+                attempts[row].add(saved, float(worst[row]), float(recent[row]), submissions)
             yield attempts
             if step == task.steps:
                 return
-            fooling = gradients_of(leads, inputs, again=True)
+            fooling = gradients_of(leads, inputs, retain=True)
             hiding = gradients_of(softplus(excesses + _SLACK, beta=2), inputs)
-            fall = (1 + math.cos(math.pi * step / task.steps)) / 2
-            stride = task.levels * (_STRIDES[1] + (_STRIDES[0] - _STRIDES[1]) * fall)
+            decay = (1 + math.cos(math.pi * step / task.steps)) / 2
+            step_size = task.levels * (_STEP_SIZES[1] + (_STEP_SIZES[0] - _STEP_SIZES[1]) * decay)
             for row, (low, high) in enumerate(bounds):
                 direction = _direction(fooling[row], hiding[row], float(leads[row].detach()))
                 momenta[row] = _MOMENTUM * momenta[row] + direction
-                images[row] = (images[row] - stride * momenta[row].sign()).clamp(low, high)
+                images[row] = (images[row] - step_size * momenta[row].sign()).clamp(low, high)
 
-    def _standing(self, task: AttackTask, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The right class's (n,) lead, and a row of excesses for each threshold, in standard deviations."""
+    def _losses(self, task: AttackTask, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the two quantities that the attack lowers.
+
+        The first is the (n,) lead of the original class, in logits. The second is the (thresholds, n) excess
+        over each of the detector's thresholds, in standard deviations.
+        """
         model, detector, calibration = task.model, self.detector, self.calibration
         pixels = torch.stack([as_saved(model, image) for image in inputs])
         seeds = [keyed_digest(self.key or b"", to_levels(image.detach()).cpu()) for image in pixels]
@@ -128,11 +153,12 @@ class Evasion:
 
 
 def evasion_batch_size(model: Model, detector: DefaultDetector) -> int:
-    """The gradient needs all of an image's passes in memory at once."""
+    """Return how many images to attack at once. An image's gradient needs all its views in memory."""
     return max(1, model.batch_size // detector.passes)
 
 
 def evasion_steps(attack: str, steps: int | None) -> int:
+    """Return the number of steps for an evasion, and refuse any `attack` other than PGD."""
     if attack.lower() != "pgd":
         raise ToposentryError(
             f"evasion is a form of pgd, and cannot be combined with {attack}; leave that out"
@@ -140,9 +166,12 @@ def evasion_steps(attack: str, steps: int | None) -> int:
     return DEFAULT_STEPS if steps is None else steps
 
 
-def _direction(fooling: Tensor, hiding: Tensor, ahead: float) -> Tensor:
-    """Descend one loss without raising the other (Bryniarski et al., 2022): fool the model, then hide."""
-    first, second = (_unit(part) for part in ((fooling, hiding) if ahead > -_LEAD else (hiding, fooling)))
+def _direction(fooling: Tensor, hiding: Tensor, own_lead: float) -> Tensor:
+    """Return a unit direction that lowers one loss without raising the other (Bryniarski et al., 2022).
+
+    It follows the gradient `fooling` until the model is fooled by the margin, and then the gradient `hiding`.
+    """
+    first, second = map(_unit, (fooling, hiding) if own_lead > -_LOGIT_MARGIN else (hiding, fooling))
     return _unit(first - (first * second).sum().clamp(max=0) * second)
 
 

@@ -1,4 +1,4 @@
-"""Attacked images as a folder of lossless PNG files with a manifest."""
+"""Saves attacked images as a folder of lossless PNG files with a manifest."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -21,7 +21,7 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class ManifestRow:
-    """`path` is relative to the folder, and None for an image that was not written."""
+    """The outcome for one image. `path` is relative to the folder, or None if the image was not written."""
 
     path: str | None
     source: str
@@ -32,6 +32,11 @@ class ManifestRow:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `manifest.json`: the attack's settings, and the outcome for every image.
+
+    `evasion` is "with the key" or "without the key" if the attack also aimed at a sentry, and otherwise None.
+    """
+
     model: str
     settings: AttackSettings
     evasion: str | None
@@ -47,6 +52,7 @@ def check_unused(folder: Path) -> None:
 
 
 def png_bytes(image: Array) -> bytes:
+    """Encode a uint8 (H, W, C) image as a PNG file."""
     return encode(torch.from_numpy(image).permute(2, 0, 1), "PNG", compress_level=1)
 
 
@@ -60,7 +66,20 @@ def save_attacks(
     only_successful: bool = False,
     progress: bool = False,
 ) -> Manifest:
-    """Write each attacked image as it is made, numbered in input order, and the manifest last."""
+    """Attack the images of `stream`, and write each to `folder` as soon as it is made.
+
+    Args:
+        model: The model to fool.
+        stream: The clean images.
+        settings: The attack and its budget.
+        folder: A new or empty folder. Its PNG files are numbered in input order.
+        evasion: The attack on a sentry, to run in place of plain PGD.
+        only_successful: Whether to write only the images that change the model's prediction.
+        progress: Whether to show a progress bar on standard error.
+
+    Returns:
+        The manifest, which is written last, as `manifest.json`.
+    """
     check_unused(folder)
     rows = []
     for number, result in enumerate(attack_stream(model, stream, settings, evasion, progress=progress)):
@@ -68,9 +87,8 @@ def save_attacks(
         if result.success or not only_successful:
             name = f"{number:06}-{Path(result.source).stem[:50]}.png"
             write_atomically(folder / name, png_bytes(result.image))
-        rows.append(
-            ManifestRow(name, result.source, result.original_prediction, result.prediction, result.success)
-        )
+        row = ManifestRow(name, result.source, result.original_prediction, result.prediction, result.success)
+        rows.append(row)
     evaded = None if evasion is None else f"{'without' if evasion.key is None else 'with'} the key"
     manifest = Manifest(model.recipe.source.name, settings, evaded, tuple(rows), tuple(stream.unreadable))
     write_atomically(folder / MANIFEST, json.dumps(asdict(manifest), indent=2).encode() + b"\n")

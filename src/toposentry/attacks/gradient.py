@@ -1,4 +1,4 @@
-"""Attacks that follow the gradient: one projected loop in the maximum norm, and one that stops early."""
+"""Gradient attacks: projected gradient descent (PGD) in the maximum norm, and a minimal attack."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,26 +9,29 @@ from torch import Tensor
 from toposentry.attacks.task import MARGIN, AttackTask, as_saved, features_of, gradients_of, lead, log_odds
 from toposentry.models import Features
 
-# What an attack raises, a number an image.
-Aim = Callable[[Features], Tensor]
-# The root mean square of a step, in levels. Rounding hides the first few from the model.
+# An attack's objective maps the model's outputs to one number per image, which the attack maximises.
+Objective = Callable[[Features], Tensor]
+# The minimal attack's first step has this root mean square, in 8-bit levels. Rounding hides the first few
+# steps from the model.
 _SMALL_STEP = 0.15
 _STEP_GROWTH = 1.1
 
 
-def any_other_class(task: AttackTask) -> Aim:
+def any_other_class(task: AttackTask) -> Objective:
+    """Return the untargeted objective, which lowers the log-odds of each image's own class."""
     return lambda features: -log_odds(features.logits, task.own_classes)
 
 
-def random_class(task: AttackTask) -> Aim:
+def random_class(task: AttackTask) -> Objective:
+    """Return the targeted objective, which raises the log-odds of a random other class."""
     draws = torch.rand(task.own_classes.shape, generator=task.generator).to(task.own_classes.device)
     draws = draws.masked_fill(task.own_classes, -1)
     target = draws == draws.amax(dim=1, keepdim=True)
     return lambda features: log_odds(features.logits, target)
 
 
-def other_embedding(task: AttackTask) -> Aim:
-    """Away from the image's own embedding, for an attacker who does not know the classes."""
+def other_embedding(task: AttackTask) -> Objective:
+    """Return an objective that moves each embedding away from the original's. It needs no classes."""
     with torch.no_grad():
         own = features_of(task.model, task.originals).embedding
     return lambda features: -(features.embedding * own).sum(dim=1)
@@ -36,17 +39,25 @@ def other_embedding(task: AttackTask) -> Aim:
 
 @dataclass(frozen=True)
 class GradientAttack:
+    """Signed gradient steps, each projected back into the budget. FGSM, BIM and PGD are its special cases.
+
+    Attributes:
+        default_steps: The number of steps if the user gives none.
+        random_start: Whether to start at a random point within the budget.
+        make_objective: Builds the objective that the attack maximises.
+    """
+
     default_steps: int
     random_start: bool
-    aim: Callable[[AttackTask], Aim] = any_other_class
+    make_objective: Callable[[AttackTask], Objective] = any_other_class
     can_spare_black = True
     is_minimal = False
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __call__(self, task: AttackTask) -> list[Tensor]:
-        # Enough to cross the whole budget and come back a little (Madry et al., 2018).
-        stride = min(task.levels, 2.5 * task.levels / task.steps)
+        # The steps together can cross the whole budget and come back a little (Madry et al., 2018).
+        step_size = min(task.levels, 2.5 * task.levels / task.steps)
         bounds = [task.bounds(original) for original in task.originals]
         images = [original.to(task.model.device, torch.float32) for original in task.originals]
         if self.random_start:
@@ -54,13 +65,13 @@ class GradientAttack:
                 low + (high - low) * torch.rand(low.shape, generator=task.generator).to(low)
                 for low, high in bounds
             ]
-        aim = self.aim(task)
+        objective = self.make_objective(task)
         for _ in range(task.steps):
             # Projecting outside the graph matters: clamp passes no gradient at its bounds.
             inputs = [(image / 255).requires_grad_() for image in images]
-            gradients = gradients_of(aim(features_of(task.model, inputs)), inputs)
+            gradients = gradients_of(objective(features_of(task.model, inputs)), inputs)
             images = [
-                (image + stride * gradient.sign()).clamp(*bound)
+                (image + step_size * gradient.sign()).clamp(*bound)
                 for image, gradient, bound in zip(images, gradients, bounds, strict=True)
             ]
         return [image.round().to("cpu", torch.uint8) for image in images]
@@ -68,7 +79,7 @@ class GradientAttack:
 
 @dataclass(frozen=True)
 class FirstFlip:
-    """Small Euclidean steps, which stop for each image as soon as its saved form changes the prediction."""
+    """The `minimal` attack. It takes small Euclidean steps until the saved image changes the prediction."""
 
     default_steps: int = 40
     can_spare_black = True
@@ -83,9 +94,9 @@ class FirstFlip:
             inputs = [(image / 255).requires_grad_() for image in left.values()]
             logits = model(torch.stack([as_saved(model, image) for image in inputs])).logits
             leads = lead(logits, task.own_classes[list(left)])
-            for row, ahead, gradient in zip(list(left), leads, gradients_of(leads, inputs), strict=True):
+            for row, own_lead, gradient in zip(list(left), leads, gradients_of(leads, inputs), strict=True):
                 image, (low, high) = left.pop(row), task.bounds(task.originals[row])
-                if ahead < -MARGIN:
+                if own_lead < -MARGIN:
                     attacked[row] = image.round().to("cpu", torch.uint8)
                     continue
                 gradient = gradient * torch.where(gradient > 0, image > low, image < high)

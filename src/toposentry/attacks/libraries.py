@@ -13,14 +13,15 @@ from toposentry.attacks.task import MARGIN, AttackTask, as_saved, gradients_of
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
 
-_CW_STEPS_A_SEARCH = 100
+_CW_STEPS_PER_SEARCH = 100
 _BOUNDARY_STARTS = 30
 
 
 class AsSaved(nn.Module):
-    """The model as it will judge the saved file: on whole levels, and with one logit for each class name.
+    """Wraps a model so that an attack library sees it as it will classify the saved 8-bit file.
 
-    A library's own test of success then holds after rounding. Gradients pass straight through the rounding.
+    Pixels are rounded to whole levels, so a library's own test of success still holds after saving. Gradients
+    pass straight through the rounding. Classes that share a name are merged into one logit.
     """
 
     def __init__(self, model: Model) -> None:
@@ -28,21 +29,25 @@ class AsSaved(nn.Module):
         self.model = model
         names = {name: number for number, name in enumerate(dict.fromkeys(model.labels))}
         self.classes = len(names)
-        self.name_of = torch.tensor([names[label] for label in model.labels], device=model.device)
+        self.merged_index = torch.tensor([names[label] for label in model.labels], device=model.device)
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Return a logit for each distinct class name, from (N, C, H, W) `pixels` in [0, 1]."""
         logits: Tensor = _PixelGradientOnly.apply(pixels, self._logits)
         return logits
 
     def _logits(self, pixels: Tensor) -> Tensor:
         logits = self.model(as_saved(self.model, pixels)).logits
         merged = logits.new_full((len(logits), self.classes), -torch.inf)
-        return merged.scatter_reduce(1, self.name_of.expand_as(logits), logits, "amax")
+        return merged.scatter_reduce(1, self.merged_index.expand_as(logits), logits, "amax")
 
 
 class _PixelGradientOnly(torch.autograd.Function):
-    """The libraries call `backward()`, which would otherwise leave gradients on the user's weights."""
+    """Runs a function so that gradients reach its input pixels and nothing else.
+
+    The libraries call `backward()`, which would otherwise leave gradients on the user's weights.
+    """
 
     @staticmethod
     def forward(context: Any, pixels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -61,12 +66,20 @@ class _PixelGradientOnly(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Job:
-    """(N, C, H, W) `pixels` in [0, 1], to be moved away from their `classes`.
+    """A batch of images of one size, in the form that the attack libraries need.
 
-    They stay between `low` and `high`, which are at most `eps` from them.
+    Attributes:
+        model: The model to fool.
+        pixels: The (N, C, H, W) images, in [0, 1].
+        classes: The (N,) classes to move away from, as indices of the logits of `model`.
+        eps: The most that any pixel value may change.
+        low: The lowest allowed value of each pixel.
+        high: The highest allowed value of each pixel.
+        steps: The number of iterations or queries.
+        seed: The random seed.
     """
 
-    judge: AsSaved
+    model: AsSaved
     pixels: Tensor
     classes: Tensor
     eps: float
@@ -78,6 +91,16 @@ class Job:
 
 @dataclass(frozen=True)
 class LibraryAttack:
+    """An attack from another library. Its result is clipped to the budget, and rounded to 8 bits.
+
+    Attributes:
+        run: Attacks one batch, and returns its pixels in [0, 1].
+        package: The library that must be installed.
+        default_steps: The number of steps if the user gives none.
+        can_spare_black: Whether the attack can leave black pixels unchanged.
+        is_minimal: Whether the attack seeks the smallest change, and not the strongest one within the budget.
+    """
+
     run: Callable[[Job], Tensor]
     package: str
     default_steps: int
@@ -87,14 +110,14 @@ class LibraryAttack:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __call__(self, task: AttackTask) -> list[Tensor]:
-        judge, attacked = AsSaved(task.model), list(task.originals)
-        classes = judge.name_of[task.own_classes.int().argmax(dim=1)]
+        model, attacked = AsSaved(task.model), list(task.originals)
+        classes = model.merged_index[task.own_classes.int().argmax(dim=1)]
         for shape in dict.fromkeys(image.shape for image in task.originals):
             rows = [row for row, image in enumerate(task.originals) if image.shape == shape]
             levels = torch.stack([task.originals[row] for row in rows]).to(task.model.device).contiguous()
             low, high = (bound / 255 for bound in task.bounds(levels))
             seed = int(torch.randint(2**31, (), generator=task.generator))
-            job = Job(judge, levels / 255, classes[rows], task.levels / 255, low, high, task.steps, seed)
+            job = Job(model, levels / 255, classes[rows], task.levels / 255, low, high, task.steps, seed)
             # The libraries seed torch's global generators, or draw from them.
             with _seeded(seed, task.model.device):
                 made = to_levels(self.run(job).detach().clamp(low, high)).cpu()
@@ -105,7 +128,10 @@ class LibraryAttack:
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the generators of the processor and of `device`, and restore them. No other GPU is started."""
+    """Seed the random generators of the CPU and of `device`, and restore them afterwards.
+
+    Unlike `torch.manual_seed`, this touches no other GPU.
+    """
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type):
         torch.default_generator.manual_seed(seed)
@@ -115,23 +141,24 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _suite(job: Job) -> Any:
+def _autoattack_parts(job: Job) -> Any:
+    """Return AutoAttack's component attacks, set to the job's budget and number of steps."""
     from pyautoattack import AutoAttack
 
-    suite = AutoAttack(job.judge, eps=job.eps, seed=job.seed, device=job.pixels.device)
+    suite = AutoAttack(job.model, eps=job.eps, seed=job.seed, device=job.pixels.device)
     for part in (suite.apgd, suite.apgd_targeted):
         part.n_iter = job.steps
-        # The steps at which the stride is reconsidered, which the library fixes for 100.
+        # These decide when APGD reconsiders its step size. The library's own values suit 100 steps only.
         part.n_iter_2, part.n_iter_min, part.size_decr = (
             max(1, int(share * job.steps)) for share in (0.22, 0.06, 0.03)
         )
     suite.fab.n_iter, suite.fab.targeted = job.steps, True
-    suite.fab.n_target_classes = suite.apgd_targeted.n_target_classes = min(9, job.judge.classes - 1)
+    suite.fab.n_target_classes = suite.apgd_targeted.n_target_classes = min(9, job.model.classes - 1)
     return suite
 
 
 def _in_turn(job: Job, parts: Sequence[Any]) -> Tensor:
-    """Each attack gets the images that those before it left."""
+    """Run the attacks in `parts` in order, each on the images on which the earlier ones failed."""
     attacked, left = job.pixels.clone(), torch.arange(len(job.pixels), device=job.pixels.device)
     for part in parts:
         with torch.no_grad():
@@ -144,24 +171,30 @@ def _in_turn(job: Job, parts: Sequence[Any]) -> Tensor:
 
 
 def apgd(job: Job) -> Tensor:
-    return _in_turn(job, [_suite(job).apgd])
+    """Run APGD on the cross-entropy loss."""
+    return _in_turn(job, [_autoattack_parts(job).apgd])
 
 
 def square(job: Job) -> Tensor:
-    attack = _suite(job).square
+    """Run the Square attack, which needs no gradients. Each step is one query of the model."""
+    attack = _autoattack_parts(job).square
     attack.n_queries = job.steps
     return _in_turn(job, [attack])
 
 
 def autoattack(job: Job) -> Tensor:
-    suite = _suite(job)
-    # The targeted loss is scaled by the third and fourth highest logits.
-    targeted = [suite.apgd_targeted] if job.judge.classes >= 4 else []
+    """Run APGD, targeted APGD, targeted FAB and Square, each on the images that are not yet fooled."""
+    suite = _autoattack_parts(job)
+    # Targeted APGD needs four classes, because its loss is scaled by the third and fourth highest logits.
+    targeted = [suite.apgd_targeted] if job.model.classes >= 4 else []
     return _in_turn(job, [suite.apgd, *targeted, suite.fab, suite.square])
 
 
 class _InsideBudget(nn.Module):
-    """The judge for attacks that know no budget. A class must lose by the margin to count as lost."""
+    """Wraps the model for attacks that have no budget of their own, by clipping its input to the budget.
+
+    It also adds `MARGIN` to the original class's logit, so an attack must win by that much.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -169,9 +202,10 @@ class _InsideBudget(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Return the logits of the clipped `pixels`. Gradients pass straight through the clipping."""
         job, fixed = self.job, pixels.detach()
-        logits: Tensor = job.judge(fixed.clamp(job.low, job.high) + (pixels - fixed) * (job.low < job.high))
-        return logits + MARGIN * one_hot(job.classes, job.judge.classes)
+        logits: Tensor = job.model(fixed.clamp(job.low, job.high) + (pixels - fixed) * (job.low < job.high))
+        return logits + MARGIN * one_hot(job.classes, job.model.classes)
 
 
 def _foolbox(attack: Any, job: Job, **options: Tensor) -> Tensor:
@@ -183,15 +217,15 @@ def _foolbox(attack: Any, job: Job, **options: Tensor) -> Tensor:
 
 
 def carlini_wagner(job: Job) -> Tensor:
-    """The smallest change in the Euclidean norm, sought inside the budget."""
+    """Run the Carlini-Wagner attack, which seeks the smallest Euclidean change inside the budget."""
     from foolbox.attacks.carlini_wagner import L2CarliniWagnerAttack
 
-    searches = min(9, max(1, job.steps // _CW_STEPS_A_SEARCH))
+    searches = min(9, max(1, job.steps // _CW_STEPS_PER_SEARCH))
     steps = job.steps // searches
     attack = L2CarliniWagnerAttack(
         binary_search_steps=searches,
         steps=steps,
-        # A pixel moves by at most half of this, and must be able to cross the budget.
+        # A pixel moves by at most half of this per step, and must be able to cross the budget.
         stepsize=max(0.01, 5 * job.eps / steps),
         initial_const=1.0,
         # Rounding makes the loss rise and fall, which the library would take for convergence.
@@ -203,22 +237,26 @@ def carlini_wagner(job: Job) -> Tensor:
 
 
 def deepfool(job: Job) -> Tensor:
-    """Euclidean steps to the nearest decision boundary, of the model made linear at each."""
+    """Run DeepFool. Each step linearises the model, and moves to its nearest decision boundary."""
     from foolbox.attacks.deepfool import L2DeepFoolAttack
 
-    # A flat model sends an image to infinity.
+    # Where the model's gradient is zero, a step sends the image to infinity.
     found = _foolbox(L2DeepFoolAttack(steps=job.steps), job)
     return torch.where(found.isfinite(), found, job.pixels)
 
 
 @torch.no_grad()
 def boundary(job: Job) -> Tensor:
-    """A walk along the decision boundary towards the image. It starts far off, outside any budget."""
+    """Run the Boundary attack, which needs only the predicted class.
+
+    It starts far outside the budget, at a pattern of another class. It then walks along the decision boundary
+    towards the image.
+    """
     from foolbox.attacks.boundary_attack import BoundaryAttack
 
     free = replace(job, low=torch.zeros_like(job.low), high=torch.ones_like(job.high))
     starts, found = job.pixels.clone(), torch.zeros_like(job.classes, dtype=torch.bool)
-    # The library's own start is noise, and fails a whole batch for one image that has noise's class.
+    # The library starts from noise, and fails the whole batch if one image has the same class as noise does.
     for attempt in range(_BOUNDARY_STARTS):
         coarse = torch.rand_like(job.pixels[:, :, : 2 + attempt % 6, : 2 + attempt % 6]).round()
         pattern = nn.functional.interpolate(coarse, job.pixels.shape[2:])

@@ -1,4 +1,4 @@
-"""The attacks by name."""
+"""The table of attacks, by the names that users give them."""
 
 from toposentry.attacks import libraries
 from toposentry.attacks.gradient import FirstFlip, GradientAttack, other_embedding, random_class
@@ -11,8 +11,8 @@ ATTACKS: dict[str, Attack] = {
     "fgsm": GradientAttack(default_steps=1, random_start=False),
     "bim": GradientAttack(default_steps=10, random_start=False),
     "pgd": GradientAttack(default_steps=10, random_start=True),
-    "targeted": GradientAttack(default_steps=10, random_start=True, aim=random_class),
-    "embedding": GradientAttack(default_steps=10, random_start=True, aim=other_embedding),
+    "targeted": GradientAttack(default_steps=10, random_start=True, make_objective=random_class),
+    "embedding": GradientAttack(default_steps=10, random_start=True, make_objective=other_embedding),
     "minimal": FirstFlip(),
     "apgd": LibraryAttack(libraries.apgd, "pyautoattack", default_steps=100),
     "autoattack": LibraryAttack(libraries.autoattack, "pyautoattack", default_steps=100),
@@ -28,6 +28,7 @@ ATTACKS: dict[str, Attack] = {
 
 
 def find_attack(name: str) -> Attack:
+    """Return the attack called `name`. Refuse an unknown name, or an attack whose library is missing."""
     if name not in ATTACKS:
         raise ToposentryError(f"unknown attack '{name}'; choose one of {', '.join(ATTACKS)}")
     attack = ATTACKS[name]

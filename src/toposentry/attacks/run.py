@@ -1,4 +1,4 @@
-"""Attacking a stream of images, and judging the result as it will be saved."""
+"""Attacks a stream of images, and judges success on each result as it will be saved."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +25,7 @@ from toposentry.sentry import Sentry
 from toposentry.sentry.calibration import DEFAULT_ALPHA
 
 _BATCH_PIXELS = 8_000_000
+# A budget of this many levels or more limits nothing, so titles leave it out.
 _UNBOUNDED = 254
 _TITLES = {
     "targeted": "Targeted PGD",
@@ -37,7 +38,23 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class AttackedImage:
-    """`image` is uint8 H x W x C. The attack succeeded if that very image changes the prediction."""
+    """The result of `attack` for one image.
+
+    Attributes:
+        source: The original's file, or a name made from its position if it was given in memory.
+        original_prediction: The model's class for the original image.
+        prediction: The model's class for the attacked image.
+        success: Whether the two classes differ. It is judged on `image` itself, so it still holds after the
+            image is saved in a lossless format.
+        image: The attacked image, as a uint8 array of the shape (H, W, C).
+
+    Example:
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(1)
+        >>> (result,) = attack(digits.model, digits.images, eps="64/255")
+        >>> result.success, result.image.shape
+        (True, (32, 32, 1))
+    """
 
     source: str
     original_prediction: str
@@ -48,7 +65,7 @@ class AttackedImage:
 
 @dataclass(frozen=True)
 class AttackSettings:
-    """`levels` is the budget in steps of 1/255. With `spare_black`, black pixels stay black."""
+    """An attack with its options, as `attack` describes them. `levels` is the budget in units of 1/255."""
 
     attack: str
     levels: int
@@ -78,7 +95,7 @@ class AttackSettings:
         seed: int,
         spare_black: bool = False,
     ) -> Self:
-        """Settings as users give them. Without `steps`, the attack takes its usual number."""
+        """Build settings from a user's input. If `steps` is None, the attack takes its default number."""
         name = attack.lower()
         usual = find_attack(name).default_steps
         # FGSM has one step, whatever is asked.
@@ -87,13 +104,14 @@ class AttackSettings:
 
     @property
     def title(self) -> str:
+        """The attack's name and budget for a table, such as "PGD 4/255"."""
         name = _TITLES.get(self.attack, self.attack.upper())
         budget = "" if self.levels >= _UNBOUNDED else f" {self.levels}/255"
         return f"{name}{budget}{', sparing black' * self.spare_black}"
 
 
 def whole_levels(eps: float | str) -> int:
-    """A budget such as 4/255 or 0.03, floored to the 8-bit levels that a saved image can hold."""
+    """Convert a budget such as "4/255" or 0.03 to whole 8-bit levels, rounding down."""
     try:
         value = float(Fraction(eps.replace(" ", "")) if isinstance(eps, str) and "/" in eps else eps)
     except ValueError, ArithmeticError:
@@ -119,13 +137,64 @@ def attack(
     seed: int = 0,
     progress: bool = False,
 ) -> list[AttackedImage]:
-    """Attack each image's own prediction, moving no pixel by more than `eps`.
+    """Make adversarial images that change the model's own predictions, to test a model or a sentry.
 
-    `attack` is a name in `toposentry.attacks.registry.ATTACKS`, such as `fgsm`, `pgd`, `apgd` or `cw`.
-    Images are perturbed at their own size or, with `at_input_size`, after they are brought to the model's.
-    Either way, success is judged on the result as the model's own library would resize and crop it.
+    No pixel value moves by more than `eps`. Success is judged on the 8-bit result, after the model's own
+    library has resized and cropped it.
 
-    With `evade`, a fitted sentry on this model, PGD also aims to be called clean at `alpha`.
+    | `attack` | Method | Default `steps` |
+    | --- | --- | --- |
+    | `fgsm` | One signed gradient step of size eps | Always 1 |
+    | `bim` | Signed gradient steps of size 2.5 eps / steps, at most eps | 10 |
+    | `pgd` | The same, from a random start | 10 |
+    | `targeted` | PGD towards a random other class | 10 |
+    | `embedding` | PGD away from the image's own embedding, without using the classes | 10 |
+    | `minimal` | Small Euclidean steps, until the prediction first changes | 40 |
+    | `apgd` | APGD on the cross-entropy | 100 |
+    | `square` | Square, which needs no gradients. A step is one query | 5,000 |
+    | `autoattack` | APGD, targeted APGD (from four classes up), targeted FAB, then Square | 100 |
+    | `cw` | Carlini-Wagner, which seeks the smallest Euclidean change inside the budget | 500 |
+    | `deepfool` | Euclidean DeepFool, inside the budget | 50 |
+    | `boundary` | Boundary, which needs only the predicted class | 5,000 |
+
+    The last six come from pyautoattack and foolbox, and need the extra `attacks`. They give the original
+    image back when they fail. In `autoattack`, Square always makes 5,000 queries. `cw` tries another weight
+    of its loss for each 100 steps, up to 900, and hardly moves black or white pixels. `boundary` starts far
+    away and is clipped to the budget at the end, so give it a large one.
+
+    Args:
+        model: The model to fool, from `load_model` or `wrap`.
+        images: The clean images, in any form that `Sentry.fit` takes.
+        attack: A name from the table above.
+        eps: The budget in the maximum norm, as a share of the pixel range, such as "4/255" or 0.03. It is
+            rounded down to a multiple of 1/255.
+        steps: The number of iterations. The table gives the defaults, and with `evade` the default is 100.
+        at_input_size: Whether to resize the images to the model's input size first. By default they are
+            perturbed at their own size, through the model's resize.
+        spare_black: Whether to leave black pixels unchanged. `apgd`, `square`, `autoattack` and `boundary`
+            cannot do that.
+        evade: A sentry with the default detector, fitted on this model. The attack, which must be `pgd`, then
+            also aims to be called `clean` by it.
+        with_key: Whether an attack that evades may use the sentry's secret key. If not, it uses everything
+            else in the sentry.
+        alpha: The false positive rate at which the evaded sentry is assumed to scan.
+        seed: The random seed.
+        progress: Whether to show a progress bar on standard error.
+
+    Returns:
+        A result for each image, in input order, whether or not the attack succeeded.
+
+    Raises:
+        ToposentryError: If an image cannot be read.
+
+    Example:
+        >>> from toposentry.demo.digits import digit_setup
+        >>> digits = digit_setup(10)
+        >>> results = attack(digits.model, digits.images, attack="pgd", eps="32/255")
+        >>> sum(result.success for result in results) > 5
+        True
+        >>> int(np.abs(results[0].image.astype(int) - digits.images[0]).max())
+        32
     """
     require_model(model)
     evasion = None if evade is None else Evasion.against(evade, with_key=with_key, alpha=alpha)
@@ -151,6 +220,7 @@ def attack_stream(
     *,
     progress: bool,
 ) -> Iterator[AttackedImage]:
+    """Attack the images of `stream` batch by batch, and yield the results in input order."""
     generator = torch.Generator().manual_seed(settings.seed)
     frames = stream.frames(partial(attackable, model, at_input_size=settings.at_input_size), ahead=2)
     with progress_bar("Attacking", stream.total, shown=progress) as show:
@@ -161,7 +231,7 @@ def attack_stream(
 
 
 def attackable(model: Model, pixels: Tensor, *, at_input_size: bool) -> Tensor:
-    """The uint8 (C, H, W) image that an attack changes."""
+    """Return the uint8 (C, H, W) image that an attack starts from, with a grey one expanded if need be."""
     pixels = to_levels(model.preprocess.resize(pixels) if at_input_size else pixels)
     return pixels.expand(max(len(pixels), model.preprocess.channels), -1, -1)
 
@@ -169,7 +239,7 @@ def attackable(model: Model, pixels: Tensor, *, at_input_size: bool) -> Tensor:
 def batches[Item](
     model: Model, items: Iterable[Item], pixels: Callable[[Item], Tensor]
 ) -> Iterator[list[Item]]:
-    """Groups to attack at once: smaller where the images are large, as each is held in float32."""
+    """Split `items` into batches to attack. Large images get smaller batches, as each is held in float32."""
     batch, held, size = list[Item](), 0, model.batch_size // 2
     for item in items:
         batch.append(item)
@@ -203,17 +273,21 @@ def perturb(
     generator: torch.Generator,
     evasion: Evasion | None = None,
 ) -> list[Tensor]:
-    """One batch of uint8 (C, H, W) images, each moved away from its prediction."""
+    """Attack one batch of uint8 (C, H, W) `originals`, moving each away from its prediction."""
     own = classes_named(model, predictions)
     task = AttackTask(model, originals, own, settings.levels, settings.steps, settings.spare_black, generator)
     return (evasion or find_attack(settings.attack))(task)
 
 
 def classes_named(model: Model, names: Sequence[str]) -> Tensor:
-    """Classes go by name, so that moving between two copies of one label is no success."""
+    """Return an (n, classes) mask of the classes that have each of the n `names`.
+
+    Two classes can share a name, and moving from one to the other must not count as a success.
+    """
     return torch.from_numpy(np.array(names)[:, None] == np.array(model.labels)).to(model.device)
 
 
 @torch.no_grad()
 def predict(model: Model, images: Sequence[Tensor]) -> list[str]:
+    """Return the name of the model's class for each (C, H, W) image."""
     return [model.labels[index] for index in features_of(model, images).logits.argmax(dim=1).tolist()]

@@ -1,4 +1,8 @@
-"""What every attack is given, and the model as it will judge the saved file."""
+"""The input that every attack takes, and the losses and model passes that the attacks share.
+
+Budgets are in levels. One level is 1/255 of the pixel range, which is the least change an 8-bit file can
+hold.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +14,23 @@ from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
 from toposentry.models import Features, Model
 
-# In logits: enough that another processor's rounding does not undo a minimal change.
+# A minimal attack must win by this many logits, so that rounding on another machine does not undo it.
 MARGIN = 0.02
 
 
 @dataclass(frozen=True)
 class AttackTask:
-    """Move uint8 (C, H, W) `originals` of any sizes by at most `levels`, away from their classes.
+    """A batch of images to attack, with the attack's budget.
 
-    `own_classes` (n, classes) marks every class that bears an image's predicted name.
+    Attributes:
+        model: The model to fool.
+        originals: The uint8 (C, H, W) images, which may differ in size.
+        own_classes: An (n, classes) mask of the classes to move away from. It marks every class that has the
+            same name as the image's prediction.
+        levels: The most that any pixel value may change.
+        steps: The number of iterations.
+        spare_black: Whether black pixels must stay black.
+        generator: The source of the attack's random numbers.
     """
 
     model: Model
@@ -30,19 +42,22 @@ class AttackTask:
     generator: torch.Generator
 
     def bounds(self, original: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest level of each value, for one image or a batch."""
+        """Return the lowest and the highest level allowed for each value of one image, or of a batch."""
         image = original.to(self.model.device, torch.float32)
         free = image.any(dim=-3, keepdim=True) if self.spare_black else 1
         return (image - self.levels * free).clamp(min=0), (image + self.levels * free).clamp(max=255)
 
 
 def features_of(model: Model, images: Sequence[Tensor]) -> Features:
-    """One pass over (C, H, W) images that may differ in size."""
+    """Resize (C, H, W) `images`, which may differ in size, and run the model on them as one batch."""
     return model(torch.stack([model.preprocess.resize(image) for image in images]))
 
 
 def as_saved(model: Model, pixels: Tensor) -> Tensor:
-    """`pixels` in [0, 1] as the model will see their 8-bit file. Gradients pass straight through."""
+    """Return the input that the model will get once `pixels` in [0, 1] are saved with 8 bits and resized.
+
+    Gradients pass straight through the rounding.
+    """
     resize = model.preprocess.resize
     seen = resize(to_levels(pixels.detach().clamp(0, 1))).to(pixels) / 255
     if not pixels.requires_grad:
@@ -52,19 +67,22 @@ def as_saved(model: Model, pixels: Tensor) -> Tensor:
 
 
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    """Of the marked `classes`. Unlike the cross-entropy, this does not saturate on confident images."""
+    """Return the log-odds of the classes marked in `classes`, for each image.
+
+    Unlike the cross-entropy, this does not saturate when the model is confident.
+    """
     inside, outside = (logits.masked_fill(mask, -torch.inf) for mask in (~classes, classes.clone()))
     return inside.logsumexp(dim=1) - outside.logsumexp(dim=1)
 
 
 def lead(logits: Tensor, classes: Tensor) -> Tensor:
-    """How far the best of the marked `classes` is ahead of the best other one."""
+    """Return, for each image, the highest logit of the marked `classes` minus the highest of the others."""
     inside, outside = (logits.masked_fill(mask, -torch.inf) for mask in (~classes, classes.clone()))
     return inside.amax(dim=1) - outside.amax(dim=1)
 
 
-def gradients_of(loss: Tensor, images: Sequence[Tensor], *, again: bool = False) -> list[Tensor]:
-    """The gradient of the summed `loss` in each image. With `again`, the graph is kept for another."""
+def gradients_of(loss: Tensor, images: Sequence[Tensor], *, retain: bool = False) -> list[Tensor]:
+    """Return the gradient of the summed `loss` for each image. `retain` keeps the graph for reuse."""
     if not loss.requires_grad:
         raise ToposentryError("the model passes no gradient; remove no_grad or detach from its forward")
-    return [part.nan_to_num() for part in torch.autograd.grad(loss.sum(), images, retain_graph=again)]
+    return [part.nan_to_num() for part in torch.autograd.grad(loss.sum(), images, retain_graph=retain)]
