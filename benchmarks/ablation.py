@@ -21,7 +21,6 @@ from toposentry.detectors import DefaultDetector, Evidence, Observations, View
 from toposentry.detectors.default.view_insertion import ViewInsertion
 from toposentry.detectors.views import CORNER_PAD, CROP, JPEG, PAD, view_distances
 from toposentry.evaluation.code_hash import code_digest
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.protocol import harmless_sets
 from toposentry.evaluation.scoring import measure_group
 from toposentry.evaluation.study import Study
@@ -194,7 +193,7 @@ def tables(subject: Subject) -> Iterator[Table]:
     study = subject.study()
     measured = partial(measure_group, study, Variant(subject.model))
     attacks = [measured(study.image_set(settings, subject.count).changed) for settings in subject.attacks]
-    image_sets = harmless_sets(study, Plan(subject.attacks, subject.count), at_input_size=False)
+    image_sets = harmless_sets(study, subject.attacks, subject.count, at_input_size=False)
     harmless = [
         measured(image_set.changed) for image_set in image_sets if image_set.title.startswith(HARMLESS)
     ]

@@ -15,9 +15,9 @@ import splits
 from pages import Run, attacks, parse_arguments, run_experiments, write_section
 from tiny import sized
 from toposentry.evaluation.cache import Cache
-from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.study import Splits
 from toposentry.images.convert import channels_first
+from toposentry.papers.goibert.settings import GoibertSettings
 from toposentry.papers.goibert.subject import Subject
 from toposentry.papers.goibert.training import EPOCHS, Trainer
 from toposentry.papers.registry import GOIBERT
@@ -32,20 +32,25 @@ GRID = attacks("fgsm pgd", 3, 25, 102) + attacks("cw", 254, steps=200) + attacks
 
 def lenet(name: str) -> Iterator[Run]:
     is_mnist = name == "mnist"
-    yield "Detection", "auc", Plan(GRID, images=250, training=80), f"auc-{name}"
-    yield "Edges", "ablation", Plan(attacks("pgd", 25), images=250), "ablation" if is_mnist else None
-    pruning = Plan(attacks("pgd", 25, 51) if is_mnist else attacks("pgd", 8, 25))
+    yield "Detection", "auc", GoibertSettings(GRID, images=250, training=80), f"auc-{name}"
+    yield (
+        "Edges",
+        "ablation",
+        GoibertSettings(attacks("pgd", 25), images=250),
+        "ablation" if is_mnist else None,
+    )
+    pruning = GoibertSettings(attacks("pgd", 25, 51) if is_mnist else attacks("pgd", 8, 25))
     yield "Pruning", "pruning", pruning, "pruning" if is_mnist else None
     if is_mnist:
         rewound = replace(pruning, rules=("change", "magnitude"), pruned=(0.67,), epochs=EPOCHS, rewind=True)
         yield "Pruning as in the authors' code", "pruning", rewound, None
-        yield "One image", "graph", Plan(attacks("pgd", 25)), "graph"
+        yield "One image", "graph", GoibertSettings(attacks("pgd", 25)), "graph"
 
 
 def resnet(_: str) -> Iterator[Run]:
-    yield "Detection", "auc", Plan(attacks("pgd", 3, 25), images=250, training=80), None
-    yield "Edges", "ablation", Plan(attacks("pgd", 25), images=250), None
-    yield "Pruning", "pruning", Plan(attacks("pgd", 1, 3), pruned=(0.67,), epochs=1), None
+    yield "Detection", "auc", GoibertSettings(attacks("pgd", 3, 25), images=250, training=80), None
+    yield "Edges", "ablation", GoibertSettings(attacks("pgd", 25), images=250), None
+    yield "Pruning", "pruning", GoibertSettings(attacks("pgd", 1, 3), pruned=(0.67,), epochs=1), None
 
 
 SUBJECTS = {"mnist": lenet, "fashion-mnist": lenet, "cifar10": resnet}

@@ -36,7 +36,7 @@ def run_experiments(
     """Run a paper's experiments, save their pictures, and return their tables as Markdown."""
     text = ""
     for heading, name, settings, picture in runs:
-        result = experiments[name](subject, settings)
+        result = experiments[name](subject, sized(settings, tiny.shrunk(settings)))
         text += f"\n### {heading}\n\n{result.markdown()}"
         if picture:
             (folder := ROOT / "docs/pictures").mkdir(parents=True, exist_ok=True)

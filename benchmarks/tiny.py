@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 import toposentry
 from toposentry import Model
 from toposentry.demo.digits import trained_model
+from toposentry.models.labels import Labels
 
 FOLDER = os.environ.get("TOPOSENTRY_TINY")
 
@@ -23,7 +24,14 @@ def sized[Size](full: Size, tiny: Size) -> Size:
     return tiny if FOLDER else full
 
 
-def load_model(name: str, labels: list[str] | None) -> Model:
+def shrunk[Settings](settings: Settings) -> Settings:
+    """Return the settings of a paper's experiment with one attack, and very few images and trials."""
+    fewest = {"images": 16, "training": 5, "trials": 2, "clean_trials": 2, "batch_sizes": (5,), "epochs": 1}
+    fewest |= {name: getattr(settings, name, ())[:1] for name in ("attacks", "rules", "pruned")}
+    return replace(settings, **{name: value for name, value in fewest.items() if hasattr(settings, name)})
+
+
+def load_model(name: str, labels: Labels | None) -> Model:
     """Return the checkpoint or, in a tiny run, the digits' network in the form of a zero-shot model."""
     if not FOLDER:
         return toposentry.load_model(name, default_labels=labels)

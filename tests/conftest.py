@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 from torch.nn.functional import normalize
 
+import fixed_digits
 import helpers
 from toposentry import Model, Sentry, attack, load_model
 from toposentry.demo.digits import digit_setup
@@ -28,6 +29,13 @@ def data():
     if not folder.is_dir():
         pytest.skip("needs real images; set TOPOSENTRY_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def saved_digit_weights():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("toposentry.demo.digits._trained_network", fixed_digits.network)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -56,7 +64,7 @@ def clean(digits):
 
 @pytest.fixture(scope="session")
 def attacked(digits, sentry):
-    """Every successful attack, plainest first: the trained weights differ a little between processors."""
+    """Every successful attack, with the highest score first."""
     results = attack(digits.model, digits.images[560:], eps=digits.eps)
     return sorted(
         (result.image for result in results if result.success), key=lambda image: -sentry.check(image).score

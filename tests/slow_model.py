@@ -1,7 +1,7 @@
 """A model that says which processes loaded it, and lets a test catch one of them at work."""
 
 import os
-import time
+import threading
 from pathlib import Path
 
 from helpers import tiny_network
@@ -16,7 +16,7 @@ def build():
         passes.append(len(inputs[0]))
         if sum(passes) > 600 and not Path("victim").exists():
             Path("victim").write_text(str(os.getpid()))
-            time.sleep(5)
+            threading.Event().wait(180)  # The test kills this process.
 
     network = tiny_network()
     network.register_forward_pre_hook(pause)

@@ -79,6 +79,8 @@ def tables_in(text):
         ("readings", "clip-imagenet", 2),
         ("streams", "clip-imagenet", 2),
         ("rates", "lenet-mnist", 5),
+        ("goibert", "mnist", 5),
+        ("vu", "ViT-B/32 on ImageNet", 5),
     ],
 )
 def test_a_benchmark_writes_its_tables(name, subject, tables, folder):

@@ -10,7 +10,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import numpy as np
-import open_clip
 import pytest
 import torch
 import torchvision
@@ -19,7 +18,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from helpers import RESNET, save_images
+from helpers import RESNET, save_images, save_small_clip
 from toposentry import Sentry, load_model
 from toposentry.cli.app import app
 from toposentry.demo.photographs import MODEL, random_crops
@@ -44,16 +43,8 @@ def snippet_with(text, page):
 
 def small_models():
     """Save a small random CLIP and a ResNet for 32 pixels, in folders that the snippets' model names find."""
-    for name in (MODEL, RESNET):
-        Path(name).mkdir(parents=True)
-    config = {
-        "embed_dim": 32,
-        "vision_cfg": {"image_size": 70, "layers": 3, "width": 64, "patch_size": 10},
-        "text_cfg": {"width": 32, "heads": 2, "layers": 1},
-    }
-    Path(MODEL, "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    torch.manual_seed(0)
-    save_file(open_clip.CLIP(**config).state_dict(), Path(MODEL, "open_clip_model.safetensors"))
+    save_small_clip(Path(MODEL))
+    Path(RESNET).mkdir()
     config = json.loads(Path(hf_hub_download(RESNET, "config.json")).read_text())
     config["pretrained_cfg"]["input_size"] = [3, 32, 32]
     Path(RESNET, "config.json").write_text(json.dumps(config))

@@ -25,9 +25,11 @@ def predictions(model, images):
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_every_attack_keeps_the_contract(digits, clean, name):
-    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30, "deepfool": 10, "boundary": 600}.get(name)
+    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30, "deepfool": 10, "boundary": 300}.get(name)
     # Every image that survives AutoAttack's first parts would cost 5,000 queries.
-    eps, levels = (0.3, 76) if name in ("autoattack", "boundary", "targeted", "embedding") else (0.1, 25)
+    levels = 76 if name in ("autoattack", "targeted", "embedding") else 25
+    # Boundary shortens the Euclidean distance and is cut to the budget at the end, so a small one undoes it.
+    eps = f"{(levels := 153 if name == 'boundary' else levels)}/255"
     results = attack(digits.model, clean[:40], attack=name, eps=eps, steps=steps)
     images = np.stack([result.image for result in results])
     assert images.dtype == np.uint8
@@ -37,7 +39,7 @@ def test_every_attack_keeps_the_contract(digits, clean, name):
         zip(before, after, strict=True)
     )
     assert [result.success for result in results] == list(np.array(before) != np.array(after))
-    assert np.mean([result.success for result in results]) > (0.05 if name == "boundary" else 0.2)
+    assert np.mean([result.success for result in results]) > (0.6 if name == "boundary" else 0.3)
     # Carlini and Wagner's change of variables puts black infinitely far away.
     assert name == "cw" or images[clean[:40] == 0].any()
 
@@ -49,13 +51,32 @@ def test_black_can_be_spared(digits, clean, name):
     assert np.mean([result.success for result in results]) > 0.5
 
 
-@pytest.mark.parametrize(("name", "steps"), [("minimal", 60), ("deepfool", 20), ("boundary", 400)])
+@pytest.mark.parametrize(("name", "steps"), [("minimal", 60), ("deepfool", 20)])
 def test_minimal_attacks_stop_near_the_boundary(digits, clean, name, steps):
     results = attack(digits.model, clean[:8], attack=name, eps=0.99, steps=steps)
     images = np.stack([result.image for result in results])
     assert all(result.success for result in results)
     best = digits.model(torch.from_numpy(images).permute(0, 3, 1, 2)).logits.topk(2).values
     assert 0.01 < (best[:, 0] - best[:, 1]).median() < 1.5
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "slack"),
+    [("minimal", 100, 3), ("deepfool", 20, 2), ("cw", 200, 7), ("boundary", 3_000, 7)],
+)
+def test_minimal_attacks_find_the_distance_to_a_linear_boundary(name, steps, slack):
+    """That distance is the logits' gap over the length of its gradient. All distances are in levels."""
+    images = np.random.default_rng(0).integers(80, 176, (12, 4, 4, 1), np.uint8)
+    normal = np.linspace(-8, 8, 16)
+    layer = torch.nn.Linear(16, 2, bias=False)
+    layer.weight.data = torch.tensor(np.array([normal, -normal])).float()
+    model = wrap(torch.nn.Sequential(torch.nn.Flatten(), layer), size=4, mean=0.5, std=1, precision="float32")
+    results = attack(model, images, attack=name, eps=0.99, steps=steps)
+    assert all(result.success for result in results)
+    moved = np.stack([result.image for result in results]).astype(int) - images
+    shortest = np.abs(images.reshape(12, 16) @ normal) / np.linalg.norm(normal)
+    excess = np.linalg.norm(moved.reshape(12, 16), axis=1) - shortest
+    assert 0 < excess.min() <= np.median(excess) < slack
 
 
 def test_an_attack_that_cannot_spare_black_says_so(digits, clean):

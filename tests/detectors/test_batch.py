@@ -18,6 +18,10 @@ FORMS = [(name, {}) for name in BATCH_DETECTORS] + [
 
 @pytest.fixture(scope="module")
 def fooling(zero_shot, digits):
+    """Within 0.2, an attacked digit's embedding lands among the clean ones of its new class.
+
+    Untrained `me` looks at only a few places, and then finds no difference. This budget moves it past them.
+    """
     return [result.image for result in attack(zero_shot, digits.images[480:], eps=0.4) if result.success]
 
 
@@ -34,6 +38,7 @@ def test_every_detector_fits_scans_saves_and_loads(
     )
     report = sentry.scan(fooling[40:])
     assert (report.verdict, report.distinct, report.flagged()) == ("altered", len(fooling) - 40, [])
+    assert report.p_value == 0.001
     assert Sentry.load(tmp_path / "a.sentry", zero_shot).scan(fooling[40:]) == report
     assert sentry.scan(digits.images[400:480], alpha=0.002).verdict == "clean"
 

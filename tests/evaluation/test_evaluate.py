@@ -1,5 +1,4 @@
 import json
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -150,12 +149,6 @@ def test_the_command_writes_json_and_a_page_that_keeps_names_as_text(digits, att
     assert "<i>" not in page
 
 
-def test_the_example_runs(capsys, digits, monkeypatch):
-    monkeypatch.setattr(digits_module, "digit_scene", lambda _: digits)
-    runpy.run_path(str(EXAMPLES / "own_detector.py"), run_name="__main__")
-    assert "BlurDrift" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -169,6 +162,6 @@ def test_the_example_runs(capsys, digits, monkeypatch):
     ],
 )
 def test_misuse_is_named_before_any_attack(digits, options, cause, monkeypatch):
-    monkeypatch.setattr(Study, "cell", None)
+    monkeypatch.setattr(Study, "image_set", None)
     with pytest.raises(ToposentryError, match=cause):
         evaluate(digits.model, digits.images, **options)

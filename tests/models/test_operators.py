@@ -121,7 +121,7 @@ def test_clip_in_int8_is_near_float32_and_alike_in_any_batch(clip):
 def test_a_corner_is_the_whole_image_without_its_other_patches(clip):
     tower = clip.network
     kept = [0, *(1 + np.arange(49).reshape(7, 7)[:6, :6].ravel())]
-    tokens = super(type(tower), tower)._embeds(clip.inputs(PHOTOGRAPHS[:2]))[:, kept]
+    tokens = super(type(tower), tower)._embeds(clip.backend.inputs(PHOTOGRAPHS[:2], clip.preprocess))[:, kept]
     expected = tower._pool(tower.transformer(tokens))[0] @ tower.proj
     torch.testing.assert_close(
         clip.embed_views(PHOTOGRAPHS[:2], 6 / 7).embedding,

@@ -4,7 +4,6 @@ import pickle
 import runpy
 import signal
 import threading
-import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import nn
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, wrap
 from toposentry.models.backends.fast_cpu import elementwise
+from toposentry.models.backends.sharing import shared_by
 from toposentry.topology import spanning_tree
 
 IMAGE = noise_images(1, seed=1)[0]
@@ -22,15 +22,24 @@ forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
 class Pause(nn.Module):
-    """Holds up the first pass that a thread other than the main one makes."""
+    """Holds up the first pass that a thread other than the main one makes, until it is released."""
 
-    reached = threading.Event()
+    reached, released = threading.Event(), threading.Event()
 
     def forward(self, pixels):
         if threading.current_thread() is not threading.main_thread() and not self.reached.is_set():
             self.reached.set()
-            time.sleep(0.3)
+            assert self.released.wait(60)
         return pixels
+
+
+class ReleasingLock(type(threading.RLock())):
+    def acquire(self):
+        if not super().acquire(blocking=False):
+            Pause.released.set()
+            super().acquire()
+
+    __enter__ = acquire
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +50,17 @@ def sentry():
 
 @contextmanager
 def in_another_threads_pass(sentry):
+    """The pass goes on only when the main thread waits for it, or has finished without waiting."""
     Pause.reached.clear()
+    Pause.released.clear()
+    shared_by(sentry.model.network).lock = ReleasingLock()
     (thread := threading.Thread(target=sentry.check, args=[IMAGE])).start()
     assert Pause.reached.wait(30)
-    yield
-    thread.join()
+    try:
+        yield
+    finally:
+        Pause.released.set()
+        thread.join()
 
 
 def holds_in_a_child(claim):

@@ -61,7 +61,7 @@ def own_logits(name, **options):
 
 
 def their_pixels(name):
-    processor = hf.AutoImageProcessor.from_pretrained(name, backend="pil")
+    processor = hf.AutoImageProcessor.from_pretrained(name)
     return processor([Image.fromarray(image) for image in PHOTOGRAPHS], return_tensors="pt")
 
 

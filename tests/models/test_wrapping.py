@@ -70,7 +70,8 @@ def test_bfloat16_is_close_to_float32_but_really_used():
     exact, half = (
         wrap(tiny_network(), **{**OPTIONS, "precision": name})(PIXELS) for name in ("fp32", "bf16")
     )
-    assert 0 < (exact.logits - half.logits).abs().max() < 0.02
+    # This network's classes are all close calls, whose logits come from a pass in float32.
+    assert 0 < (exact.embedding - half.embedding).abs().max() < 0.02
 
 
 @pytest.mark.parametrize(

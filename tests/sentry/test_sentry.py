@@ -126,10 +126,14 @@ def test_an_image_that_the_model_cannot_score_is_unreadable():
     assert report.verdict != "clean"
 
 
-def test_a_batch_too_small_for_the_batch_test_says_so(digits, sentry, attacked):
+def test_a_batch_too_small_for_the_batch_test_says_so(digits, sentry, attacked, tmp_path):
+    """A file of several frames has two chances to score high, so two such files prove little by rank."""
+    for number in range(2):
+        first, second = (Image.fromarray(image.squeeze()) for image in attacked[number:4:2])
+        first.save(tmp_path / f"{number}.tif", save_all=True, append_images=[second])
     ranks_only = Sentry(digits.model, "squeezing").fit(digits.images[:30])
-    assert ranks_only.scan(attacked[:2], alpha=0.04).too_small
-    assert not sentry.scan(attacked[:2]).too_small
+    assert ranks_only.scan(tmp_path, alpha=0.04).too_small
+    assert not sentry.scan(tmp_path).too_small
 
 
 def test_threads_share_a_sentry(sentry, clean):

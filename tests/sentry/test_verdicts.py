@@ -186,6 +186,9 @@ def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs,
         header, arrays = json.loads(file.metadata()["toposentry"]), file.get_tensors()
     del arrays["calibration_rows"], header["model"]["preprocess"]["library"]
     header["model"]["preprocess"]["floors_offset"], header["format_version"] = False, 1
+    kinds = header["settings"].pop("evidence")
+    header["settings"]["weights"] = {name: kind["weight"] for name, kind in kinds.items()}
+    arrays = {name.replace("novelty.", "").replace("view_weights", "shares"): arrays[name] for name in arrays}
     header["policy"] = {
         name: header["policy"][name] for name in ("attacked_share", "depths", "leeway", "risk")
     }

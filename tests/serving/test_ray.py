@@ -33,8 +33,8 @@ finally:
 REFIT_AFTER_READING = """
 from pathlib import Path
 
-def read_and_refit(path, read=cluster.read_sentry):
-    fitted = read(path)
+def read_and_refit(*arguments, read=cluster.read_sentry):
+    fitted = read(*arguments)
     Path("a.sentry").write_bytes(Path("b.sentry").read_bytes())
     return fitted
 

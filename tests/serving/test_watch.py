@@ -124,10 +124,12 @@ def test_after_kill_9_no_image_is_lost_or_counted_twice(fitted):
         wait_for(400)
         content = save_images(Path(), noise_images(1, seed=2))[0].read_bytes()
         Path("in/late.png").write_bytes(content[:300])
-        time.sleep(1)
-        assert len(lines()) == 400
-        Path("in/late.png").write_bytes(content)
+        # Files are read oldest first, so once this one has its line, the half-written one has been tried.
+        paths += save_images(Path("in"), noise_images(1, seed=3), "later")
         wait_for(401)
+        assert not lines_of("late.png")
+        Path("in/late.png").write_bytes(content)
+        wait_for(402)
     finally:
         process.send_signal(signal.SIGTERM)
     assert process.wait() == 130
@@ -301,13 +303,14 @@ def test_an_upload_that_is_renamed_when_whole_gets_one_line():
 
 @pytest.mark.parametrize("through_the_shell", [False, True], ids=["-o", ">>"])
 def test_a_rotated_log_is_followed_and_sighup_is_survived(through_the_shell):
-    contents = pictures(3)
     with Path("log").open("ab") as log:
-        process = start("-o -", stdout=log) if through_the_shell else start()
+        options = "--patience 0" + " -o -" * through_the_shell
+        process = start(options, stdout=log if through_the_shell else None, stderr=subprocess.PIPE, text=True)
     try:
-        for number, content in enumerate(contents, 1):
-            Path(f"in/{number}.png").write_bytes(content)
-            wait_until(lambda: lines() or process.poll() is not None, seconds=120)
+        for number in (1, 2, 3):
+            # An unreadable file is named on standard error once its line is safely in the log.
+            Path(f"in/{number}.png").touch()
+            assert any(f"{number}.png" in line for line in process.stderr)
             assert [line["number"] for line in lines()] == [number]
             Path("log").rename("log.1")
             if number == 1:

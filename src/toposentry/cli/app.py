@@ -163,6 +163,10 @@ def attack(
     evade: Annotated[
         str | None, option("Also try to pass this sentry. Takes 100 steps by default.", "FILE", "Evasion")
     ] = None,
+    detector: Annotated[
+        str | None,
+        option("That sentry's detector as package.module:Class, if it is yours.", "CLASS", "Evasion"),
+    ] = None,
     without_key: Annotated[
         bool, flag("--without-key", "Do not use that sentry's secret key.", "Evasion")
     ] = False,
@@ -197,7 +201,7 @@ def attack(
     else:
         # Given only the model's name, the sentry loads the model with the recipe in its own file.
         fitted_model = model_options.load(model) if model_options.describes_model else model
-        sentry = Sentry.load(evade, fitted_model, device=model_options.device)
+        sentry = Sentry.load(evade, fitted_model, detector=detector, device=model_options.device)
         loaded, evasion = sentry.model, Evasion.against(sentry, with_key=not without_key, alpha=alpha)
     manifest = save_attacks(
         loaded, stream, settings, folder, evasion, only_successful=only_successful, progress=True

@@ -34,16 +34,21 @@ def trained_model() -> Model:
     return wrap(network, size=32, mean=_PREPROCESS.mean, std=_PREPROCESS.std, precision="float32")
 
 
+def untrained_network() -> nn.Module:
+    """Return the classifier's architecture, with random weights."""
+    network = nn.Sequential()
+    for channels in ((1, 16), (16, 32), (32, 32)):
+        network.extend([nn.Conv2d(*channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)])
+    return network.extend([nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU(), nn.Linear(64, 10)])
+
+
 @cache
 def _trained_network() -> nn.Module:
     images, labels = (values[:_TRAINING_IMAGES] for values in digit_images())
     inputs = _PREPROCESS.normalise(images / 255)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = nn.Sequential()
-        for channels in ((1, 16), (16, 32), (32, 32)):
-            network.extend([nn.Conv2d(*channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)])
-        network.extend([nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU(), nn.Linear(64, 10)])
+        network = untrained_network()
         optimiser = torch.optim.Adam(network.parameters(), lr=2e-3)
         for _ in range(_EPOCHS):
             for rows in torch.randperm(len(inputs)).split(32):

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -58,6 +59,8 @@ def _is_followed(module: str, packages: set[str]) -> bool:
 def _parts(value: object, packages: set[str]) -> Iterator[object]:
     """Yield what `value` is made of, one level down."""
     match value:
+        case WeakKeyDictionary():
+            pass  # It holds what the process has cached about its live objects, which decides no result.
         case Mapping():
             yield from value.items()
         case set() | frozenset():

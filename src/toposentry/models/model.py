@@ -160,11 +160,11 @@ class Model:
             )
         request = PassRequest(self.recipe, is_view=True, corner=corner)
         rounded = self._features(pixels, request)
-        if not (self.recipe.int8_views and pixels.requires_grad):
+        if rounded.logits.requires_grad or not (pixels.requires_grad and torch.is_grad_enabled()):
             return rounded
         # The rounded pass has no gradient, so a second pass in floating point supplies it. The two are joined
         # after the embedding is normalised, because the rounding would change that step's gradient too.
-        floats = self._features(pixels, replace(request, recipe=replace(self.recipe, int8_views=False)))
+        floats = self._features(pixels, replace(request, needs_gradient=True))
         logits = rounded.logits + (floats.logits - floats.logits.detach())
         embedding = rounded.embedding + (floats.embedding - floats.embedding.detach())
         return replace(rounded, logits=logits, embedding=embedding)
@@ -180,6 +180,10 @@ class Model:
 
     def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
         """Run the backend, and fill in the `embedding` and `hidden` entries if it gives none."""
+        if pixels.requires_grad and torch.is_grad_enabled() and not self.backend.has_gradients:
+            raise ToposentryError(
+                f"{type(self.backend).__name__} gives no gradient; attack it with square or boundary"
+            )
         found = self.backend.run(pixels, request)
         return {"embedding": found["output"], "hidden": found["output"][:, :0], **found}
 

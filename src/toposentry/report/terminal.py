@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from toposentry.attacks.folder import MANIFEST, Manifest
 from toposentry.models import ModelRecipe
 from toposentry.report.wording import NEXT_STEPS, advice, headline, image_name, plural, tally
 from toposentry.results import Arrival, FitSummary, Report, Unreadable, printable
 from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
+
+if TYPE_CHECKING:
+    from toposentry.attacks.folder import Manifest
 
 _COLOURS = {"attacked": "red", "altered": "yellow", "clean": "green", "incomplete": "yellow"}
 _MAX_ROWS = 20
@@ -114,7 +117,7 @@ class Terminal:
         )
         if manifest.evasion:
             self.say(f"It aimed at the sentry too, {manifest.evasion}. Scan the folder to see how it fared.")
-        self.say(f"Wrote {plural(written, 'PNG file')} and {MANIFEST} to {folder}.")
+        self.say(f"Wrote {plural(written, 'PNG file')} and their manifest to {folder}.")
         self._list_unscored(manifest.unreadable, ())
 
     def table(self, title: str, lines: Sequence[Sequence[str]]) -> None:

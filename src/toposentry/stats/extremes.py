@@ -22,6 +22,8 @@ _HIGHEST_CHANCE = 0.05
 # must also be below the second number.
 _CLEAN_AMONG_OUTLIERS, _OUTLIER_CHANCE = 0.25, 0.006
 _MIN_KEPT = 20
+# A tail that is fitted to fewer scores than this is unreliable, so their outliers must be further out.
+_RELIABLE_SIZE = 250
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def outlier_limit(scores: Floats) -> float:
         if (tail := FittedTail.of(ordered[:-count])) is not None:
             # A lone outlier does little harm, and many clean samples have one, so it must be further out.
             chance = _CLEAN_AMONG_OUTLIERS * (count - 0.9) / size
-            limit = tail.threshold(min(_OUTLIER_CHANCE, chance))
+            limit = tail.threshold(min(_OUTLIER_CHANCE, chance) * min(1, size / _RELIABLE_SIZE) ** 2)
             if ordered[-count] > limit:
                 return limit
     return np.inf

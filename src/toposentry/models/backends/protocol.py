@@ -27,6 +27,7 @@ class PassRequest:
             no `hidden` features, and may take a cheaper pass.
         corner: The fraction of the height and width, from the top left, that holds the whole picture. It is
             below 1 only for a backend that sets `skips_patches`.
+        needs_gradient: Whether a view's pass must be differentiable, even if the cheaper one is not.
     """
 
     recipe: ModelRecipe
@@ -34,6 +35,7 @@ class PassRequest:
     read: Callable[[Tensor], Tensor] | None = None
     is_view: bool = False
     corner: float = 1.0
+    needs_gradient: bool = False
 
 
 class Backend(ABC):

@@ -41,12 +41,11 @@ class CheckpointBackend(TorchBackend):
         return self.batch_size(preprocess) * max(1, threads // 2)
 
     def run(self, pixels: Tensor, request: PassRequest) -> Activations:
-        with torch.no_grad() if request.is_view and request.recipe.int8_views else nullcontext():
+        with torch.no_grad() if _uses_int8(request) else nullcontext():
             return super().run(pixels, request)
 
     def forward(self, inputs: Tensor, request: PassRequest) -> Activations:
-        recipe = request.recipe
-        arithmetic: Arithmetic = "int8" if request.is_view and recipe.int8_views else recipe.precision
+        arithmetic: Arithmetic = "int8" if _uses_int8(request) else request.recipe.precision
         if request.corner < 1:
             inputs = cast(Any, self.network).corner(inputs, request.corner)
         with FastOperators(self._shared.weights, arithmetic) if self.has_fast_operators else nullcontext():
@@ -61,3 +60,7 @@ class CheckpointBackend(TorchBackend):
             lambda rows: infer(pixels[rows.start : rows.stop], request, batch_size // 2), len(pixels)
         )
         return concatenate(parts)
+
+
+def _uses_int8(request: PassRequest) -> bool:
+    return request.is_view and request.recipe.int8_views and not request.needs_gradient
