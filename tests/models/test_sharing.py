@@ -14,7 +14,7 @@ from torch import nn
 from helpers import noise_images, tiny_network
 from toposentry import Sentry, wrap
 from toposentry.models.backends.fast_cpu import elementwise
-from toposentry.models.backends.sharing import shared_by
+from toposentry.models.backends.sharing import shared_state
 from toposentry.topology import spanning_tree
 
 IMAGE = noise_images(1, seed=1)[0]
@@ -53,7 +53,7 @@ def in_another_threads_pass(sentry):
     """The pass goes on only when the main thread waits for it, or has finished without waiting."""
     Pause.reached.clear()
     Pause.released.clear()
-    shared_by(sentry.model.network).lock = ReleasingLock()
+    shared_state(sentry.model.network).lock = ReleasingLock()
     (thread := threading.Thread(target=sentry.check, args=[IMAGE])).start()
     assert Pause.reached.wait(30)
     try:
