@@ -1,4 +1,8 @@
-"""The results of a fit, a scan and a stream, and their JSON, CSV and Parquet forms."""
+"""The results of a fit, a scan and a stream, and their JSON, CSV and Parquet forms.
+
+Alpha is the false positive rate that the user asked for. An image or a batch is flagged if its verdict is
+`attacked` or `altered`. A batch detector tests a batch as a whole, and scores no single image.
+"""
 
 import csv
 import io
@@ -45,20 +49,21 @@ class ImageResult:
         prediction: The model's class for the image.
         verdict: `attacked` if the image looks crafted to fool the model, `altered` if it is unlike the clean
             images in another way, and otherwise `clean`.
-        p_value: The smaller of `attacked_p_value` and `altered_p_value`. The image is flagged exactly when
-            this is at most alpha.
+        p_value: The smaller of `attacked_p_value` and `altered_p_value`. The verdict is `attacked` or
+            `altered` exactly when this is at most alpha, the false positive rate of the scan.
         score: The evidence for `attacked`, or for `altered` if the detector gives only that verdict. Higher
             means more suspicious.
         frame: The index of the frame in an animated file, and otherwise 0.
-        attacked_p_value: The p-value for `attacked`, scaled so that it compares directly with alpha.
+        attacked_p_value: The p-value for `attacked`, divided by that verdict's share of alpha so that it
+            compares directly with alpha.
         altered_p_value: The p-value for `altered`, scaled in the same way.
         evidence: The detector's separate measurements by name, in standard deviations from the mean of clean
             images. `lid` and `mahalanobis` give one for each layer.
         reading: None, unless the image was flagged for another reading than its usual one. A reading is one
             way to decode a file, such as with or without its EXIF orientation. `prediction` and `evidence`
             then belong to that reading.
-        trusted: Whether the image is a copy of one that made up much of the clean images, such as a
-            placeholder. A trusted image is `clean` whatever its score.
+        trusted: Whether the image is a copy of a clean image that was blank or very common in the fit, such
+            as a placeholder. A trusted image is `clean` whatever its score.
 
     Example:
         >>> from toposentry import Sentry
@@ -93,7 +98,7 @@ class Arrival:
         counted: Whether the image counts as independent evidence. A near copy of a recent image does not, and
             nor does any frame after a file's first. Those add evidence only if they score above every clean
             image.
-        level: The evidence so far, as a share of what raises the alarm.
+        level: The evidence that the stream's high scores have built up, scaled so that 1 raises the alarm.
         alarm: `attacked` or `altered` if this image brought `level` to 1, and otherwise None. The evidence
             for that alarm then starts again from zero, so the alarm repeats while its cause lasts.
 
@@ -146,7 +151,8 @@ class ImageCard:
         index: The image's position in `Report.images`.
         thumbnail: The image as the model sees it, in the shape (H, W, 3).
         cloud: The image's embedding in the first row, and those of its views in the others. A view is a
-            harmless copy, such as a crop. This is None if the detector uses no views.
+            harmless copy, such as a crop. This is None if the detector gives no such points. Of the built-in
+            detectors, only the default one gives them.
         view_predictions: The model's class for each view.
     """
 
@@ -169,8 +175,8 @@ class Report:
         detector: The name of the fitted detector.
         tells_attacks: Whether the detector can tell an attack from a harmless change. If not, it says
             `altered` for both, and `threshold`, `too_small` and the images' scores are about `altered`.
-        threshold: The score above which an image is `attacked`, unless it is trusted. It is None for a batch
-            detector.
+        threshold: The score above which an image is `attacked`, unless `ImageResult.trusted` exempts it. It
+            is None for a batch detector.
         statistic: The test statistic of a batch detector, and otherwise None.
         model: The name of the guarded model.
         distinct: The number of scenes in the batch. A scene is an image together with its near copies and
@@ -181,8 +187,8 @@ class Report:
         unreadable: The files that could not be read, each with the reason.
         skipped: The paths of the files that are not images.
         images: The result for each image or frame, in input order.
-        clean_scores: The scores of the clean calibration images. For a batch detector, these are the values
-            of its statistic under random permutations.
+        clean_scores: The scores of the clean images that the fit kept for computing p-values. For a batch
+            detector, these are the values of its statistic under random permutations.
         cards: The material for the HTML page, on the most suspicious images only.
 
     Example:
@@ -221,7 +227,7 @@ class Report:
         return self.threshold is not None
 
     def count(self, verdict: Verdict) -> int:
-        """Return the number of images that have a verdict.
+        """Return the number of images whose verdict is `verdict`.
 
         Args:
             verdict: The verdict to count: `clean`, `attacked` or `altered`.
@@ -297,19 +303,22 @@ class FitSummary:
     Attributes:
         reference: The number of images that the detector learnt from, or that a batch is compared with.
         calibration: The number of images whose scores set the p-values.
-        holdout: The number of images in a topological batch detector's holdout, which is the cloud that each
-            new embedding joins.
+        holdout: The number of images that `tpsammd` or `mksammd` keeps as a fixed set of embeddings. A new
+            image's topological features come from adding its embedding to that set.
         training: The number of images that a batch detector trained on, each against one attacked example.
         unused: The number of distinct images that the detector did not need.
         duplicates: The number of images that were left out as copies or near copies of others.
-        set_aside: The names of the images that were left out because they score as attacks do.
+        set_aside: The names of the images that were left out because they score far above the rest, and so
+            may be attacked.
         trusted: The names of the images that are blank or came so often that scans will not flag their
             copies.
         keeps_pixels: Whether the saved file holds the pixels of the reference images.
         tells_attacks: Whether the detector can tell an attack from a harmless change. If not, it says
             `altered` for both.
-        smallest_alpha: The lowest false positive rate that the number of clean images allows.
-        accuracy: The model's accuracy on the images, or None if they had no labels.
+        smallest_alpha: The lowest false positive rate that a scan accepts. More clean images lower it, except
+            for a batch detector, where it depends on the number of permutations in the test.
+        accuracy: The model's accuracy on the images, or None if their true classes were not given, or do not
+            match the model's classes.
         unreadable: The files that could not be read, each with the reason.
         skipped: The paths of the files that are not images.
 

@@ -1,4 +1,4 @@
-"""Detectors turn model passes into scores. This package holds the built-in ones and their base classes."""
+"""Holds the built-in detectors, which turn a model's outputs into scores, and their base classes."""
 
 from collections.abc import Mapping
 from copy import deepcopy

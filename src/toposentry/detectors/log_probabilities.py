@@ -21,7 +21,8 @@ def leading_classes(logits: Tensor) -> Tensor:
 def candidate_classes(logits: Tensor) -> Tensor:
     """Return the `logs` of each pass's 16 likeliest classes, from (N, passes, classes) logits.
 
-    `fit` may still drop a view, so the final choice of classes is left to `narrow_classes`.
+    The default detector's `fit` may still drop a view, so the final choice of classes is left to
+    `narrow_classes`.
     """
     logs = logits.double().log_softmax(dim=2).clamp(min=_MIN_LOG)
     detached, count = logs.detach(), min(_MAX_CLASSES, logs.shape[2])

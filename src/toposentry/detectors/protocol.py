@@ -1,4 +1,8 @@
-"""Defines what a sentry asks of a detector, which either scores single images or tests whole batches."""
+"""Defines what a sentry asks of a detector, which either scores single images or tests whole batches.
+
+A detector works in two stages. `measure` runs the model and returns the arrays that the detector needs, which
+are called measurements. Fitting, scoring and testing then use those arrays alone.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -28,7 +32,7 @@ class Scores:
         altered: The score for the verdict `altered`, of shape (N,).
         evidence: The measurements behind the scores, by name. Reports list them for each image.
         clouds: Points for the HTML report to plot, of shape (N, points, d). Each image's own point comes
-            first, followed by those that it was compared with.
+            first, followed by the points that the detector compared it with.
 
     Example:
         >>> Scores(attacked=np.array([0.5, 7.0])).main
@@ -56,7 +60,8 @@ class Scores:
 class _Detector(Saveable, ABC):
     """The methods that per-image and batch detectors share.
 
-    All model passes happen in `measure`. Its results can therefore be cached, split up and fitted on again.
+    Only `measure` runs the model on images. Its results can therefore be cached, split up and fitted on
+    again.
     """
 
     passes: int = 1
@@ -79,7 +84,8 @@ class _Detector(Saveable, ABC):
             model: The model to guard.
             pixels: Images of shape (N, C, H, W), at the model's input size. They are uint8, unless the user
                 gave finer values, which come as floats in [0, 1].
-            seeds: A secret seed for each image. Draw any random choice about an image from its seed.
+            seeds: A secret seed for each image. Derive every random choice about an image from its seed, so
+                that the choice is repeatable and an attacker cannot predict it.
 
         Returns:
             Named arrays with one row per image. They must include `predictions`, which has one column of
@@ -94,14 +100,17 @@ class ImageDetector(_Detector):
     keep anything else, override `state` and `restore`.
 
     Attributes:
-        passes: The number of model passes per image.
-        keeps_pixels: Whether clean images can be read back from the saved state. `fit` then says so.
-        reference_every: One in this many clean images goes to `fit`. The others calibrate the scores.
+        passes: How many times the model runs for each image.
+        keeps_pixels: Whether clean images can be read back from the saved state. The summary of a fit then
+            warns of that.
+        reference_every: One in this many clean images goes to `fit`. The scores of the others are kept, to
+            compare new scores with.
         max_reference: The largest number of images that go to `fit`.
         is_trainable: Whether `fit` can learn from attacked examples.
         has_light_tail: Whether high scores for `attacked` become rarer about exponentially on clean images.
-            Set it only if you have measured that. The size of a score then counts as well as its rank, and
-            `Sentry.fit` sets far outliers aside.
+            Set it only if you have checked that on real scores. A score above all the clean ones then gets a
+            lower p-value the higher it is, and `Sentry.fit` leaves out clean images that score far above the
+            rest.
         reading_margins: A reading is one way to decode a file, such as with or without its EXIF orientation.
             These two margins are subtracted from the scores for `attacked` and `altered` of every reading but
             the usual one.
@@ -156,14 +165,14 @@ class BatchDetector(_Detector):
 
     Attributes:
         holdout_size: The largest number of clean images that `set_holdout` can use.
-        max_images: The largest number of images in both samples together.
+        max_images: The largest number of images in the reference sample and a batch together.
     """
 
     holdout_size = 0
     max_images = 6_000
 
     def set_holdout(self, holdout: Arrays, class_vectors: Floats | None) -> Self:
-        """Learn from clean images that will be in neither sample. This runs before any `describe`.
+        """Learn from clean images that `train` and `test` will not get. This runs before any `describe`.
 
         Args:
             holdout: What `measure` gave for those images.
@@ -232,8 +241,8 @@ def checked_scores(detector: ImageDetector, measured: Arrays) -> Scores:
 def prediction_arrays(logits: Tensor) -> dict[str, Array]:
     """Return the `predictions` for (N, classes) `logits`, and the winning logits as `confidence`.
 
-    The measuring loop refuses any image with a measurement that is not finite. Including `confidence` makes
-    it refuse those for which the model gave NaN.
+    A sentry reports an image as unreadable if any of its measurements is not finite. A class index is always
+    finite, so `confidence` is included to catch the images for which the model gave NaN.
     """
     best = logits.max(dim=1, keepdim=True)
     return {"predictions": best.indices.cpu().numpy(), "confidence": best.values[:, 0].cpu().numpy()}

@@ -31,8 +31,8 @@ class View:
     The steps run in this order: zoom, mirror, median filter, bit depth, JPEG. By default each does nothing.
 
     Args:
-        zoom: The range from which a zoom factor is drawn, within 0.25 to 4. A factor above 1 crops the image,
-            and one below 1 shrinks it onto a black background. The position is random too.
+        zoom: The range from which a zoom factor is sampled at random, within 0.25 to 4. A factor above 1
+            crops the image, and one below 1 shrinks it onto a black background. The position is random too.
         mirror: Whether to flip the image left to right.
         median: The side of a median filter: 1, 3 or 5.
         bits: How many bits of each value to keep, from 1 to 8.
@@ -118,11 +118,11 @@ def is_small(size: Sequence[int]) -> bool:
 def draw_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Tensor:
     """Return the views of N images, with shape (N * views, C, H, W). Each image's views are consecutive.
 
-    If `pixels` requires a gradient, it flows through the zoom and the mirroring, and treats the other steps
-    as the identity (a straight-through estimator).
+    If `pixels` requires a gradient, the gradient flows through the zoom and the mirroring, and the other
+    steps count as the identity (a straight-through estimator).
 
-    A view gives the same pixels wherever it stands in `views`, so that detectors can share its model pass. A
-    view that is listed twice is drawn with a different seed each time.
+    A view gives the same pixels wherever it stands in `views`, so that detectors can share the model's output
+    for it. A view that is listed twice is made with a different seed each time.
     """
     levels = to_levels(pixels.detach()).cpu()
     jobs = [
@@ -146,7 +146,12 @@ def draw_views(views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) ->
 
 
 def view_features(model: Model, views: Sequence[View], pixels: Tensor, seeds: Sequence[bytes]) -> Features:
-    """Draw the views, and return their logits and embeddings from the model's cheaper pass for views."""
+    """Make each view of N images, run the model on the views, and return their logits and embeddings.
+
+    The result has N * views rows, and each image's views are consecutive. The model runs through
+    `Model.embed_views`, which can be faster than a normal call: it gives no hidden features, and may round to
+    int8 or skip the black patches of a shrunk image.
+    """
     drawn = draw_views(views, pixels, seeds)
     corners = torch.tensor([view.corner for view in views] * len(pixels), dtype=torch.float64)
     parts = [model.embed_views(drawn[corners == corner], corner) for corner in corners.unique().tolist()]

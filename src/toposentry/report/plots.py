@@ -15,7 +15,7 @@ _MAX_DOTS = 2_000
 
 
 def score_plot(report: Report) -> bytes:
-    """Plot the batch's scores as dots, under a histogram of the calibration images' scores."""
+    """Plot the batch's scores as dots, under a histogram of the clean scores that they are compared with."""
     figure = Figure(figsize=(9.5, 3.4), layout="constrained")
     top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=[3, 2])
     top.hist(report.clean_scores, bins=30, color=_GREY, label="clean calibration images")
@@ -50,7 +50,8 @@ def persistence_plot(cloud: Floats, colour: str) -> bytes:
     """Plot the degree-0 diagram and barcode of an image's views, without and with the image itself.
 
     `cloud` has the image's embedding in its first row. The other rows are the embeddings of its views, which
-    are harmless copies such as crops.
+    are harmless copies such as crops. Degree 0 tracks clusters: each bar ends at the distance at which two
+    clusters of those points merge.
     """
     before, after = (rips_diagrams(points)[0][:, 1].numpy() for points in (cloud[1:], cloud))
     figure = Figure(figsize=(9.5, 3.2), layout="constrained")

@@ -76,6 +76,6 @@ def plural(count: int, noun: str) -> str:
 
 
 def image_name(image: ImageResult) -> str:
-    """Return the image's printable path, with its frame and reading in brackets if they are unusual."""
+    """Return the image's printable path, with notes in brackets on a later frame or an unusual decoding."""
     notes = ", ".join(filter(None, (f"frame {image.frame}" * bool(image.frame), image.reading)))
     return printable(image.path) + (f" ({notes})" if notes else "")

@@ -1,11 +1,12 @@
 """Gives a verdict on a whole batch, from the scores of its images.
 
 Some clean images score high by chance, so one flagged image says little about a large batch. The question is
-whether the batch has more high scores than chance allows. Two tests ask it, and they share alpha:
+whether the batch has more high scores than a clean batch of its size plausibly would. Two tests ask it, and
+alpha (the false positive rate) is split between them:
 
 The *count test* finds many mildly high scores. It counts the scenes that score above each of a few
 thresholds, and compares the counts with binomial distributions. A scene is a group of copies or near copies,
-and counts as one independent draw.
+and counts as one independent observation.
 
 The *row test* finds a few very high scores. It applies Simes's test to every row, copies included. A row is
 one image, or one frame of an animated file.
@@ -52,8 +53,8 @@ class Grouping:
     def p_value(self, tail: Tail, scores: Floats) -> float:
         """Return the count test's p-value for one batch, given a score for each row.
 
-        At each threshold, a file counts 1 if its first frame passes, and otherwise the fraction of its frames
-        that pass. A scene counts as the mean over its files.
+        At each threshold, a file counts 1 if its first frame scores above it, and otherwise the fraction of
+        its frames that do. A scene counts as the mean over its files.
         """
         if self.size == len(scores):
             return float(tail.p_values(scores[None])[0])
@@ -61,7 +62,7 @@ class Grouping:
         frames = np.diff(starts, append=len(scores))
         files = np.maximum(passed[starts], np.add.reduceat(passed, starts) / frames[:, None])
         counts = (files / np.bincount(self.scenes)[self.scenes, None]).sum(axis=0)
-        # A file with several frames has two ways to count, so its scene is allowed two draws.
+        # A file with several frames can count by its first frame or by all, so its scene adds two trials.
         return tail.grouped_p_value(counts, self.size + len(set(self.scenes[frames > 1].tolist())))
 
 
@@ -73,8 +74,8 @@ def judge_batches(
     Args:
         calibration: The clean scores to compare with.
         scores: The rows' scores, of shape (2, batches, m).
-        groupings: The plausible ways to group the rows into scenes. The count test must reject under each of
-            them. Without any, the rows are independent.
+        groupings: The plausible ways to group the rows into scenes. The count test finds too many high scores
+            only if it does so under each of them. Without any, the rows are independent.
     """
     size = scores.shape[2]
     weights = groupings[0].weights if groupings else np.ones(size)
@@ -97,8 +98,9 @@ def judge_batches(
             p_values = np.minimum(p_values / (1 - _ROW_TEST_SHARE), row_test / _ROW_TEST_SHARE)
         return calibration.per_share(kind, p_values)
 
-    # A batch is `attacked` only if it also fails with the policy's leeway. An excess within the leeway makes
-    # it `altered` instead, so the leeway changes neither the false positive rate nor the overall p-value.
+    # A batch is `attacked` only if the test also rejects with the policy's leeway, which tolerates some extra
+    # high scores. An excess within the leeway makes it `altered` instead, so the leeway changes neither the
+    # false positive rate nor the overall p-value.
     strict = p_values_for(0)
     p_values = np.maximum(strict, p_values_for(0, lenient=True)), np.minimum(strict, p_values_for(1))
     return [PValues(*pair) for pair in np.transpose(p_values).tolist()]

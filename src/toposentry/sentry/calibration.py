@@ -5,11 +5,11 @@ images that the detector did not learn from, and keeps these calibration scores.
 about the fraction of them that are at least as high as its own (a conformal p-value). Flagging the image when
 that is at most alpha gives a false positive rate of at most alpha.
 
-Each image has two scores, one for each kind of verdict, and alpha is split between them. Arrays of scores
-have the shape (2, n), and `kind` is an index into them: 0 for `attacked`, and 1 for `altered`.
+Each image has two scores, one for each kind of verdict, and alpha is split between the two verdicts. Arrays
+of scores have the shape (2, n), and `kind` is an index into them: 0 for `attacked`, and 1 for `altered`.
 
-Tests of batches and streams count how many scores pass a few high thresholds. A threshold's *tail depth* is
-the fraction of calibration scores above it. Past the highest calibration score, a *fitted tail* (a
+Tests of batches and streams count how many scores exceed each of a few high thresholds. A threshold's *tail
+depth* is the fraction of calibration scores above it. Past the highest calibration score, a *fitted tail* (a
 generalised Pareto distribution) can extrapolate how rare a score is.
 """
 
@@ -34,21 +34,26 @@ _ROUNDING = 1 + 1e-9
 
 @dataclass(frozen=True)
 class Policy:
-    """The settings that turn scores into verdicts. They are saved, so a file outlives changes of default.
+    """The settings that turn scores into verdicts. They are saved with the sentry.
+
+    A saved sentry therefore gives the same verdicts after a release changes the defaults.
 
     Attributes:
         attacked_share: The fraction of alpha that goes to `attacked`. The rest goes to `altered`. It is 0 or
             1 for a detector that gives only one verdict.
         depths: The tail depths at which the batch test counts high scores.
-        leeway: For each depth, a further fraction of a batch that may pass the threshold before the batch is
-            `attacked`. Harmless changes can double the number of mildly high scores, so an excess within the
-            leeway gives `altered`.
-        risk: The fraction of fits whose calibration scores may be so unlucky that the batch test exceeds
-            alpha.
-        tolerance: What is added to the allowed fraction at every depth, for small drifts such as rounding.
-        has_light_tail: The detector's attribute of this name at the fit. If true, a fitted tail is used.
-        reading_margins: The detector's attribute of this name at the fit.
-        trusted_up_to: A trusted image whose score for `attacked` is above this is judged like any other.
+        leeway: For each depth, a further fraction of a batch that may score above that depth's threshold
+            before the batch is `attacked`. Harmless changes can double the number of mildly high scores, so
+            an excess within the leeway gives `altered`.
+        risk: The probability, over fits, that the calibration scores happen to be so low that the batch
+            test's false positive rate exceeds alpha.
+        tolerance: What is added, at every depth, to the fraction of clean scores that is expected above the
+            threshold. It covers small drifts such as rounding.
+        has_light_tail: Whether a fitted tail is used. It is copied from the `ImageDetector` at the fit.
+        reading_margins: What is subtracted from an image's two scores when its file is decoded in an unusual
+            way. It is copied from the `ImageDetector` too.
+        trusted_up_to: Scans do not flag a trusted image, which is one that recurred among the clean images,
+            unless its score for `attacked` is above this. None means no limit.
     """
 
     attacked_share: float = 0.75
@@ -145,7 +150,7 @@ class Calibration:
         return 1 / ((self.size + 1) * min(filter(None, self.policy.shares)))
 
     def check_alpha(self, alpha: float, detector: ImageDetector) -> None:
-        """Raise an error if `alpha` is too small, and say how many clean images it would need."""
+        """Raise an error if `alpha` is below `smallest_alpha`, and say how many clean images it needs."""
         if alpha * _ROUNDING < self.smallest_alpha:
             size = math.ceil((self.size + 1) * self.smallest_alpha / alpha / _ROUNDING) - 1
             needed = size + min((size - 1) // (detector.reference_every - 1), detector.max_reference)

@@ -4,9 +4,9 @@ A detector gives low scores to the images that it learnt from, so those cannot s
 scores. The clean images are therefore split at random into a reference, for the detector's `fit`, and a
 calibration set. The split is over scenes (groups of near copies), each of which is represented by one image.
 
-The clean images are also screened. A few attacked images among them would raise the threshold above most
-other attacks. Images that score far above the rest are set aside, and the detector is fitted again without
-them.
+The clean images are also screened. A few attacked images among them would raise the threshold, which is the
+score above which an image is flagged, until most other attacks passed. Images that score far above the rest
+are set aside, and the detector is fitted again without them.
 """
 
 from dataclasses import dataclass
@@ -25,13 +25,14 @@ MIN_IMAGES = 25
 _MIN_EXAMPLES = 5
 # A fit is refused if its outliers exceed both this fraction of its images and this count.
 _MAX_OUTLIER_SHARE, _MAX_OUTLIER_COUNT = 0.05, 6
-# A harmless image leaves the calibration if it scores above this quantile of the scenes.
+# An image that is known to be harmless is left out of the calibration if its score is above this quantile of
+# the scenes' scores.
 _HARMLESS_QUANTILE = 0.98
 
 
 @dataclass(frozen=True)
 class CleanLayout:
-    """Says how the rows of the clean measurements belong together.
+    """Says which rows belong together in the arrays that a detector's `measure` gave for the clean images.
 
     An image has one row for each of its readings, which are the different ways to decode its file.
 
@@ -49,7 +50,7 @@ class CleanLayout:
 
 
 class TooManyOutliersError(ToposentryError):
-    """Raised if so many clean images score as attacks do that the rest cannot be trusted.
+    """Raised if so many supposedly clean images score far above the rest that the whole set is in doubt.
 
     Attributes:
         images: The indices of those images.

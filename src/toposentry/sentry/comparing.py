@@ -1,5 +1,8 @@
 """Scans with a batch detector, by one two-sample test of the batch against the clean reference sample.
 
+A two-sample test asks whether two sets of images come from the same distribution. The reference sample is a
+set of clean images that the fit kept for this.
+
 The test needs independent images. It therefore takes one frame of each file and one image of each scene (a
 group of near copies), and leaves out the images that the sentry was fitted on.
 """
@@ -24,7 +27,10 @@ from toposentry.stats import TwoSampleTest
 def compare(
     model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool
 ) -> Report:
-    """Measure `stream`, and report whether it differs from the reference. No image gets its own verdict."""
+    """Run the model on `stream`, and report whether its images as a whole differ from the reference.
+
+    No image gets its own verdict.
+    """
     detector, reference = fitted.detector, fitted.calibration
     assert isinstance(detector, BatchDetector)
     assert isinstance(reference, Reference)
@@ -41,8 +47,8 @@ def compare(
         parts.append(take(measured.arrays, readings))
         _check_limit(len(images), limit)
 
-    # An image from the fit is not independent of the reference. If it is in the holdout, its topological
-    # features would also be zero.
+    # An image from the fit is not independent of the reference. If it is in the holdout (the clean images
+    # that topological features are computed against), its features would also be zero.
     new = [row for row, digest in enumerate(digests) if digest not in fitted.trusted]
     digests, predictions = [digests[row] for row in new], [images[row].prediction for row in new]
     # A file is represented by its first new frame, which is the one that most services read.
@@ -53,7 +59,7 @@ def compare(
     independent = one_per_group(scenes[distinct].tolist(), distinct, digests)
 
     def run_test(indices: list[int]) -> TwoSampleTest:
-        # Sorting by keyed digest is a shuffle that the order of the files cannot change.
+        # Sorting by a secret hash of the pixels is a shuffle that the order of the files cannot change.
         rows = dict(sorted((digests[index], new[index]) for index in indices))
         seed = int.from_bytes(hmac.digest(fitted.key, b"".join(rows), "sha256")[:7])
         # Some tests read only the reference's first rows. Shuffling it for each batch means that an unlucky
@@ -65,7 +71,8 @@ def compare(
     test = None
     if len(independent) >= MIN_BATCH_SIZE:
         test = run_test(independent)
-        # Independent images can be mistaken for near copies, so the test must also reject without grouping.
+        # Independent images can be mistaken for near copies, so the batch is flagged only if the test also
+        # finds a difference with near copies counted separately.
         if test.p_value <= alpha and len(independent) < len(distinct):
             test = max(test, run_test(distinct), key=lambda each: each.p_value)
     elif independent:

@@ -5,7 +5,7 @@ evidence and not twenty, so they must be counted once. This module uses four ter
 
 - An image's *sketch* is its 8 x 8 thumbnail, centred and scaled to unit length.
 - The *radius* is the distance between sketches up to which two images are near copies. `fit` chooses it.
-- A *group* is a set of images that are connected by steps of at most the radius (single-linkage clustering).
+- A *group* is a set of images that are connected by chains of near copies (single-linkage clustering).
 - A *scene* is the part of a group that has one predicted class. The tests count each scene once.
 """
 
@@ -100,8 +100,8 @@ def first_frames(paths: Sequence[str], frames: Sequence[int]) -> Mask:
 class HarmlessOutliers:
     """Clean images that score high although they are harmless, such as a source's blank forms.
 
-    In the calibration they would raise the threshold for every image, so they are kept here instead. A scan
-    then trusts their near copies, and nothing else gains from their high scores.
+    New scores are compared with those of clean images, so these high scores would let more attacks pass. They
+    are kept here instead. A scan does not flag their near copies, and judges all other images without them.
 
     Attributes:
         sketches: The images' sketches.
@@ -114,7 +114,7 @@ class HarmlessOutliers:
     scores: Floats
 
     def excuse(self, sketches: Floats, predictions: Integers, scores: Floats, radius: float) -> Mask:
-        """Return a mask of the new images that a scan should trust.
+        """Return a mask of the new images that a scan should call clean, although they may score high.
 
         Such an image is a near copy of an outlier with the same prediction, and it scores no higher than the
         highest outlier, up to rounding.
@@ -128,8 +128,8 @@ class HarmlessOutliers:
 def one_per_group(groups: Iterable[Hashable], rows: Iterable[int], digests: Sequence[bytes]) -> list[int]:
     """Return one of the `rows` of each group: the one whose entry in `digests` is lowest.
 
-    The choice does not depend on the order of the images. If the digests are keyed, an attacker cannot
-    predict it.
+    The choice does not depend on the order of the images. If the digests are hashes made with the sentry's
+    secret key, an attacker cannot predict the choice either.
     """
     chosen: dict[Hashable, int] = {}
     for group, row in zip(groups, rows, strict=True):

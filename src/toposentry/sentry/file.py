@@ -35,15 +35,17 @@ class FittedSentry:
         chosen: The detector's settings that the user gave, which a later fit uses again.
         detector: The fitted detector.
         calibration: The clean images' scores or, for a batch detector, its reference sample.
-        fingerprint: What identifies the fitted model.
+        fingerprint: What identifies the model that the sentry was fitted on.
         class_vectors: A zero-shot model's prompt embeddings.
-        trusted: The keyed digests of the clean images that never count against a batch. For a per-image
-            detector these are images that recurred often, such as a placeholder. For a batch detector they
-            are all the clean images.
+        trusted: The hashes, made with `key`, of the clean images that never count against a batch. For a
+            per-image detector these are images that recurred often, such as a placeholder. For a batch
+            detector they are all the clean images.
         radius: Two images are near copies if their sketches (8 x 8 thumbnails) are at most this far apart.
-        key: The secret from which each image's random seed is derived.
+        key: The secret from which each image's random seed is derived. It keeps an attacker from predicting
+            the detector's random choices.
         harmless_outliers: The clean images that score high although they are harmless, if there are any.
-        probe_scores: The scores of the user's own detector on two fixed test images. None for a built-in one.
+        probe_scores: The scores of the user's own detector on two fixed test images, which show whether it
+            was restored correctly. It is None for a built-in detector.
     """
 
     detector_name: str
@@ -61,7 +63,8 @@ class FittedSentry:
     def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
         """Return the per-image detector and its calibration, or raise an error for a batch detector.
 
-        If `alpha` is given, this also checks that the calibration supports that false positive rate.
+        If `alpha` is given, this also checks that there were enough clean images for that false positive
+        rate.
         """
         detector, calibration = self.detector, self.calibration
         if isinstance(detector, BatchDetector) or not isinstance(calibration, Calibration):
@@ -93,7 +96,7 @@ class _Header:
 
 
 def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
-    """Write `fitted` to a file that only its owner can read, replacing any existing file in one step."""
+    """Write `fitted` to a file that only its owner can read, replacing any existing file atomically."""
     settings, learnt = fitted.detector.state()
     fingerprint, calibration = fitted.fingerprint, fitted.calibration
     header = _Header(

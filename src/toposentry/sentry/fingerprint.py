@@ -45,13 +45,13 @@ class Fingerprint:
         return cls(model.recipe, model.backend.weights_digest(), probe, device_kind(model.device))
 
     def default_device(self) -> str:
-        """Return the device to load onto. A fit on a CPU in reduced precision must stay on the CPU."""
+        """Return the device to load onto: `cpu` after a fit in bfloat16 on a CPU, and otherwise `auto`."""
         if self.recipe.precision == "float32":
             return "auto"
         return "cpu" if self.device in ("x86", "cpu") else "auto"
 
     def check_device(self, model: Model) -> None:
-        """Raise an error if `model` runs in reduced precision on another kind of device than at the fit.
+        """Raise an error if `model` runs in bfloat16 on another kind of device than at the fit.
 
         Devices round differently, which shifts the scores. Only in float32 is that shift too small to matter.
         """
@@ -62,7 +62,7 @@ class Fingerprint:
             )
 
     def verify(self, model: Model) -> None:
-        """Raise an error unless `model` is the fitted one, on a device that gives the same scores."""
+        """Raise an error unless the sentry was fitted on `model`, and its device gives the same scores."""
         self.check_device(model)
         model.backend.clear_caches()
         if difference := self._difference(model):
@@ -79,10 +79,10 @@ class Fingerprint:
             check_guessed_reading(model.network, model.probe_inputs(), model.recipe)
 
     def _difference(self, model: Model) -> str | None:
-        """Return a phrase that says how `model` differs from the fitted one, or None if it does not."""
+        """Return a phrase that says how `model` differs from this fingerprint, or None if it does not."""
         if model.backend.weights_digest() != self.weights:
             return "its weights differ"
-        # A classifier's labels only name its outputs, so they are not compared if either model has none.
+        # A classifier's class names do not affect its outputs, so they are compared only if both have them.
         unnamed = tuple(map(str, range(len(self.recipe.labels)))) in (model.labels, self.recipe.labels)
         unnamed &= self.recipe.template is None
         for field in ("preprocess", "layers", "template", *(() if unnamed else ("labels",))):
@@ -101,7 +101,10 @@ class Fingerprint:
 
 @torch.no_grad()
 def _probe(model: Model) -> Floats:
-    """Return the model's float32 logits, embedding and hidden features for the test images, scaled to 1."""
+    """Return the model's float32 logits, embedding and hidden features for two fixed test images.
+
+    Each of the three is divided by its largest absolute value.
+    """
     exact = Model(model.backend, replace(model.recipe, precision="float32"), model.class_vectors)
     features = exact(model.preprocess.probe_images())
     parts = (part.nan_to_num(0, 0, 0) for part in (features.logits, features.embedding, features.hidden))

@@ -1,7 +1,11 @@
 """Does the work of `Sentry.fit`.
 
-It measures every clean image once, and groups near copies into scenes, which count as one image each. It then
-fits and calibrates a per-image detector, or builds a batch detector's reference sample.
+The detector's `measure` runs the model on every clean image, and its results (the measurements) are kept in
+memory. Near copies are grouped into scenes, which count as one image each.
+
+A per-image detector then learns from some of the scenes, and is calibrated on the others: their scores are
+kept to compare new scores with. For a batch detector, the fit keeps a reference sample of clean images to
+compare each batch with.
 """
 
 from collections import Counter
@@ -28,7 +32,8 @@ from toposentry.sentry.measuring import content_digest, joined_digest, measure_s
 from toposentry.sentry.own_detector import probe_scores
 from toposentry.sentry.reference import Reference, fit_reference
 
-# Scans trust an image that comes at least this many times, and makes up this fraction of the clean files.
+# Scans do not flag an image that comes at least this many times, and makes up this fraction of the clean
+# files.
 _MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE = 5, 0.025
 # A scene that makes up this fraction of the clean files is taken to be harmless, however it scores.
 _COMMON_SHARE = 0.2
@@ -37,7 +42,10 @@ _MAX_HARMLESS_OUTLIERS = 1_000
 
 @dataclass(frozen=True)
 class _Image:
-    """What the fit remembers of an image or frame. `content` hashes its pixels, and `digest` is keyed."""
+    """What the fit remembers of an image or frame.
+
+    `content` is a hash of its pixels, and `digest` is a hash that also depends on the sentry's secret key.
+    """
 
     path: str
     frame: int
@@ -85,7 +93,14 @@ def fit(
     screen: bool,
     progress: bool,
 ) -> tuple[FittedSentry, FitSummary]:
-    """Measure the clean `stream`, and fit a new detector on it. `Sentry` documents the arguments."""
+    """Run the model on the clean images in `stream`, and fit a new detector on the results.
+
+    `given` is the detector's name, or the user's own detector, and `settings` are its options. `key` is the
+    secret that seeds the detector's random choices for each image, and `seed` decides how the clean images
+    are split. The other arguments are those of `Sentry.fit`.
+
+    Return everything that a scan needs, and a summary of how the images were used.
+    """
     if stream.total is not None:
         check_enough(stream.total)
     detector = make_detector(given, settings)
@@ -134,7 +149,7 @@ def _fit_image_detector(
 
 
 def _harmless_outliers(clean: _MeasuredSet, calibration: Calibration) -> HarmlessOutliers | None:
-    """Return the highest-scoring harmless outliers in the form that scans use, or None if there are none."""
+    """Return the blank or common images that scored high, up to the highest 1,000, or None without any."""
     scores = calibration.harmless_outliers
     if not (images := sorted(scores, key=scores.__getitem__)[-_MAX_HARMLESS_OUTLIERS:]):
         return None
@@ -177,9 +192,10 @@ def _summarise(
 
 
 def _settings_to_save(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the detector's settings without any initial weights, which stay out of the file.
+    """Return the detector's settings without `initial`, the network's weights before training.
 
-    The selection rule that needs those weights is named instead, so that a later fit asks for them again.
+    A graph detector uses those weights to select its edges. They are not saved, but the name of the selection
+    rule is, so that a later fit asks for them again.
     """
     if settings.get("initial") is None:
         return settings
@@ -195,7 +211,11 @@ def _measure(
     title: str,
     progress: bool,
 ) -> _MeasuredSet:
-    """Measure a whole stream, and find its scenes. If `radius` is None, it is chosen from the images."""
+    """Run the detector's `measure` on a whole stream, and group its images into scenes.
+
+    `radius` is the distance between thumbnails up to which images are near copies. If it is None, it is
+    chosen from the images.
+    """
     parts, sketch_parts, images, counts = list[Arrays](), list[Floats](), list[_Image](), list[int]()
     for measured in measure_stream(model, detector, key, stream, title=title, progress=progress):
         if isinstance(detector, BatchDetector):
@@ -218,7 +238,8 @@ def _measure(
     if radius is None:
         radius = choose_radius(sketches[files[np.unique(contents, return_index=True)[1]]])
     scenes = find_scenes(contents, sketches[files], arrays["predictions"][starts[files], 0].tolist(), radius)
-    # Ordering by content makes the split independent of the key, and of the order and names of the files.
+    # Ordering by content makes the later split into reference and calibration images independent of the
+    # secret key, and of the order and names of the files.
     chosen = sorted(one_per_group(scenes.tolist(), range(len(files)), contents), key=contents.__getitem__)
     if len(chosen) < min(distinct := len(set(contents)), MIN_IMAGES):
         raise ToposentryError(
@@ -242,9 +263,10 @@ def _remember(frame: Frame, digest: bytes) -> _Image:
 
 
 def _accuracy(clean: _MeasuredSet, scenes: Integers, labels: Sequence[str]) -> float | None:
-    """Return the model's accuracy on the scenes, or None if they have no labels that suit the model.
+    """Return the model's accuracy on the scenes, or None without true classes that match the model's.
 
-    Classes are matched by name if the model knows every image's class name, and otherwise by index.
+    `labels` are the model's class names. An image's true class is matched by name if every image's class name
+    is among them, and otherwise by index.
     """
 
     def plain(name: str | None) -> str:

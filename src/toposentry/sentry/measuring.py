@@ -1,4 +1,6 @@
-"""Runs a detector's model passes over a stream of images.
+"""Runs the model over a stream of images, and keeps the results that a detector needs.
+
+The detector's `measure` method does that for one batch, and the arrays that it returns are the measurements.
 
 A frame is one image, or one frame of an animated file. A reading is one way to decode a frame, such as with
 or without its EXIF orientation. Most frames have only the usual reading, and every reading is measured.
@@ -31,7 +33,8 @@ class Measured:
 
     Attributes:
         frames: The frames, at the model's input size.
-        digests: Each frame's keyed digest, which covers all of its readings.
+        digests: Each frame's hash, which depends on the sentry's secret key and on all of the frame's
+            readings.
         starts: The row at which each frame's readings begin. The usual reading comes first.
         sketches: An 8 x 8 thumbnail of each reading, for finding near copies.
         arrays: What the detector's `measure` gave, with one row per reading.
@@ -57,7 +60,10 @@ class Measured:
 def measure_stream(
     model: Model, detector: Detector, key: bytes, stream: ImageStream, *, title: str, progress: bool
 ) -> Iterator[Measured]:
-    """Decode a stream and `measure` it. An image that the model cannot score joins `stream.unreadable`."""
+    """Decode a stream, and yield the measurements of its images one batch at a time.
+
+    An image for which the model gives NaN or infinity is added to `stream.unreadable`.
+    """
     frames = stream.resized_frames(model.preprocess, ahead=2 * model.inference_batch_size)
     with progress_bar(title, stream.total, shown=progress) as show:
         for measured in measure(model, detector, key, frames, stream.unreadable):
@@ -69,12 +75,12 @@ def measure_stream(
 def measure(
     model: Model, detector: Detector, key: bytes, frames: Iterable[Frame], unscored: list[Unreadable]
 ) -> Iterator[Measured]:
-    """Run the detector's model passes, one batch at a time. Fits, scans and evaluations all go through here.
+    """Call the detector's `measure`, one batch at a time. Fits, scans and evaluations all go through here.
 
     Args:
         model: The model to guard.
         detector: A detector that has been prepared for the model.
-        key: The secret from which each image's seed is derived.
+        key: The secret from which each image's seed is derived, so that an attacker cannot predict it.
         frames: Images at the model's input size.
         unscored: A list to which frames are added if the model gives NaN or infinity for them.
     """
@@ -125,7 +131,10 @@ def worst_readings(scores: Floats, starts: Integers, margins: Sequence[float]) -
 
 
 def joined_digest(digests: Sequence[bytes]) -> bytes:
-    """Return one digest for all of an image's readings, since two files may agree in the usual one only."""
+    """Return one digest for all of an image's readings.
+
+    Two files can have the same usual reading and differ in another, so one reading would not identify a file.
+    """
     return digests[0] if len(digests) == 1 else hashlib.sha256(b"".join(digests)).digest()
 
 

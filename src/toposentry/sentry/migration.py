@@ -18,8 +18,9 @@ _NOVELTY_ARRAYS = "reference", "axes", "gains"
 def from_version_1(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
     """Return the header and the arrays of a version 1 file in the current format.
 
-    Version 1 did not screen its clean images for outliers, and it trusted every image that came twice. Its
-    calibration scores are enough to find the outliers now, and to limit that trust to ordinary scores.
+    Version 1 did not screen its clean images for outliers, and its scans never flagged an image that came
+    twice among them. The saved scores of the clean images are enough to find the outliers now, and to limit
+    that exemption to images with ordinary scores.
     """
     preprocess = header["model"]["preprocess"]
     preprocess["library"] = "transformers" if preprocess.pop("floors_offset") else "torchvision"

@@ -1,7 +1,8 @@
 """Checks that a user's own detector gives the same scores before it is saved and after it is loaded.
 
 The file holds the detector's state and not its code. If part of the state is lost, or the code has changed,
-the calibration no longer describes the scores, and the false positive rate would silently be wrong.
+new scores can no longer be compared with the saved scores of clean images, and the false positive rate would
+silently be wrong.
 """
 
 import numpy as np
@@ -22,7 +23,7 @@ def probe_scores(model: Model, detector: ImageDetector) -> Floats:
 
 
 def check_restored(model: Model, detector: ImageDetector, calibration: Calibration, expected: Floats) -> None:
-    """Raise an error unless a restored `detector` gives the `expected` probe scores, up to rounding."""
+    """Raise an error unless a restored `detector` has the `expected` `probe_scores`, up to rounding."""
     spreads = np.array([[scores[np.isfinite(scores)].std()] for scores in calibration.scores])
     try:
         if np.allclose(probe_scores(model, detector), expected, rtol=0.01, atol=0.05 * spreads):

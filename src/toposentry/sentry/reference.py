@@ -1,4 +1,8 @@
-"""Fits a batch detector, and keeps the sample of clean images that it compares each batch with."""
+"""Fits a batch detector, and keeps the sample of clean images that it compares each batch with.
+
+The comparison is a permutation test. It shuffles the images of both samples together many times, and its
+p-value is about the fraction of shuffles that differ as much as the real samples do.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +47,11 @@ class Reference:
         return 1 / (1 + self.permutations)
 
     def check_alpha(self, alpha: float) -> None:
-        """Raise an error if no test could reject at the false positive rate `alpha`."""
+        """Raise an error if the false positive rate `alpha` is below the lowest possible p-value.
+
+        That p-value is 1 / (1 + permutations). A batch is flagged when its p-value is at most `alpha`, so
+        with a lower `alpha` no batch could ever be flagged.
+        """
         if alpha < self.smallest_alpha:
             raise ToposentryError(
                 f"{self.permutations} permutations cannot reach alpha {alpha:g}; give "
@@ -52,7 +60,7 @@ class Reference:
 
 
 def _split_sizes(detector: BatchDetector, clean: int, attacked: int) -> Sequence[int]:
-    """Return how many of the `clean` images go to the holdout, to training and to the reference."""
+    """Return how many of the `clean` images go to each of the three parts that `fit_reference` describes."""
     holdout = min(detector.holdout_size, clean // 2)
     training = min(attacked, _MAX_TRAINING, (clean - holdout) // 2, detector.max_images // 2)
     return holdout, training, min(clean - holdout - training, _MAX_REFERENCE, detector.max_images // 2)
@@ -62,6 +70,10 @@ def fit_reference(
     detector: BatchDetector, clean: Arrays, attacked: Arrays | None, class_vectors: Floats | None, seed: int
 ) -> tuple[Reference, Sequence[int]]:
     """Fit `detector` on independent clean images, which are split at random into three parts.
+
+    The holdout is what a topological detector computes its features against. The training images tune the
+    test against the `attacked` examples, if there are any. The reference is the sample that each batch is
+    compared with.
 
     Returns:
         The reference sample, and the sizes of the parts: the holdout, the training images and the reference.

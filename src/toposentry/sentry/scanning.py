@@ -1,6 +1,7 @@
 """Scans with a per-image detector. `judge` gives each image its verdict, and `gather` judges the batch.
 
-The two steps are separate so that a stream can use the first alone, and so that several workers can share it.
+The two steps are separate so that a stream can use `judge` alone, and several workers can each run `judge` on
+a part of one batch.
 """
 
 import heapq
@@ -32,8 +33,9 @@ class ScoredImages:
 
     Attributes:
         images: The result for each of n images.
-        scores: Their (2, n) scores for `attacked` and for `altered`. A trusted image has minus infinity.
-        digests: Their keyed digests, for finding exact copies.
+        scores: Their (2, n) scores for `attacked` and for `altered`. A trusted image, such as a placeholder
+            that was common among the clean images, has minus infinity so that it is never flagged.
+        digests: Hashes of their pixels, made with the sentry's secret key, for finding exact copies.
         sketches: Their 8 x 8 thumbnails, for finding near copies.
         cards: What the HTML report shows of the flagged images and of the most suspicious one. A card's
             `index` refers to `images`.
@@ -67,7 +69,8 @@ def judge(
         judged = np.where(is_trusted, -np.inf, worst)
         p_values = calibration.judge_images(judged)
         verdicts = np.array([each.verdict(alpha) for each in p_values])
-        # A result describes the reading that earned its verdict or, for a clean image, the usual reading.
+        # A file may be decoded in several ways, called readings. A result describes the reading that earned
+        # its verdict or, for a clean image, the usual reading.
         shown = np.select([verdicts == "attacked", verdicts == "altered"], list(rows), starts)
         images = [
             ImageResult(
@@ -149,7 +152,7 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
 
 
 def _card(model: Model, measured: Measured, scores: Scores, index: int, row: int) -> ImageCard:
-    """Return what the HTML report shows of frame `index`, in the reading that was measured in `row`."""
+    """Return what the HTML report shows of frame `index`, decoded as it was for `row` of `measured`."""
     view_labels = tuple(model.labels[label] for label in measured.arrays["predictions"][row, 1:])
     cloud = None if scores.clouds is None else scores.clouds[row].copy()
     pixels = measured.frames[index].readings[row - measured.starts[index]]

@@ -29,15 +29,21 @@ from toposentry.sentry.scanning import scan
 class Sentry:
     """Guards one model. Fit it on clean images, and it gives a verdict on each new one.
 
-    One sentry can scan from several threads. Their model passes take turns.
+    A sentry wraps a detector, which gives each image a score. The sentry compares that score with those of
+    clean images to reach a verdict: `clean`, `attacked` (crafted to fool the model) or `altered` (unlike the
+    clean images in another way). A batch detector instead tests a whole batch, and scores no single image.
+
+    Several threads can scan with one sentry. They take turns to run the model.
 
     Args:
         model: The model to guard, from `load_model` or `wrap`.
-        detector: The name of a built-in detector, or your own `ImageDetector`. Yours may be an instance, of
-            which the sentry fits a copy, or the text `package.module:Class`.
-        seed: Decides which clean images the detector learns from, and which calibrate it.
-        key: The secret that seeds each image's views, which are random harmless variations such as a crop.
-            Leave it out, so that a random key is made, except in experiments that must be repeatable.
+        detector: The name of a built-in detector, or your own `ImageDetector`. Yours may be an instance,
+            which the sentry copies before fitting, or the text `package.module:Class`.
+        seed: Decides how the clean images are split. The detector learns from some, and the scores of the
+            others are kept to compare new scores with.
+        key: The secret that seeds each image's views, which are random harmless variations such as a crop. An
+            attacker who knew the key could predict the views, and tune an attack to survive them. Leave it
+            out, so that a random key is made, except in experiments that must be repeatable.
         **settings: Options of a built-in detector, such as `order` or `layers`.
 
     Attributes:
@@ -96,14 +102,17 @@ class Sentry:
         """Learn what clean images are like.
 
         Args:
-            images: At least 100 trusted images, and better 1,000, from the same source as those you will
-                scan. Give paths, folders, PIL images, arrays, tensors, or any list or loader of them.
-            attacked: Attacked examples, for the papers' detectors to train on. They must be made from other
-                images than the clean ones.
+            images: Images that you know to be clean, from the same source as those you will scan. More images
+                support a lower false positive rate: the default detector needs 100 for 0.05, and reaches
+                0.005 with 1,000. Give paths, folders, PIL images, arrays, tensors, or any list or loader of
+                them.
+            attacked: Attacked examples, for a detector that can train on them, such as `lid` or `mmd`. They
+                must be made from other images than the clean ones. The default detector takes none.
             independent: Whether to count near copies as separate images, here and in every scan. By default a
                 group of near copies, such as a burst of photographs, counts once.
-            screen: Whether the default detector sets aside clean images that score as attacks do. It names
-                them in `summary.set_aside`, and refuses the fit if there are many.
+            screen: Whether the default detector leaves out images that score far above the rest. They may be
+                attacked, and keeping them would let similar attacks pass. `summary.set_aside` names them, and
+                the fit raises an error if there are many.
             progress: Whether to show a progress bar on standard error.
 
         Returns:
@@ -184,7 +193,11 @@ class Sentry:
 
     @property
     def smallest_alpha(self) -> float:
-        """The lowest false positive rate that the number of clean images allows."""
+        """The lowest `alpha` that `scan` accepts.
+
+        More clean images lower it. For a batch detector, it depends only on the number of permutations in the
+        test.
+        """
         return self.fitted.calibration.smallest_alpha
 
     @property
@@ -195,7 +208,9 @@ class Sentry:
         return self._fitted
 
     def save(self, path: PathLike) -> None:
-        """Write the sentry to a file. Only its owner can read the file, because it holds the secret key.
+        """Write the sentry to a file. Only its owner can read the file, because it contains the secret `key`.
+
+        An attacker who had the key could predict the detector's random choices, and tune an attack to them.
 
         Args:
             path: Where to write. An existing file is replaced in one step, so a failure leaves it whole.
@@ -214,15 +229,22 @@ class Sentry:
         detector: type[ImageDetector] | str | None = None,
         device: str | torch.device = "auto",
     ) -> Self:
-        """Open a saved sentry. It follows the settings in its file, precision included.
+        """Open a saved sentry, and load the model that it was fitted on.
 
-        Loading never imports code that the file names, so your own model or detector must be given again.
+        The model runs as it did during the fit, with the same preprocessing and the same dtype (float32 or
+        bfloat16).
+
+        So that a file cannot run code, loading never imports a module that the file names. If the model or
+        the detector is your own code, you must therefore pass it again.
 
         Args:
             path: The file that `save` wrote.
-            model: The fitted model, if it is your own code or its folder has moved. Another model is refused.
+            model: The model that the sentry was fitted on. It is needed only if the model is your own code,
+                or its folder has moved. A model with other weights, preprocessing or outputs raises an error,
+                because the saved scores of clean images would not apply to it.
             detector: The class of your own detector, or the text `package.module:Class`.
-            device: Where to run the model. By default that is CUDA, if there is one and the file allows it.
+            device: Where to run the model. By default that is CUDA, if it is available. A sentry that was
+                fitted in bfloat16 on a CPU stays on the CPU, because other devices round differently.
 
         Returns:
             The sentry, ready to scan.

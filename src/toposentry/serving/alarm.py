@@ -1,4 +1,8 @@
-"""The sequential test that raises an alarm when a stream turns `attacked` or `altered`."""
+"""The sequential test that raises an alarm when a stream turns `attacked` or `altered`.
+
+The evidence is a running statistic that grows when scores are higher than those of clean images. An alarm is
+raised when it reaches a limit.
+"""
 
 import numpy as np
 
@@ -15,7 +19,8 @@ class Alarm:
     """Adds up the evidence in a stream of scores, separately for `attacked` and for `altered`.
 
     False alarms are on average at least `run_length` images apart. The two verdicts split that rate in the
-    same shares as they split alpha. Dictionaries here use the key 0 for `attacked` and 1 for `altered`.
+    same shares as they split alpha, the false positive rate per image. Dictionaries here use the key 0 for
+    `attacked` and 1 for `altered`.
     """
 
     def __init__(self, calibration: Calibration, run_length: float = DEFAULT_RUN_LENGTH) -> None:
@@ -55,7 +60,7 @@ class Alarm:
         return {kind: float(values.mean() / self._limits[kind]) for kind, values in self._evidence.items()}
 
     def state(self) -> Arrays:
-        """Return the evidence, and the thresholds that identify the fit, for `restore`."""
+        """Return the evidence, and a few clean scores that identify the sentry's fit, for `restore`."""
         return {"fit": self._fit_id, **{f"evidence{kind}": values for kind, values in self._evidence.items()}}
 
     def restore(self, state: Arrays) -> bool:
@@ -67,7 +72,7 @@ class Alarm:
         if is_same := np.array_equal(state["fit"], self._fit_id):
             evidence = {kind: no_evidence(tail) for kind, tail in self._tails.items()}
             for kind, values in evidence.items():
-                # A state of format version 1 has no rows for the fitted depths.
+                # A state of format version 1 has no rows for the thresholds above the highest clean score.
                 saved = state[f"evidence{kind}"]
                 values[: len(saved)] = saved
             self._evidence = evidence

@@ -45,21 +45,21 @@ def scan_on_ray(
 
     This needs the extra `ray`, and a per-image detector such as the default one. The calling machine must be
     a node of the cluster, and every node needs the same release of toposentry. There is one worker for each
-    core, or for each GPU if the sentry may run on CUDA. The sentry's secret key is sent to the workers, so
-    use only a cluster that you trust. A process that is already connected to Ray uses that connection, and
-    keeps it.
+    core, or for each GPU if they run on CUDA. The workers get the sentry's secret key, with which an attacker
+    could predict the detector's random choices, so use only a cluster that you trust. A process that is
+    already connected to Ray uses that connection, and keeps it.
 
     Args:
         file: The saved sentry.
-        images: Paths of files or folders, which every worker must see under the same names. Images in memory
-            are refused.
+        images: Paths of files or folders, which every worker must be able to open under the same names.
+            Images in memory are refused.
         address: The cluster's `host:port`, `auto` to find a running cluster, or `local` to start one on this
             machine for this scan alone.
         model: The model's folder if it has moved, or `package.module:function` if it is your own code.
         detector: `package.module:Class`, if the sentry was fitted with your own detector.
         alpha: The false positive rate, as for `Sentry.scan`.
-        device: Where the workers run the model. By default that is CUDA, if the cluster has GPUs and the file
-            allows it.
+        device: Where the workers run the model. By default that is CUDA, if the cluster has GPUs. A sentry
+            that was fitted in bfloat16 on a CPU stays on CPUs, because other devices round differently.
         progress: Whether to show a progress bar on standard error.
 
     Returns:
@@ -81,7 +81,7 @@ def scan_on_ray(
         has_gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
         on_gpus = wanted.startswith("cuda") or (wanted == "auto" and has_gpus)
         workers, cores = _plan_workers(nodes, "GPU" if on_gpus else "CPU")
-        # Ray shows each worker its own GPU alone, whatever number that has on its node.
+        # Ray makes only a worker's own GPU visible to it, so any index in `cuda:N` is dropped.
         options = {"model": model, "detector": detector, "device": "cuda" if device[:4] == "cuda" else device}
         # A task holds whole batches of the model, and is small enough for the workers to finish together.
         fewest, most = _FILES_PER_TASK
@@ -205,8 +205,9 @@ class _Worker:
 def local_settings() -> Iterator[dict[str, str]]:
     """Yield environment variables for a cluster that talks to this machine alone and needs a token.
 
-    Even with usage statistics off, a head node asks the cloud's metadata service where it runs. It does not
-    if its home folder holds a cluster configuration, so `HOME` is a temporary folder with an empty one.
+    Even with usage statistics off, a head node asks the cloud's metadata service where it runs. It skips that
+    request if its home folder contains a cluster configuration, so `HOME` is a temporary folder with an empty
+    one.
     """
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

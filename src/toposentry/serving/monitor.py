@@ -28,10 +28,11 @@ class Monitor:
 
     Each image gets its own verdict, so some clean images are flagged by chance. The alarm instead adds up
     evidence across images. On a clean stream, false alarms are on average at least `run_length` images apart.
-    That holds for at least 95% of fits. Several threads can share one monitor.
+    That bound is estimated from the clean images that the sentry was fitted on, and is true for at least 95%
+    of such sets. Several threads can share one monitor.
 
     Args:
-        sentry: A fitted sentry with a per-image detector, such as the default one.
+        sentry: A fitted sentry whose detector scores single images, as the default one does.
         alpha: The false positive rate of each image's own verdict. It does not affect the alarm.
         run_length: The least average number of clean images between false alarms. A higher value makes a true
             alarm come later.
@@ -132,7 +133,8 @@ class Monitor:
     def state(self) -> Arrays:
         """Return named arrays from which `restore` can continue the stream, also in another process.
 
-        They hold the number of arrivals, the alarm's evidence, and 8 x 8 thumbnails of the last 1,000 images.
+        The arrays contain the number of arrivals, the alarm's evidence, and 8 x 8 thumbnails of the last
+        1,000 images.
         """
         with self._lock:
             recent = add_prefix("recent", self._recent)
@@ -142,8 +144,9 @@ class Monitor:
         """Continue a stream from a saved state.
 
         Args:
-            state: The result of `state`. If it comes from a monitor of another fit, only the numbering
-                continues, because the evidence does not apply to this fit.
+            state: The result of `state`. If it was saved with another sentry, or before this one was fitted
+                again, only the numbering continues. The alarm's evidence depends on the fit, so it is not
+                restored.
         """
         with self._lock:
             try:

@@ -1,4 +1,7 @@
-"""The cluster model of Vu et al., in which softmax outputs are Dirichlet clusters on a simplex."""
+"""Models softmax outputs as Dirichlet clusters on a simplex.
+
+The model is from Vu et al., *Topological Signatures of Adversaries in Multimodal Alignments*.
+"""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +29,7 @@ class ClusterModel:
     Attributes:
         small: The Dirichlet parameter of the other vertices. A lower value spreads each cluster more widely.
         ratio: K + large / small, which must be above K. The mean of a cluster is 1 / ratio at each of the
-            other vertices, so a higher value moves the cluster towards its own.
+            other vertices, so a higher value moves the cluster towards its own vertex.
         dimension: K, which is one less than the number of classes.
 
     Example:
@@ -55,7 +58,7 @@ class ClusterModel:
         return (self.ratio - self.dimension) * self.small
 
     def sample(self, count: int, *, seed: int = 0) -> Floats:
-        """Draw points from the clusters in turn.
+        """Sample points at random, from each cluster in turn.
 
         Args:
             count: The number of points.
@@ -72,7 +75,7 @@ class ClusterModel:
         return points
 
     def tree_lengths(self, count: int, *, draws: int = 10, seed: int = 0) -> Floats:
-        """Draw several samples, and measure the total length of each one's minimum spanning tree.
+        """Generate several random samples, and compute the total length of each one's minimum spanning tree.
 
         Args:
             count: The number of points in each sample.
@@ -80,7 +83,8 @@ class ClusterModel:
             seed: The random seed.
 
         Returns:
-            The (draws,) lengths. Each is also the sample's total persistence of order 1 in degree 0.
+            The (draws,) lengths. Each is also the sample's total persistence of order 1 in degree 0: the sum
+            of the distances at which its clusters merge.
         """
         seeds = np.random.SeedSequence(seed).generate_state(draws).tolist()
         diagrams = (rips_diagrams(self.sample(count, seed=each))[0] for each in seeds)
@@ -127,7 +131,8 @@ def dirichlet_variances(parameters: ArrayLike) -> Floats:
     """Compute the variance of each coordinate of a Dirichlet distribution.
 
     The variance is `m * (1 - m) / (total + 1)`, where `total` is the sum of the parameters and `m = parameter
-    / total` is the coordinate's mean. This corrects the second variance in Eq. 7 of Vu et al.
+    / total` is the coordinate's mean. This corrects the second variance in Eq. 7 of Vu et al., *Topological
+    Signatures of Adversaries in Multimodal Alignments*.
 
     Args:
         parameters: The (K,) parameters, such as those from `fit_dirichlet`.

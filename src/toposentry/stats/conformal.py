@@ -11,7 +11,7 @@ ScoreValues = ArrayLike | torch.Tensor
 
 
 def as_scores(values: ScoreValues, name: str) -> Floats:
-    """Return `values` as a float64 vector. NaN is refused, because it would never pass a threshold."""
+    """Return `values` as a float64 vector. NaN is refused, because it would never exceed a threshold."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().double().numpy()
     scores = np.asarray(values, dtype=np.float64)

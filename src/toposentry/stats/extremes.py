@@ -1,4 +1,8 @@
-"""A fitted tail for scores above the highest clean one, which ranks cannot tell apart."""
+"""Estimates how rare a score is when it is above every clean score.
+
+All such scores have the same rank among the clean ones. A distribution that is fitted to the highest clean
+scores, the fitted tail, tells them apart.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,10 +20,10 @@ _FITTED_SHARE, _MIN_FITTED = 0.2, 8
 _SHAPE = 0.05
 # The scale is an upper confidence limit, which is too low with this probability.
 _RISK = 0.1
-# The tail must give n clean scores at least this chance of reaching the highest that was seen.
+# Under the fitted tail, n clean scores must have at least this chance of reaching the highest real one.
 _HIGHEST_CHANCE = 0.05
-# Outliers must be so high that at most the first share of them would be clean. Each one's tail probability
-# must also be below the second number.
+# Outliers must be so high that clean scores would explain at most the first fraction of them. A clean score
+# must also reach each outlier with a probability below the second number.
 _CLEAN_AMONG_OUTLIERS, _OUTLIER_CHANCE = 0.25, 0.006
 _MIN_KEPT = 20
 # A tail that is fitted to fewer scores than this is unreliable, so their outliers must be further out.
@@ -32,9 +36,9 @@ class FittedTail:
 
     For s above `start`, `P(score > s) = share * (1 + shape * (s - start) / scale) ** (-1 / shape)`.
 
-    The tail is made too heavy on purpose. Its fixed shape is above that of the scores it was tried on, and
-    its scale is an upper confidence limit. Unlike a conformal p-value it is a model, so its false positive
-    rate is measured and not proved.
+    The tail is made too heavy on purpose. Its shape is fixed at 0.05, which is above the shape of the real
+    scores that it was tested on, and its scale is an upper confidence limit. Unlike a conformal p-value it is
+    a model, so its false positive rate is known from experiments and has no proof.
     """
 
     start: float

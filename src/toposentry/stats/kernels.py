@@ -1,4 +1,7 @@
-"""The kernel of SAMMD and its topological variants, trained to maximise test power (Liu et al., 2020).
+"""The kernel of the semantic-aware maximum mean discrepancy (SAMMD) test and its topological variants.
+
+It can be trained to maximise the test's power, which is its chance of finding a real difference between two
+samples (Liu et al., 2020).
 
 The kernel compares points in a base space. It may also use a second, guiding space, such as a model's
 features. In every function, `squared` holds the matrix of squared distances in the base space, and then the

@@ -1,6 +1,7 @@
 """SVMs and kernel ridge classifiers on precomputed distances D, with the kernel exp(-D / scale).
 
-Each one chooses its hyperparameters from its training images alone. Higher scores are more suspicious.
+Each one chooses its hyperparameters from its training images alone. Higher scores are more suspicious. The
+guarded model is the network whose inputs are being checked for attacks.
 """
 
 from collections.abc import Mapping
@@ -98,7 +99,7 @@ def opinion_scale(distances: Floats) -> Floats:
 def ridge(kernel: Floats, predictions: Integers, is_attacked: Mask) -> tuple[Integers, Floats, Floats]:
     """Fit kernel ridge regression to the guarded model's own `predictions`.
 
-    The target of an attacked image is negated, so it counts against the class that it was given.
+    The target of an attacked image is negated, so it counts against the class that the guarded model gave it.
 
     Returns:
         The class indices, the (n, classes) weights, and each image's `doubt` under a fit that leaves it out.
@@ -116,7 +117,7 @@ def doubt(votes: Tensor, is_own: Mask) -> Tensor:
     """Return how far the best other class leads the predicted one, in the (n, classes) ridge outputs `votes`.
 
     `is_own` marks the class that the guarded model predicted. The result is negative where the ridge
-    classifier agrees with it. A predicted class that the fit never saw has a vote of zero.
+    classifier agrees with that model. A predicted class that the fit never saw has a vote of zero.
     """
     own = torch.from_numpy(is_own)
     return votes.masked_fill(own, -1).amax(dim=1) - (votes * own).sum(dim=1)

@@ -1,7 +1,8 @@
-"""The batch test: do more scores lie in the tail than chance allows?
+"""Tests whether a batch has more high scores than a clean batch of its size plausibly would.
 
-The test looks at several tail depths. A depth of 0.05 sets a threshold that 5% of the clean calibration
-scores pass, and a depth of 0 sets it at the highest of them.
+The test looks at several tail depths. A depth of 0.05 sets a threshold that 5% of the calibration scores
+exceed, and a depth of 0 sets it at the highest of them. Calibration scores are those of images that are known
+to be clean. A fitted tail is a distribution fitted to the highest of them, which adds depths beyond them all.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ DEPTHS = (0.0, 0.004, 0.015, 0.05)
 TOLERANCE = 0.0005
 # The bounds of the depths that a fitted tail adds.
 FITTED_BOUNDS = (1e-3, 1e-4, SMALLEST_CHANCE)
-# A fitted depth is left out where more clean scores than this may be expected to pass it.
+# A fitted depth is left out where more clean scores than this may be expected above its threshold.
 _MAX_EXPECTED = 0.25
 
 
@@ -67,7 +68,7 @@ class TailTest:
 class Tail:
     """The thresholds and bounds of `tail_test`. They depend on the calibration alone, so batches share them.
 
-    At most the share `bounds[d]` of clean scores pass `thresholds[d]`. The first threshold is the highest
+    At most the share `bounds[d]` of clean scores exceed `thresholds[d]`. The first threshold is the highest
     clean score. If there is a `fitted` tail, the last three depths come from it.
     """
 
@@ -145,7 +146,7 @@ class Tail:
     def grouped_p_value(self, counts: Floats, size: int) -> float:
         """Return the p-value of a batch of `size` independent groups of images, such as near copies.
 
-        Each group adds to the (depths,) `counts` the share of its members that pass the threshold. That share
+        Each group adds to the (depths,) `counts` the share of its members above each threshold. That share
         is the mean of their e-values, times the bound. Such a sum S is less spread than the binomial B with
         the same mean (Hoeffding, 1956), so `P(S >= c) <= E[max(B - h, 0)] / (c - h)` for every h below c. The
         best h is taken, and Bonferroni's rule joins the depths.
@@ -173,18 +174,19 @@ def tail_test(
     quantile of that distribution (Bates et al., 2023) plus `tolerance`, and the batch's count above the
     threshold is compared with Binomial(m, bound).
 
-    For all but the share `risk` of calibration sets, every bound is true. The p-value is then valid for that
-    one set, for independent clean scores and at any batch size.
+    The bounds are estimated from `calibration`, and are all true with a probability of at least 1 - `risk`.
+    If they are, then P(p <= a) <= a for a batch of independent clean scores of any size, however often the
+    same calibration scores are reused.
 
     Args:
         scores: The (m,) scores of the batch. Higher means more suspicious.
         calibration: The (n,) scores of clean images.
         depths: The shares of the calibration scores that lie above each threshold, each in [0, 1).
         risk: The probability, over calibration sets, that any of the bounds is too low.
-        tolerance: An addition to every bound, which allows for small drifts such as rounding.
-        extend: Whether to add three depths past the highest calibration score, so that the size of a score
-            counts as well as its rank. Their bounds come from a generalised Pareto fit, which suits
-            light-tailed scores only, and the guarantee above does not cover them.
+        tolerance: An addition to every bound, which covers small drifts such as rounding.
+        extend: Whether to add three depths past the highest calibration score, so that a score far above that
+            one counts for more than a score just above it. Their bounds come from a generalised Pareto fit,
+            which suits light-tailed scores only, and the guarantee above does not cover them.
 
     Returns:
         The p-value, and the threshold, bound and count at each depth.

@@ -1,4 +1,7 @@
-"""Two-sample tests on a few learnt features of each point: ME, SCF and the classifier test (C2ST)."""
+"""Two-sample tests on a few learnt features of each point.
+
+They are the mean embedding (ME), smooth characteristic function (SCF) and classifier (C2ST) tests.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,8 +16,9 @@ from toposentry.stats.training import Parameters, maximise
 
 _TEST_LOCATIONS = 5
 _HIDDEN_UNITS = 32
-# Features lie within [-1, 1]. With a smaller ridge, training chases directions in which its few pairs happen
-# not to vary, and the test loses power.
+# Features lie within [-1, 1]. This ridge is added to the diagonal of their covariance. With a smaller one,
+# training overfits to directions in which the few training points happen not to vary, and the test loses
+# power.
 _RIDGE = 0.1
 
 
@@ -79,8 +83,8 @@ class MeanEmbedding(Witness):
     """
 
     def _initial_parameters(self, points: Tensor, generator: torch.Generator) -> Parameters:
-        # The locations are drawn from a Gaussian fitted to the points. A location on one of the points would
-        # make that point's feature an outlier.
+        # The locations are sampled from a Gaussian fitted to the points. A location on one of the points
+        # would make that point's feature an outlier.
         mixtures = torch.randn(_TEST_LOCATIONS, len(points), generator=generator) / math.sqrt(len(points))
         return {"locations": mixtures @ points, "log_bandwidth": torch.zeros(1)}
 

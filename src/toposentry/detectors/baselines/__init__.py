@@ -1,1 +1,1 @@
-"""Holds the published per-image detectors that the default detector is measured against."""
+"""Holds the published per-image detectors that the default detector is compared with."""

@@ -1,8 +1,9 @@
-"""Implements the Persistence Diagram and Raw Graph detectors of Goibert et al.
+"""Implements the Persistence Diagram and Raw Graph detectors.
 
-Both read an image's induced graph. Its vertices are units of the network, and each edge is weighted by the
-absolute value of a weight times its input activation. Each detector comes in the form of the authors' poster,
-and in a form that also uses the predicted class.
+They are from the poster *Detecting by Dissecting*, by Goibert et al. Both read an image's induced graph. Its
+vertices are units of the network, and each edge is weighted by the absolute value of a weight times its input
+activation. Each detector comes in the form of the authors' poster, and in a form that also uses the predicted
+class.
 """
 
 import math
@@ -34,16 +35,17 @@ _MAX_REFERENCE_WEIGHTS, _MAX_CHUNK_WEIGHTS = 2**27, 2**24
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class GraphDetector(KernelDetector):
-    """A kernel detector on the images' induced graphs.
+    """Scores an image with a kernel classifier, from the distances between induced graphs.
 
     Args:
         layers: The layers whose edges make up the graph, as for `induced_graph`.
         share: The fraction of each layer's weights that become edges.
         select: The rule that picks those weights, as for `prune`.
         initial: The network's weights before training, for the rules that need them.
-        form: `poster` fits the SVM of the poster. `class` fits a second classifier to the clean images'
-            graphs, and scores how strongly it disagrees with the model's prediction. `auto` takes `class`
-            where that can work.
+        form: `poster` fits an SVM, as the authors do. `class` fits a second classifier to the clean images'
+            graphs, and scores how strongly it disagrees with the model's prediction. `auto` takes `class` if
+            the graph includes the network's first layer, and the second classifier knows several classes and
+            agrees with the model often enough. Otherwise it fits the SVM.
     """
 
     layers: Sequence[str] | None = None
@@ -52,7 +54,7 @@ class GraphDetector(KernelDetector):
     initial: InitialWeights | None = None
     form: str = "auto"
     _graph: InducedGraph = field(init=False)
-    # A second classifier that agrees with the model on fewer clean images than this would doubt everything.
+    # A second classifier that agrees with the model on fewer clean images than this would flag most of them.
     _min_agreement = 0.7
 
     def __post_init__(self) -> None:
@@ -157,7 +159,10 @@ def _fit_sigmoid(weights: Floats) -> tuple[float, float]:
 class PersistenceDiagram(GraphDetector):
     """Compares the graphs' degree-0 persistence diagrams with the sliced Wasserstein kernel.
 
-    It takes the arguments of `GraphDetector`, and one more.
+    Such a diagram has a bar for each connected component that appears as edges are added, heaviest first. The
+    bar dies when its component merges into an older one.
+
+    This detector takes the arguments of `GraphDetector`, and one more.
 
     Args:
         infinite_bars: Bars that never die are always closed at 0. With `close` that is all. With `match`, the

@@ -1,7 +1,8 @@
-"""Holds what the detectors of Goibert et al. share: a kernel machine on distances between images.
+"""Holds the base class of the detectors that fit a kernel classifier to distances between images.
 
-Each detector turns an image into a description, which is one row of numbers, and defines a distance between
-descriptions. The kernel is exp(-distance / scale).
+These are the graph detectors, LID and Mahalanobis, as in Goibert et al., *Detecting by Dissecting*. Each
+turns an image into a description, which is one row of numbers, and defines a distance between descriptions.
+The kernel is exp(-distance / scale).
 """
 
 from abc import abstractmethod
@@ -44,13 +45,14 @@ class KernelDetector(ImageDetector):
     def _learn(self, reference: Arrays) -> Floats:
         """Learn whatever `_describe` needs, and return the reference images' descriptions.
 
-        A description that depends on the reference must be computed as if its image were a new one.
+        If descriptions depend on the reference images, each of those must be described with itself left out,
+        as a new image would be.
         """
         return self._describe(reference)
 
     @abstractmethod
     def _describe(self, measured: Arrays) -> Floats:
-        """Return the description of each measured image."""
+        """Return each image's description, from the arrays that `measure` gave."""
 
     def _distances_to(self, fixed: Floats) -> DistanceFunction:
         """Return a function that gives the distances to the `fixed` descriptions."""

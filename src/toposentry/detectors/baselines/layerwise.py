@@ -1,4 +1,7 @@
-"""Implements LID and Mahalanobis, the baselines of Goibert et al. Each computes one statistic per layer."""
+"""Implements the LID and Mahalanobis detectors, which each compute one statistic per layer.
+
+They are the baselines in Goibert et al., *Detecting by Dissecting*. LID is local intrinsic dimensionality.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +28,7 @@ LayerStatistic = Callable[[Floats], Floats]
 
 
 class LayerwiseDetector(KernelDetector):
-    """A kernel detector that describes an image by one standardised statistic per layer.
+    """Describes an image by one standardised statistic per layer, and scores that with an SVM.
 
     Args:
         layers: The names of the modules whose outputs are read. The default is up to six, spread from the
@@ -113,10 +116,10 @@ class LID(LayerwiseDetector):
 
 
 class Mahalanobis(LayerwiseDetector):
-    """Measures the Mahalanobis distance to the nearest class mean at each layer (Lee et al., 2018).
+    """Computes the Mahalanobis distance to the nearest class mean at each layer (Lee et al., 2018).
 
-    All classes share one shrunk covariance. The classes are the model's own predictions, and those with fewer
-    than five reference images are merged into one.
+    All classes share one covariance, which is shrunk towards a multiple of the identity. The classes are the
+    model's own predictions, and those with fewer than five reference images are merged into one.
     """
 
     def _learn_layer(self, activations: Floats, predictions: Integers) -> tuple[Arrays, Floats]:

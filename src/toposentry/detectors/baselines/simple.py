@@ -1,6 +1,7 @@
-"""Implements four simple detectors from the literature: two that use views, and two that use one pass.
+"""Implements four simple detectors from the literature: two that use views, and two that do not.
 
-A view is a harmless variation of an image, such as a padded or compressed copy.
+A view is a harmless variation of an image, such as a padded or compressed copy. The model runs once on the
+image, and once on each view.
 """
 
 from abc import abstractmethod
@@ -24,7 +25,7 @@ class _LargestChange(ImageDetector):
     """Scores the largest change that any of the `views` makes to the model's output. It learns nothing.
 
     Without `views`, it uses the subclass's `default_views`, and also its `small_input_views` if the model's
-    input is small.
+    input is at most 64 pixels a side.
     """
 
     default_views: tuple[View, ...]
@@ -115,7 +116,7 @@ class NearestNeighbour(ImageDetector):
 
 
 class LowConfidence(ImageDetector):
-    """Scores the log-odds against the predicted class. It ranks images as the largest probability does."""
+    """Scores the log-odds against the predicted class. A lower top probability gives a higher score."""
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:

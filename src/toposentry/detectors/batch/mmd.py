@@ -1,7 +1,10 @@
 """Implements `mmd` and `sammd`, which test the maximum mean discrepancy between two samples.
 
 Their kernel has a base factor and, except in `mmd`, a guiding factor. Each factor is a Gaussian kernel on one
-representation of the images.
+representation of the images, such as their pixels or embeddings.
+
+The two-factor kernel is `((1 - floor) * guide + floor) * base`, so two images count as alike only if both
+representations are close.
 """
 
 from collections.abc import Sequence
@@ -24,8 +27,8 @@ from toposentry.stats.mmd import kernel_test, squared_distances
 class MMD(EmbeddingDetector):
     """Uses a Gaussian kernel on the embeddings alone, as a control for the two-factor kernels.
 
-    Without training, each bandwidth is the median distance among the images of both samples. That does not
-    depend on which sample an image is in, so the permutation test stays exact.
+    Without training, each bandwidth is the median distance among the images of both samples. That median does
+    not depend on which sample an image is in, so the permutation test keeps its false positive rate.
 
     Args:
         floor: The smallest value that the guiding factor can take, between 0 and 1.

@@ -1,8 +1,15 @@
-"""Implements `tpsammd` and `mksammd` of Vu et al., which need a zero-shot model such as CLIP.
+"""Implements `tpsammd` and `mksammd`, which need a zero-shot model such as CLIP.
 
-They use a kernel on the embeddings, guided by one on the images' topological features. An image's feature is
-the gradient of a loss in its embedding. The loss compares the persistence diagram of a holdout of clean
-images, once the image has joined it, with the diagram of the class prompts' embeddings.
+They are from Vu et al., *Topological Signatures of Adversaries in Multimodal Alignments*. Both are maximum
+mean discrepancy (MMD) tests, whose kernel multiplies one on the embeddings by one on topological features.
+
+An image's topological feature is the gradient of a loss with respect to its embedding. The image is added to
+the holdout, which is a fixed set of clean images' embeddings. The loss compares the persistence diagram of
+that set with the diagram of the class prompts' embeddings.
+
+A persistence diagram has a bar for each shape that appears and then vanishes as ever more distant points are
+connected. That growing sequence is a filtration. Degree 0 tracks clusters, degree 1 loops, and degree 2
+voids.
 """
 
 from collections.abc import Mapping
@@ -26,8 +33,9 @@ _MAX_HOLDOUT = 3_000
 class TopologicalMMD(MMD):
     """The MMD test with topological features, for any `loss`.
 
-    In degree 0, each image joins the holdout by itself, and its feature is exact. In higher degrees, both
-    samples join the holdout together in one filtration.
+    If the loss uses degree 0 alone, each image joins the holdout by itself, so no other image affects its
+    feature. With higher degrees, the batch and the clean reference sample join the holdout together in one
+    filtration.
     """
 
     _features: TopologicalFeatures
@@ -83,9 +91,10 @@ class TopologicalMMD(MMD):
 
 
 class PerBatchMMD(TopologicalMMD):
-    """Gives each sample a filtration of its own, as the paper does. Only the reproduction uses this form.
+    """Gives each sample a filtration of its own, as the paper does. Only `toposentry.papers` uses this.
 
-    The features then depend on which sample an image is in, so the permutation test is not exact.
+    The features then depend on which sample an image is in, so the permutation test's false positive rate is
+    not guaranteed.
     """
 
     def describe(self, measured: Arrays) -> Arrays:

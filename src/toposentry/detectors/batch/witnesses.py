@@ -13,8 +13,9 @@ from toposentry.stats.witnesses import Classifier, MeanEmbedding, SmoothCharacte
 class WitnessDetector(EmbeddingDetector):
     """Learns a witness, which is a function that tells two samples apart, and tests it on other images.
 
-    Without attacked examples, the witness is learnt anew for each batch. That uses up half of the smaller
-    sample, and as many images of the other.
+    Without attacked examples, the witness is learnt anew for each batch. The test compares the batch with a
+    clean reference sample. Half of the smaller of those two, and as many images of the other, then go to
+    learning and are not tested.
     """
 
     _witness: ClassVar[Witness]

@@ -1,4 +1,7 @@
-"""Takes evidence from how much less sure the model is of its prediction in the image's views."""
+"""Takes evidence from how much less sure the model is of its prediction in the image's views.
+
+A view is a harmless variation of the image, such as a crop.
+"""
 
 from torch import Tensor
 

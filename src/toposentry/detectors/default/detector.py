@@ -1,4 +1,8 @@
-"""Defines the default detector, which is a list of kinds of evidence and a rule that combines them."""
+"""Defines the default detector, which is a list of kinds of evidence and a rule that combines them.
+
+A kind of evidence is one number per image that may reveal an attack, such as how far the model's confidence
+drops when the image is cropped or compressed.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -47,7 +51,8 @@ class DefaultDetector(ImageDetector):
 
     Args:
         views: The views to try. `fit` drops those that change too many predictions on clean images. By
-            default they are a crop, a shrunk copy and a JPEG, with four more for small inputs.
+            default they are a crop, a shrunk copy and a JPEG, with four more for inputs of at most 64 pixels
+            a side.
 
     Attributes:
         candidates: The kinds of evidence to try. To add a kind, extend this tuple in a subclass.

@@ -1,5 +1,7 @@
 """Defines what the default detector asks of a kind of evidence.
 
+A kind of evidence is one number per image that may reveal an attack. The detector combines several kinds.
+
 A view is a harmless variation of an image, such as a crop. The detector runs the model once on the image and
 once on each view, and each of those runs is called a pass.
 """
@@ -25,8 +27,8 @@ class Observations:
         centred: The embeddings, minus the clean images' mean embedding under the same view.
         log_probabilities: The log-probabilities, of shape (N, passes, classes), with the image's predicted
             class first. Classes past the 16 likeliest are merged into the last column.
-        view_weights: A weight for each view. They add up to 1, and favour views that move clean images
-            little.
+        view_weights: A weight for each view. They add up to 1, and favour views that change the embeddings of
+            clean images little.
         measured: What each kind of evidence returned from `measure`, under that kind's name.
     """
 
@@ -42,8 +44,9 @@ class Evidence(Saveable, ABC):
     """One measurement that the default detector takes of each image. Subclass it, and write `score`.
 
     The detector converts the score to standard deviations from the clean images' mean, and saves the
-    attributes that `fit` sets. Write `measure` and `score` in differentiable PyTorch, so that the evading
-    attacker can aim at them. Otherwise its results will flatter your evidence.
+    attributes that `fit` sets. Write `measure` and `score` in differentiable PyTorch, so that an adaptive
+    attack, which also optimises against the detector, gets their gradients. Otherwise your evidence will seem
+    harder to evade than it is.
 
     Args:
         weight: The weight in the sum that is the score for `attacked`.
@@ -88,7 +91,7 @@ class Evidence(Saveable, ABC):
         Args:
             model: The model to guard, for any further pass.
             pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
-            features: The model's pass over those images.
+            features: The result of `model(pixels)`.
             seeds: A secret seed for each image.
 
         Returns:
@@ -110,7 +113,7 @@ class Evidence(Saveable, ABC):
 
     @abstractmethod
     def score(self, observed: Observations) -> Tensor:
-        """Score images, on a scale where the clean ones spread about evenly.
+        """Score images, on a scale where the clean images' scores are not strongly skewed.
 
         Args:
             observed: The observations of N images.

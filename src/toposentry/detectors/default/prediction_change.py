@@ -1,4 +1,7 @@
-"""Takes evidence from how much the class probabilities differ between an image and its views."""
+"""Takes evidence from how much the class probabilities differ between an image and its views.
+
+A view is a harmless variation of the image, such as a crop.
+"""
 
 from torch import Tensor
 

@@ -1,4 +1,7 @@
-"""Takes evidence from a second classifier on the pixels of small images, which an attack seldom fools."""
+"""Takes evidence from a second classifier, which is fitted on the pixels of small images.
+
+An attack on the guarded model seldom fools this classifier too.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Takes evidence from an embedding that moves unusually little between an image and its views."""
+"""Takes evidence from an embedding that moves unusually little between an image and its views.
+
+A view is a harmless variation of the image, such as a crop.
+"""
 
 from torch import Tensor
 
@@ -7,7 +10,7 @@ from toposentry.detectors.views import view_distances
 
 
 class Stability(Evidence):
-    """Measures minus the logarithm of the mean distance from the image's embedding to those of its views.
+    """Computes the negative logarithm of the mean distance from the image's embedding to those of its views.
 
     An attacker who optimises against the views tends to make the image more stable than any clean one.
     """

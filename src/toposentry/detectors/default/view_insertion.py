@@ -1,4 +1,7 @@
-"""Takes evidence from where an image's embedding lies among those of its views."""
+"""Takes evidence from where an image's embedding lies among those of its views.
+
+A view is a harmless variation of the image, such as a crop.
+"""
 
 from torch import Tensor
 

@@ -31,7 +31,7 @@ class Upload:
         since: When the file began to change, by `time.monotonic`.
         due: When the upload is ready to be read, by the same clock.
         has_failed: Whether one attempt to read it has already failed.
-        fate: Why the file itself no longer holds this content, or None if it still does.
+        fate: Why the file on disk no longer has this content, or None if it still does.
     """
 
     name: bytes
@@ -55,13 +55,14 @@ class Upload:
 class Inbox:
     """Follows a folder. One thread calls `poll`, while another takes the uploads that are ready.
 
-    A file is ready once it has not changed for `settle` seconds. The user's service may read it sooner, so
-    its bytes are kept from the moment it is seen. They are scored even if the file is removed or replaced
-    meanwhile.
+    A file is ready once it has not changed for `settle` seconds. The user's service may read it sooner, so a
+    snapshot of its bytes is kept in memory from the first poll that finds it. The snapshot is scored even if
+    the file is removed or replaced meanwhile.
 
     A file that is still changing after a further `patience` seconds is taken as it is. With `once`, such a
-    file is then never taken again, so that the run can end. Files that are unchanged since they were `done`
-    are ignored, and so are those that `is_own` marks as the watch's own.
+    file is then never taken again, so that the run can end. `done` lists the files that have been reported.
+    They are ignored until they change. Files that `is_own` marks as the watch's own, such as its log, are
+    always ignored.
     """
 
     def __init__(

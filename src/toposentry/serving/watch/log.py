@@ -1,4 +1,4 @@
-"""The log to which a watch writes one line of JSON for each image."""
+"""The log to which the `watch` command writes one line of JSON for each image."""
 
 import os
 from collections.abc import Iterator

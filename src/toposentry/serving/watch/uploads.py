@@ -1,4 +1,7 @@
-"""Scores the uploads of a watched folder, so that a failure on one does not affect the others."""
+"""Scores the uploads of a watched folder, so that a failure on one does not affect the others.
+
+An upload is one content of one file. Its snapshot is a copy of those bytes in memory, if there was room.
+"""
 
 import hashlib
 import tempfile
@@ -78,7 +81,8 @@ def _judge(monitor: Monitor, places: dict[Path, Path], scored: Scored) -> None:
             for place, path in places.items():
                 _judge(monitor, {place: path}, scored)
             return
-        # A model that fails on any image stops the watch here, and so leaves the files for the next run.
+        # If the model fails on this test image too, the file is not at fault. The error then stops the watch,
+        # and the files are left for the next run.
         monitor.judge(ImageStream(Image.linear_gradient("L")))
         reason = f"scoring it failed ({type(error).__name__}: {first_line(error)})"
         scored.left_out += [Unreadable(str(path), reason) for path in places.values()]

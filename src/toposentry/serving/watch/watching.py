@@ -1,4 +1,8 @@
-"""The loop that watches a folder. It reports each content of each file once, also across restarts."""
+"""The loop that watches a folder. It reports each file once, and again if its content changes.
+
+That is true across restarts too, because progress is saved in a database, the journal. An upload is one
+content of one file, and the inbox is the queue of uploads that have not been reported yet.
+"""
 
 import json
 import os
@@ -18,7 +22,7 @@ from toposentry.serving.watch.journal import Done, Journal
 from toposentry.serving.watch.log import Log
 from toposentry.serving.watch.uploads import Scored, digest, score
 
-# Polling sees network drives and linked folders, which send no events.
+# The folder is polled, because network drives and linked folders send no file system events.
 _MIN_PAUSE, _MAX_PAUSE = 0.1, 1.0
 # A missing file is forgotten only after this many seconds, because its drive may be away for a moment.
 _FORGOTTEN_AFTER = 3_600
@@ -29,7 +33,8 @@ _MAX_CRASHES = 3
 class Watch:
     """Scores the files that arrive in `folder`, and writes a line for each image to `log`.
 
-    `ignored` holds the watch's own files, such as its log. `Inbox` explains `settle` and `patience`.
+    `ignored` lists the watch's own files, such as its log. A file is read once it has not changed for
+    `settle` seconds, or if it is still changing after a further `patience` seconds.
     """
 
     monitor: Monitor
@@ -43,7 +48,7 @@ class Watch:
     _missing_since: dict[bytes, float] = field(default_factory=dict)
 
     def run(self, *, once: bool) -> Generator[Arrival]:
-        """Yield each arrival once it is logged. Run for ever, or with `once` until no file is waiting."""
+        """Yield each result once it is logged. Run for ever, or with `once` until no file is waiting."""
         if state := self.journal.state():
             self.monitor.restore(state)
         self._crashes = json.loads(self.journal.fact("reading") or b"{}")
