@@ -1,7 +1,8 @@
-"""An adaptive attack, which knows the default detector. It aims to fool the model and be called `clean`.
+"""An adaptive attack, which aims both to fool the model and to get the verdict `clean` from a sentry.
 
-The detector compares an image with its views, which are harmless copies such as random crops. It draws them
-from the image's pixels and a secret key, which the attacker may or may not have.
+The attack knows the sentry's default detector. That detector compares an image with its views, which are
+harmless copies such as random crops. The random choices are seeded by the image's pixels and a secret key, so
+that an attacker without the key cannot predict the views.
 """
 
 import math
@@ -25,7 +26,8 @@ from toposentry.sentry.measuring import keyed_digest
 DEFAULT_STEPS = 100
 # The attack pushes the original class this many logits behind the best other class.
 _LOGIT_MARGIN = 0.25
-# The attack aims this many standard deviations below each threshold, because other views give other scores.
+# The attack aims this many standard deviations below each score at which the detector flags an image, because
+# other views give other scores.
 _SLACK = 1.0
 _MOMENTUM = 0.75
 # The step size falls from the first share of the budget to the second, on a cosine schedule.
@@ -36,8 +38,8 @@ _STEP_SIZES = (0.25, 0.03)
 class Attempts:
     """The best versions of one image found so far that fool the model.
 
-    Each is paired with its excess: how far its worst score is above the detector's threshold, in standard
-    deviations. An image with a negative excess is called `clean`.
+    Each version is paired with its excess: how far its worst score is above the threshold at which the
+    detector flags an image, in standard deviations. An image with a negative excess is called `clean`.
 
     Attributes:
         checked: The version with the lowest excess under the key that the attacker used. It starts as the
@@ -68,8 +70,8 @@ class Attempts:
 class Evasion:
     """PGD against both the model and a fitted default detector at the false positive rate `alpha`.
 
-    If `key` is None, the attacker draws views under a random key of their own. The views depend on the
-    pixels, so each step meets new ones, and momentum averages over them.
+    If `key` is None, the attacker seeds the views with a random key of their own. The views also depend on
+    the pixels, so they differ at each step, and momentum averages the gradient over them.
     """
 
     detector: DefaultDetector
@@ -79,7 +81,7 @@ class Evasion:
 
     @classmethod
     def against(cls, sentry: Sentry, *, with_key: bool, alpha: float) -> Self:
-        """Return the attack on a fitted `sentry`. It knows the sentry's secret key only `with_key`."""
+        """Return the attack on a fitted `sentry`. The attack gets the secret key only if `with_key`."""
         if not isinstance(sentry, Sentry):
             raise ToposentryError(
                 f"cannot evade a {type(sentry).__name__}; give a Sentry, as from Sentry.load"
@@ -138,8 +140,8 @@ class Evasion:
     def _losses(self, task: AttackTask, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the two quantities that the attack lowers.
 
-        The first is the (n,) lead of the original class, in logits. The second is the (thresholds, n) excess
-        over each of the detector's thresholds, in standard deviations.
+        The first is the (n,) lead of the original class: its logit minus the highest other logit. The second
+        is the (thresholds, n) excess over each of the detector's thresholds, in standard deviations.
         """
         model, detector, calibration = task.model, self.detector, self.calibration
         pixels = torch.stack([as_saved(model, image) for image in inputs])
@@ -169,7 +171,8 @@ def evasion_steps(attack: str, steps: int | None) -> int:
 def _direction(fooling: Tensor, hiding: Tensor, own_lead: float) -> Tensor:
     """Return a unit direction that lowers one loss without raising the other (Bryniarski et al., 2022).
 
-    It follows the gradient `fooling` until the model is fooled by the margin, and then the gradient `hiding`.
+    The direction follows `fooling`, the gradient of the original class's lead, until that class is
+    `_LOGIT_MARGIN` behind. It then follows `hiding`, the gradient of the detector's scores.
     """
     first, second = map(_unit, (fooling, hiding) if own_lead > -_LOGIT_MARGIN else (hiding, fooling))
     return _unit(first - (first * second).sum().clamp(max=0) * second)

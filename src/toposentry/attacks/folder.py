@@ -45,7 +45,7 @@ class Manifest:
 
 
 def check_unused(folder: Path) -> None:
-    """Refuse a folder that holds files, which could be overwritten or be mistaken for this attack's."""
+    """Refuse a non-empty folder, as its files could be overwritten or be mistaken for attacked images."""
     check_writable(folder / MANIFEST)
     if folder.exists() and any(folder.iterdir()):
         raise ToposentryError(f"the folder {folder} is not empty; choose a new or empty one")

@@ -1,4 +1,8 @@
-"""Gradient attacks: projected gradient descent (PGD) in the maximum norm, and a minimal attack."""
+"""Gradient attacks: projected gradient descent (PGD) in the maximum norm, and a minimal attack.
+
+An attack's budget is the most that it may change any pixel value. A minimal attack seeks the smallest change
+that fools the model, and so need not use its whole budget.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +15,8 @@ from toposentry.models import Features
 
 # An attack's objective maps the model's outputs to one number per image, which the attack maximises.
 Objective = Callable[[Features], Tensor]
-# The minimal attack's first step has this root mean square, in 8-bit levels. Rounding hides the first few
-# steps from the model.
+# The minimal attack's first step has this root mean square, in units of 1/255. The image is rounded to 8
+# bits, so the first few steps do not change the model's input.
 _SMALL_STEP = 0.15
 _STEP_GROWTH = 1.1
 

@@ -1,4 +1,7 @@
-"""APGD, AutoAttack and Square from pyautoattack; Carlini-Wagner, DeepFool and Boundary from foolbox."""
+"""APGD, AutoAttack and Square from pyautoattack; Carlini-Wagner, DeepFool and Boundary from foolbox.
+
+An attack's budget is the most that it may change any pixel value. One level is 1/255 of the pixel range.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +21,7 @@ _BOUNDARY_STARTS = 30
 
 
 class AsSaved(nn.Module):
-    """Wraps a model so that an attack library sees it as it will classify the saved 8-bit file.
+    """Wraps a model for an attack library, so that each image is classified as its saved 8-bit file will be.
 
     Pixels are rounded to whole levels, so a library's own test of success still holds after saving. Gradients
     pass straight through the rounding. Classes that share a name are merged into one logit.
@@ -97,7 +100,9 @@ class LibraryAttack:
         run: Attacks one batch, and returns its pixels in [0, 1].
         package: The library that must be installed.
         default_steps: The number of steps if the user gives none.
-        can_spare_black: Whether the attack can leave black pixels unchanged.
+        can_spare_black: Whether the attack supports the option `spare_black`, which leaves black pixels
+            unchanged. Changes to a black background, as in MNIST, are easy to detect, so that option makes a
+            harder test for a detector.
         is_minimal: Whether the attack seeks the smallest change, and not the strongest one within the budget.
     """
 
@@ -118,7 +123,7 @@ class LibraryAttack:
             low, high = (bound / 255 for bound in task.bounds(levels))
             seed = int(torch.randint(2**31, (), generator=task.generator))
             job = Job(model, levels / 255, classes[rows], task.levels / 255, low, high, task.steps, seed)
-            # The libraries seed torch's global generators, or draw from them.
+            # The libraries seed torch's global random generators, or take random numbers from them.
             with _seeded(seed, task.model.device):
                 made = to_levels(self.run(job).detach().clamp(low, high)).cpu()
             for row, image in zip(rows, made, strict=True):
@@ -193,7 +198,8 @@ def autoattack(job: Job) -> Tensor:
 class _InsideBudget(nn.Module):
     """Wraps the model for attacks that have no budget of their own, by clipping its input to the budget.
 
-    It also adds `MARGIN` to the original class's logit, so an attack must win by that much.
+    The wrapper also adds `MARGIN` to the original class's logit, so another class must lead by that much
+    before the attack counts as a success.
     """
 
     def __init__(self, job: Job) -> None:
@@ -249,8 +255,8 @@ def deepfool(job: Job) -> Tensor:
 def boundary(job: Job) -> Tensor:
     """Run the Boundary attack, which needs only the predicted class.
 
-    It starts far outside the budget, at a pattern of another class. It then walks along the decision boundary
-    towards the image.
+    The attack starts far outside the budget, at a random pattern that the model puts in another class. It
+    then walks along the decision boundary towards the original image.
     """
     from foolbox.attacks.boundary_attack import BoundaryAttack
 

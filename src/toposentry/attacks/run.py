@@ -1,4 +1,7 @@
-"""Attacks a stream of images, and judges success on each result as it will be saved."""
+"""Attacks a stream of images, and tests whether each result fools the model once it is rounded to 8 bits.
+
+An attack's budget is the most that it may change any pixel value. One level is 1/255 of the pixel range.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,8 +47,8 @@ class AttackedImage:
         source: The original's file, or a name made from its position if it was given in memory.
         original_prediction: The model's class for the original image.
         prediction: The model's class for the attacked image.
-        success: Whether the two classes differ. It is judged on `image` itself, so it still holds after the
-            image is saved in a lossless format.
+        success: Whether the two classes differ. The prediction is made on `image` itself, so it stays the
+            same after the image is saved in a lossless format.
         image: The attacked image, as a uint8 array of the shape (H, W, C).
 
     Example:
@@ -116,7 +119,7 @@ def whole_levels(eps: float | str) -> int:
         value = float(Fraction(eps.replace(" ", "")) if isinstance(eps, str) and "/" in eps else eps)
     except ValueError, ArithmeticError:
         value = math.nan
-    # The allowance lets 0.01568 mean 4/255.
+    # Adding 0.01 of a level lets a truncated decimal such as 0.01568 mean 4/255.
     if not (value * 255 + 0.01 >= 1 and value < 1):
         raise ToposentryError(f"eps is '{eps}'; give a share of the pixel range from 1/255 up, such as 4/255")
     return math.floor(value * 255 + 0.01)
@@ -139,8 +142,8 @@ def attack(
 ) -> list[AttackedImage]:
     """Make adversarial images that change the model's own predictions, to test a model or a sentry.
 
-    No pixel value moves by more than `eps`. Success is judged on the 8-bit result, after the model's own
-    library has resized and cropped it.
+    No pixel value moves by more than `eps`, which is called the budget. Success is judged on the 8-bit
+    result, after the model's own library has resized and cropped it.
 
     | `attack` | Method | Default `steps` |
     | --- | --- | --- |
@@ -158,9 +161,10 @@ def attack(
     | `boundary` | Boundary, which needs only the predicted class | 5,000 |
 
     The last six come from pyautoattack and foolbox, and need the extra `attacks`. They give the original
-    image back when they fail. In `autoattack`, Square always makes 5,000 queries. `cw` tries another weight
-    of its loss for each 100 steps, up to 900, and hardly moves black or white pixels. `boundary` starts far
-    away and is clipped to the budget at the end, so give it a large one.
+    image back when they fail. In `autoattack`, `steps` applies to APGD and FAB, and Square always has a limit
+    of 5,000 queries. `cw` splits its steps into runs that weight its loss differently: one run for each 100
+    steps, and at most nine. It hardly moves black or white pixels. `boundary` starts far from the image and
+    is clipped to the budget at the end, so give it a large `eps`.
 
     Args:
         model: The model to fool, from `load_model` or `wrap`.
@@ -171,12 +175,14 @@ def attack(
         steps: The number of iterations. The table gives the defaults, and with `evade` the default is 100.
         at_input_size: Whether to resize the images to the model's input size first. By default they are
             perturbed at their own size, through the model's resize.
-        spare_black: Whether to leave black pixels unchanged. `apgd`, `square`, `autoattack` and `boundary`
-            cannot do that.
+        spare_black: Whether to leave black pixels unchanged. Changes to a black background, as in MNIST, are
+            easy to detect, so this makes a harder test for a detector. `apgd`, `square`, `autoattack` and
+            `boundary` do not support it.
         evade: A sentry with the default detector, fitted on this model. The attack, which must be `pgd`, then
-            also aims to be called `clean` by it.
-        with_key: Whether an attack that evades may use the sentry's secret key. If not, it uses everything
-            else in the sentry.
+            also aims to get the verdict `clean` from that sentry.
+        with_key: Whether the attack may use the secret key of the sentry in `evade`. The key seeds the
+            detector's random transformations of each image, so an attack with the key can predict them.
+            Without the key, the attack still uses everything else in the sentry.
         alpha: The false positive rate at which the evaded sentry is assumed to scan.
         seed: The random seed.
         progress: Whether to show a progress bar on standard error.
@@ -239,7 +245,7 @@ def attackable(model: Model, pixels: Tensor, *, at_input_size: bool) -> Tensor:
 def batches[Item](
     model: Model, items: Iterable[Item], pixels: Callable[[Item], Tensor]
 ) -> Iterator[list[Item]]:
-    """Split `items` into batches to attack. Large images get smaller batches, as each is held in float32."""
+    """Split `items` into batches to attack. Large images get smaller batches, to limit float32 memory."""
     batch, held, size = list[Item](), 0, model.batch_size // 2
     for item in items:
         batch.append(item)

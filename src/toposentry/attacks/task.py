@@ -1,7 +1,7 @@
 """The input that every attack takes, and the losses and model passes that the attacks share.
 
-Budgets are in levels. One level is 1/255 of the pixel range, which is the least change an 8-bit file can
-hold.
+An attack's budget is the most that it may change any pixel value, in levels. One level is 1/255 of the pixel
+range, which is the smallest change that an 8-bit file can store.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
 from toposentry.models import Features, Model
 
-# A minimal attack must win by this many logits, so that rounding on another machine does not undo it.
+# An attack that seeks the smallest change must put another class ahead by this many logits, so that rounding
+# on another machine does not restore the original prediction.
 MARGIN = 0.02
 
 
@@ -29,7 +30,8 @@ class AttackTask:
             same name as the image's prediction.
         levels: The most that any pixel value may change.
         steps: The number of iterations.
-        spare_black: Whether black pixels must stay black.
+        spare_black: Whether black pixels must stay black. Changes to a black background are easy to detect,
+            so this makes a harder test for a detector.
         generator: The source of the attack's random numbers.
     """
 

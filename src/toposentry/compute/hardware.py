@@ -1,4 +1,4 @@
-"""Choosing a device and a precision."""
+"""Choosing a device, and a precision (float32 or bfloat16) to compute in."""
 
 import threading
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def has_onednn() -> bool:
 
 
 def device_kind(device: torch.device) -> str:
-    """Return a name that is the same for all devices that round bfloat16 at the same steps of a pass."""
+    """Return a name shared by all devices that round to bfloat16 at the same points of a forward pass."""
     return "x86" if device.type == "cpu" and has_onednn() else device.type
 
 

@@ -1,4 +1,4 @@
-"""Matrix products on whichever of PyTorch's libraries is faster."""
+"""Matrix products that use oneDNN where it is faster than PyTorch's default library."""
 
 import torch
 from torch import Tensor

@@ -19,7 +19,7 @@ _EPOCHS = 12
 
 
 def digit_setup(count: int) -> DemoSetup:
-    """Return the trained model with up to `count` digits that it was not trained on."""
+    """Return the trained CNN, with up to `count` images of digits that it was not trained on."""
     images, labels = (values[_TRAINING_IMAGES:][:count] for values in digit_images())
     options = f" --model {__name__}:{trained_model.__name__}"
     return DemoSetup(trained_model(), images.permute(0, 2, 3, 1).numpy(), labels.numpy(), "32/255", options)
@@ -59,7 +59,7 @@ def _trained_network() -> nn.Module:
 
 
 def digit_images() -> tuple[Tensor, Tensor]:
-    """Return all 1,797 digits and their labels, shuffled, with the images enlarged from 8 x 8 to 32 x 32."""
+    """Return all 1,797 images and their true classes, shuffled, and enlarged from 8 x 8 to 32 x 32."""
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.images))
     small = torch.from_numpy((digits.images[order, None] * 255 / 16).round().astype(np.uint8))

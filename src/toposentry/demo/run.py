@@ -1,4 +1,4 @@
-"""The demo, which fits, attacks and scans on images that need no download."""
+"""The demo, which fits a sentry, attacks some images and scans them. The images need no download."""
 
 import io
 import shlex
@@ -32,7 +32,8 @@ def run_demo(folder: Path, *, offline: bool, terminal: Terminal) -> None:
     write_atomically(folder / "clean.npz", archive.getvalue())
 
     terminal.say("1. Fit on clean images")
-    # A fixed key gives the same result on each run. `toposentry fit` draws a secret one.
+    # The key seeds the detector's random transformations, so a fixed key gives the same result on each run.
+    # `toposentry fit` generates a secret key, so that an attacker cannot predict them.
     sentry = Sentry(setup.model, key=b"demo").fit(folder / "clean.npz", progress=True)
     sentry.save(folder / "demo.sentry")
     assert sentry.summary is not None

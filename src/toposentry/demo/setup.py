@@ -13,8 +13,9 @@ class DemoSetup:
     Attributes:
         model: The model to guard.
         images: uint8 images of shape (N, H, W, C), in random order.
-        labels: The class of each image.
-        eps: An attack budget that fools the model, such as "4/255".
+        labels: The index of each image's true class.
+        eps: The most that an attack may change a pixel value, such as "4/255". It is enough to fool the
+            model.
         scan_options: The options that the `scan` command needs to load the model again.
     """
 

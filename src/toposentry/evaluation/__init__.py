@@ -1,4 +1,4 @@
-"""Measures any detector on any model, by one protocol: attacks caught, harmless changes flagged, and cost."""
+"""Tests any detector on any model in the same way: attacks caught, harmless changes flagged, and cost."""
 
 from toposentry.evaluation.evading import Evader
 from toposentry.evaluation.request import evaluate

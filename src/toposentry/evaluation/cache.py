@@ -21,7 +21,7 @@ class Cache:
     def get(self, recipe: object, inputs: Array, compute: Callable[[], Arrays], *, code: str) -> Arrays:
         """Return the stored result of `compute`, which is called only if there is none yet.
 
-        `recipe`, `inputs` and `code` together must hold everything that decides the result.
+        `recipe`, `inputs` and `code` together must include everything that decides the result.
 
         Args:
             recipe: The settings. Their `repr` is hashed.

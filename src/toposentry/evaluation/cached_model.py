@@ -1,4 +1,4 @@
-"""A model that keeps its activations on disk, so that one pass serves every detector and every run."""
+"""A model that caches its activations on disk, so that all detectors and runs share each forward pass."""
 
 import hashlib
 import sqlite3
@@ -28,8 +28,8 @@ class CachedModel(Model):
     def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
         if pixels.requires_grad or request.read:
             return super()._activations(pixels, request)
-        # A view (a transformed copy of an image) that has no cheaper pass gets an ordinary pass, so that
-        # other detectors can reuse the stored activations.
+        # A view is a transformed copy of an image. Unless it runs in int8 or on a corner of the input, it is
+        # run as an ordinary image, so that other detectors can reuse the stored activations.
         recipe, is_int8 = request.recipe, request.is_view and request.recipe.int8_views
         request = replace(request, is_view=is_int8 or request.corner < 1)
         setting = self._identity, recipe.layers, recipe.precision, is_int8, request.corner, pixels.shape[1:]

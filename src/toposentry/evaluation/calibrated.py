@@ -1,4 +1,8 @@
-"""Fits and calibrates a per-image detector as `fit` does, and measures its rates on sets of images."""
+"""Fits and calibrates a per-image detector as `Sentry.fit` does, and counts how often it flags images.
+
+The pool is the clean test set. A changed image is one that was attacked, or was altered harmlessly. A group
+is a dict of arrays with one row per image, as `Study` returns it.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
@@ -19,13 +23,13 @@ from toposentry.sentry.clean_set import calibrate
 from toposentry.stats import conformal_p_values
 from toposentry.stats.intervals import Estimate, auc, jackknife, share
 
-# Takes the indices of the clean and of the changed images that may be drawn. Returns the scores of random
+# Takes the indices of the clean and of the changed images that may be sampled. Returns the scores of random
 # batches of them, of shape (2, trials, batch size).
 _DrawBatches = Callable[[Integers, Integers], Floats]
 
 
 class CalibratedDetector:
-    """A detector, fitted and calibrated on the images `fitted`. `clean` holds its scores of the pool."""
+    """A detector, fitted and calibrated on the group `fitted`. `clean` is its scores of the pool."""
 
     def __init__(self, name: str, detector: ImageDetector, study: Study, plan: Plan, fitted: Arrays) -> None:
         self.name, self.detector, self._study, self._plan = name, detector, study, plan
@@ -36,7 +40,10 @@ class CalibratedDetector:
         self.clean = self.scores(study.pool)
 
     def scores(self, group: Arrays) -> Floats:
-        """Return the (2, N) scores of a group of N images: one row for attacked and one for altered."""
+        """Return the (2, N) scores of a group of N images.
+
+        The first row decides the verdict `attacked`, and the second the verdict `altered`.
+        """
         measured = measure_group(self._study, self.detector, group, self.name)
         return checked_scores(self.detector, measured).both()
 
@@ -61,7 +68,7 @@ class CalibratedDetector:
         return ImageRow(title, self.name, auc(clean, changed), *rates, tuple(curve))
 
     def batch_row(self, title: str, scores: Floats, size: int, changed: int) -> BatchRow:
-        """Return the rates for batches of `size` images, of which `changed` are drawn from these `scores`."""
+        """Return the rates for batches of `size` images, of which `changed` are sampled from `scores`."""
 
         def draw(clean_rows: Integers, changed_rows: Integers) -> Floats:
             random, trials = self._random(size), self._plan.trials
@@ -72,7 +79,7 @@ class CalibratedDetector:
         return BatchRow(title, size, changed, self.name, *self._rates(draw, scores.shape[1]))
 
     def one_class_row(self, size: int) -> BatchRow | None:
-        """Return the rates for clean batches that each hold one predicted class.
+        """Return the rates for clean batches in which all images have the same predicted class.
 
         Only classes with at least ten images in the pool are used. The result is None if there is no such
         class.
@@ -94,9 +101,11 @@ class CalibratedDetector:
         return np.random.default_rng([self._study.splits.seed, size])
 
     def _rates(self, draw: _DrawBatches, count: int) -> list[Estimate]:
-        """Return the shares of batches called attacked and flagged, when `count` changed images can be drawn.
+        """Return the share of batches that are called attacked, and the share with any verdict but clean.
 
-        Trials share images, so each interval covers both that of the trials and a jackknife over the images.
+        `draw` samples the batches from the pool and from `count` changed images. Batches share images, and so
+        are not independent. Each confidence interval is therefore widened to include a second one, from a
+        jackknife over the images.
         """
         pool = self.clean.shape[1]
 

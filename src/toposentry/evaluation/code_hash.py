@@ -20,9 +20,9 @@ def code_digest(*roots: object, without: Iterable[object] = ()) -> str:
     """Return a hash of `roots` and of each function, class and constant that their code names, at any depth.
 
     A root is a function, a class, a module, or an object together with its attributes. The hash is taken from
-    the loaded bytecode, so comments, docstrings and annotations do not count, and a class that was defined in
-    a notebook does. Installed libraries count by name alone, unless a root comes from one. The objects in
-    `without` are not followed, and nor is an import inside a function.
+    the loaded bytecode, so it ignores comments, docstrings and annotations, and works for a class that was
+    defined in a notebook. Of an installed library only the names are hashed, unless a root comes from that
+    library. The objects in `without` are not followed, and nor is an import inside a function.
     """
     packages = {"toposentry", *(_module_of(root).partition(".")[0] for root in roots)}
     # Each object is kept beside its number, so that its id cannot be reused.

@@ -1,4 +1,4 @@
-"""Harmless changes to one uint8 (C, H, W) image, which a detector of attacks should let pass."""
+"""Harmless changes to one uint8 (C, H, W) image, which a detector of attacks should not flag."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from toposentry.images.convert import from_pil, to_pil
 
 
 def noisy(image: Tensor, levels: int, random: np.random.Generator) -> Tensor:
-    """Move every value up or down by `levels` of 255, which is as far as an attack of that budget may."""
+    """Move every value up or down at random by `levels`/255, as far as an attack with that `eps` may."""
     moves = random.choice([-levels, levels], image.permute(1, 2, 0).shape)
     return (image + torch.from_numpy(moves).permute(2, 0, 1)).clamp(0, 255).to(torch.uint8)
 
@@ -18,7 +18,7 @@ def noisy(image: Tensor, levels: int, random: np.random.Generator) -> Tensor:
 def noise_like(image: Tensor, moves: Integers, random: np.random.Generator) -> Tensor:
     """Add noise that is as large in every norm as an attack that moved `moves[k]` values by k levels.
 
-    A move that would leave the range goes the other way, so that black images get as much as grey ones.
+    A move that would leave the range goes the other way, so that black images get as much noise as grey ones.
     """
     start = image.numpy().astype(np.int16)
     steps = random.choice(len(moves), start.shape, p=moves / moves.sum())

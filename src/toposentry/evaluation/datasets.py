@@ -38,7 +38,7 @@ class Dataset:
         size: The number of images.
         item: Returns the path or the image at a row.
         classes: The class names, if they are known.
-        labels: The class of each row, if it is known.
+        labels: The index of each row's true class, if it is known.
     """
 
     name: str
@@ -48,7 +48,7 @@ class Dataset:
     labels: Sequence[int | None] = ()
 
     def require_labels(self) -> Integers:
-        """Return the class of each row, or raise an error if the data set has no labels."""
+        """Return the true class of each row, or raise an error if the data set has no labels."""
         if len(self.labels) == 0 or self.labels[0] is None:
             raise ToposentryError(f"{self.name} has no labels; give an .npz file with the key 'labels'")
         return np.array(self.labels, np.int64)
@@ -56,7 +56,7 @@ class Dataset:
     def shuffled(self, resize: Callable[[Tensor], Tensor], seed: int) -> Iterator[tuple[int, Array]]:
         """Yield, in random order, the row and the resized uint8 (H, W, C) pixels of each distinct image.
 
-        Copies of an image are dropped, so that no two splits share one.
+        Copies of an image are dropped, so that a detector is never tested on an image that it was fitted on.
         """
         order, seen = np.random.default_rng(seed).permutation(self.size).tolist(), set()
         for row, pixels in self.read(order, lambda pixels: to_levels(resize(pixels))):
@@ -104,7 +104,7 @@ def open_dataset(name: str, downloads: Path, *, training: bool = False) -> Datas
 
 
 def as_dataset(images: Images | Dataset, downloads: Path) -> Dataset:
-    """Make a data set of anything that `fit` takes, or of a standard name.
+    """Make a data set from anything that `Sentry.fit` takes, or from a name such as `cifar10`.
 
     Files are read when they are needed. Images from any other source are read at once.
     """

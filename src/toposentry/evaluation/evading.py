@@ -1,4 +1,8 @@
-"""Measures attackers who know the default detector, after more and more steps of their search."""
+"""Tests attackers who know the default detector, and search for images that it calls clean.
+
+The detector transforms each image at random, seeded by a secret key. Only an attacker who has the key can
+predict those transformations.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -32,13 +36,14 @@ _OUTCOMES = ("clean", "altered", "attacked", "failed")
 class Evader:
     """The settings of the attackers who know the default detector. Give one to `evaluate` as `evade`.
 
-    Three attackers are measured. The first lacks the sentry's secret key, the second lacks it but may submit
-    several versions of each image, and the third has the key.
+    A sentry's secret key seeds the detector's random transformations of each image, so that an attacker
+    cannot predict them. Three attackers are tested. The first lacks the key, the second lacks it but may
+    submit several versions of each image, and the third has the key.
 
     Args:
         eps: The budget: the most that any pixel may change, as a share of the pixel range.
         images: The number of images to attack.
-        steps: The number of steps of the search.
+        steps: The number of gradient steps that the attack takes.
         resubmit: The number of versions of each image that the second attacker may submit.
 
     Example:
@@ -58,7 +63,7 @@ class Evader:
 
     @property
     def checkpoints(self) -> list[int]:
-        """The numbers of steps after which the attackers are measured."""
+        """The numbers of steps after which the attackers' images are scored."""
         return sorted({max(1, self.steps * part // 8) for part in (1, 2, 4, 6, 8)})
 
 
@@ -67,8 +72,8 @@ def evasion_rows(
 ) -> Iterator[EvasionRow]:
     """Yield one row for each attacker and checkpoint. One search serves all three attackers.
 
-    All keys are equally good. The key that the search uses therefore stands for a stolen one, and the
-    evaluation's key for one that stayed secret.
+    The search uses a key of its own, and all keys are equally good. Scoring its images under that same key
+    therefore simulates a stolen key, and scoring them under another simulates a key that stayed secret.
     """
     detector = calibrated.detector
     if not isinstance(detector, DefaultDetector):
@@ -110,7 +115,7 @@ def _outcomes(
     model, before = study.model, study.predictions(group)
 
     def best(images: Sequence[Tensor], row: int, key: bytes) -> Array:
-        """Return the best outcome among the first image, among the first two, and so on."""
+        """Return the attacker's best outcome after submitting the first image, the first two, and so on."""
         measured = measure_pixels(model, evasion.detector, study.resized(images), key)
         scores = evasion.detector.score(measured).both()
         verdicts = calibrated.verdicts(calibrated.calibration.judge_images(scores))

@@ -18,8 +18,8 @@ from toposentry.images.convert import channels_first
 from toposentry.models import Model
 
 _THUMBNAIL_SIDE = 12
-# Two images show one picture if the cosine similarity of their thumbnails is above _SAME. So do two whose
-# similarity is above _SIMILAR, if no value differs by more than _LARGEST_BUDGET levels.
+# Two images count as the same picture if the cosine similarity of their thumbnails is above _SAME. A
+# similarity above _SIMILAR is enough if no uint8 value differs by more than _LARGEST_BUDGET.
 _SAME, _SIMILAR, _LARGEST_BUDGET = 0.98, 0.7, 64
 
 
@@ -71,7 +71,11 @@ def _manifest(images: Images) -> tuple[dict[Path, str], int]:
 
 
 class Originals:
-    """Recognises the clean images that `attacked` ones were made from, which must stay out of every split."""
+    """Recognises the clean images that the uint8 (N, H, W, C) `attacked` images were made from.
+
+    An evaluation drops those originals from its clean data set. Otherwise a detector could be fitted on an
+    image and then tested on an attacked copy of it, which would bias the results.
+    """
 
     def __init__(self, attacked: Array) -> None:
         self._attacked = attacked

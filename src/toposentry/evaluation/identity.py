@@ -17,13 +17,14 @@ _TOLERANCE = 2e-3
 
 
 def identify(model: Model, cache: Cache) -> tuple[object, ...]:
-    """Return the model's key in the cache. Together with the resized pixels, it decides every output."""
+    """Return the model's cache key. Models with the same key give the same outputs for the same pixels."""
     recipe, fingerprint = model.recipe, Fingerprint.of(model)
     named = fingerprint.weights, recipe.preprocess.mean, recipe.preprocess.std, recipe.layers.embedding
     vectors = np.empty(0) if model.class_vectors is None else model.class_vectors.cpu().numpy()
     outputs = np.concatenate([fingerprint.probe.ravel(), vectors.ravel()])
-    # The same weights may run under other code or prompts. The outputs on probe images show that, but their
-    # rounding varies too much to hash. They are stored instead, and each distinct set gets a variant number.
+    # The same weights may run under other code or prompts, which changes the outputs on fixed test images.
+    # Rounding varies those outputs too much to hash them. They are stored instead, and each distinct set of
+    # outputs gets a variant number.
     variant = 0
     while True:
         identity = *named, recipe.labels, recipe.template, recipe.precision, variant

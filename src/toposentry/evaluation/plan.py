@@ -1,4 +1,4 @@
-"""The settings of an evaluation, and the checks and attack lists that the papers' settings use too."""
+"""The settings of an evaluation, with checks and attack lists that `toposentry.papers` also uses."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Plan:
     Attributes:
         batch_sizes: The sizes of the batches to test.
         shares: The shares of a batch that are attacked.
-        trials: The number of batches for each set of images, size and share.
+        trials: The number of random batches to test for each set of images, batch size and attacked share.
         alpha: The false positive rate at which verdicts are given.
     """
 
@@ -40,7 +40,7 @@ def check_at_least(name: str, value: int, minimum: int) -> None:
 
 
 def check_counts(images: int, training: int = 0) -> None:
-    """Refuse too few attacked `images` to measure, or too few `training` examples to train on."""
+    """Refuse too few attacked `images` to estimate a rate, or too few `training` examples to train on."""
     check_at_least("images", images, MIN_SET_SIZE)
     check_at_least("training, unless it is 0,", training or MIN_BATCH_SIZE, MIN_BATCH_SIZE)
 
@@ -48,7 +48,7 @@ def check_counts(images: int, training: int = 0) -> None:
 def attack_grid(
     names: Iterable[str], budgets: Sequence[float | str], steps: int | None, *, at_input_size: bool, seed: int
 ) -> tuple[AttackSettings, ...]:
-    """Return each attack with each budget. An attack named as in `pgd:1/255` gets only that budget."""
+    """Return each attack with each budget (`eps`). A name such as `pgd:1/255` gets only its own budget."""
     attacks = (
         AttackSettings.parse(name.strip(), budget, steps, at_input_size=at_input_size, seed=seed)
         for name, _, own in (text.partition(":") for text in names)

@@ -1,4 +1,7 @@
-"""Measures every detector on every set of images: on single images, on batches, and for its speed."""
+"""Tests every detector on every set of images: on single images, on batches, and for its speed.
+
+The pool is the clean test set. Each other set is made by one attack or one harmless change.
+"""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,8 +30,8 @@ def harmless_sets(
 ) -> Iterator[ImageSet]:
     """Yield sets of `count` images under noise, JPEG compression, a mild blur, and brightening.
 
-    There is one set for noise of 4/255, and one for each larger budget of an attack that uses all of its
-    budget.
+    There is one set with noise of 4/255, and one for each larger `eps` among the `attacks`. Attacks that seek
+    the smallest change add no set, because they need not use all of their `eps`.
     """
     budgets = {settings.levels for settings in attacks if not find_attack(settings.attack).is_minimal}
     levels = sorted({_USUAL_NOISE, *(budget for budget in budgets if budget > _USUAL_NOISE)})
@@ -39,7 +42,7 @@ def harmless_sets(
 def examine(
     study: Study, plan: Plan, detectors: Mapping[str, Detector], pending: Iterable[ImageSet], fitted: Arrays
 ) -> tuple[Evaluation, dict[str, CalibratedDetector]]:
-    """Fit the detectors on the images `fitted`, and measure them on the pool and on each `pending` set.
+    """Fit the detectors on the images `fitted`, and test them on the pool and on each `pending` set.
 
     The detectors are fitted before the sets are made, so that an error does not wait for a slow attack.
 

@@ -1,4 +1,4 @@
-"""The `evaluate` function, which checks what the user asks for and runs the protocol."""
+"""The `evaluate` function, which checks the user's options and then tests the detectors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -55,34 +55,39 @@ def evaluate(
     seed: int = 0,
     progress: bool = False,
 ) -> Evaluation:
-    """Measure detectors on clean images, on attacks of them, and on harmless changes to them.
+    """Count how often detectors flag clean images, attacked images and harmlessly changed images.
 
-    The images are shuffled and split in three. The detectors are fitted on the holdout, false positives are
-    counted on the pool, and the attacks and harmless changes start from the rest.
+    The images are shuffled and split in three. The detectors are fitted on the first part, called the
+    holdout. False positives are counted on the second part, called the pool. The attacks and the harmless
+    changes, such as noise and JPEG compression, are applied to the rest.
 
     Args:
         model: The model to attack and to guard, from `load_model` or `wrap`.
-        images: At least 200 clean images, and better 1,500. Give anything that `Sentry.fit` takes, or one of
-            the names cifar10, cifar100, mnist, fashion-mnist and imagenet.
+        images: At least 200 clean images. About 1,500 are better, as they must fill all three parts. Give
+            anything that `Sentry.fit` takes, or one of the names cifar10, cifar100, mnist, fashion-mnist and
+            imagenet.
         detectors: One detector, a list of them, or a dict from titles to detectors. Each is a built-in name,
             the text `package.module:Class`, or an `ImageDetector`.
         attacks: The names of the attacks. Write `pgd:1/255` to give one attack its own budget. The default is
             fgsm, pgd and minimal, or no attack if `attacked` is given.
-        eps: The budget, or a list of budgets, as a share of the pixel range. Each attack runs with each
-            budget.
+        eps: The budget, which is the most that an attack may change a pixel value, as a share of the pixel
+            range. It can also be a list of budgets. Each attack runs with each budget.
         steps: The attacks' iterations. By default each attack takes its usual number.
         at_input_size: Whether images are resized to the model's input before they are changed.
-        attacked: Sets of images that were attacked elsewhere, by title. Their originals are kept out of the
-            splits.
-        transfer: Another model. The attacks then work on it, and only images that also fool `model` count.
-        evade: Adds the attackers who know the default detector, which must then be among the `detectors`.
-        mixed: Whether a quarter of the holdout gets noise, and another quarter is recompressed.
+        attacked: Sets of images that were attacked elsewhere, by title. The clean images that they were made
+            from are recognised and dropped from `images`, so that no detector is fitted on them.
+        transfer: Another model, to run the attacks against. Only images that also fool `model` count as
+            successes.
+        evade: The settings of further attacks, which know the default detector and try to pass as clean. That
+            detector must then be among the `detectors`.
+        mixed: Whether a quarter of the holdout gets noise, and another quarter JPEG compression. This tests
+            detectors that were fitted on images of mixed quality.
         count: The number of successful images wanted from each attack, and of images in each harmless set.
         holdout: The number of clean images to fit on. The default is half of the images, up to 1,000.
         pool: The number of clean images to test. The default is a quarter of the images, up to 400.
         batch_sizes: The sizes of the batches to test.
         shares: The shares of a batch that are attacked.
-        trials: The number of batches for each set of images, size and share.
+        trials: The number of random batches to test for each set of images, batch size and attacked share.
         alpha: The false positive rate at which verdicts are given.
         cache: A folder for attacked images and model passes, so that a stopped run resumes.
         seed: The seed for the splits, the attacks and the trials.

@@ -36,9 +36,9 @@ class ImageSetRow:
 class ImageRow:
     """How one detector judged the single images of one set.
 
-    A detector may give an image two scores, one for attacked and one for altered. `auc`, `caught_5`,
-    `caught_1` and `roc` use only its main score. `attacked` and `flagged` are the verdicts of `scan`, which
-    use both.
+    A detector may give an image two scores: its main score, and a second one that tells the verdicts
+    `attacked` and `altered` apart. `auc`, `caught_5`, `caught_1` and `roc` use only the main score.
+    `attacked` and `flagged` count the verdicts that `Sentry.scan` would give, which use both scores.
 
     Attributes:
         images: The title of the set of images.
@@ -66,7 +66,7 @@ class ImageRow:
 
 @dataclass(frozen=True)
 class BatchRow:
-    """How one detector judged batches of one size and make-up.
+    """How one detector judged batches of one size, with a given number of attacked or altered images.
 
     Attributes:
         images: The title of the set that the changed images come from. "One class" means clean batches in
@@ -74,8 +74,8 @@ class BatchRow:
         size: The number of images in each batch.
         changed: How many of them come from that set. The others are clean.
         detector: The detector's name.
-        attacked: The share of batches that are called attacked. It is None for a batch detector, which cannot
-            tell an attack from another change.
+        attacked: The share of batches that are called attacked. It is None for a detector that tests only
+            whole batches, because such a detector cannot tell an attack from another change.
         flagged: The share of batches that get any verdict but clean.
     """
 
@@ -94,8 +94,9 @@ class EvasionRow:
     The three verdicts are shares of the images that fooled the model, and are None if no image did.
 
     Attributes:
-        attacker: What the attacker has, such as "With the key".
-        eps: The budget, such as "4/255".
+        attacker: The attacker's title, such as "With the key". That key is the sentry's secret, which seeds
+            the detector's random transformations of each image.
+        eps: The most that the attacker may change a pixel value, such as "4/255".
         steps: The number of steps taken so far.
         fooled: The share of the attacked images that changed the model's prediction.
         attacked: The share of those that are called attacked.
@@ -136,14 +137,14 @@ class Evaluation:
     Attributes:
         title: The names of the model and of the data set.
         alpha: The false positive rate at which verdicts were given.
-        fitted: The number of clean images that the detectors were fitted on. The set "Clean" holds other
-            images.
+        fitted: The number of clean images that the detectors were fitted on. They are not among the test
+            images of the set "Clean".
         sources: One row for each set of images.
         images: One row for each set of images and per-image detector.
         batches: One row for each set of images, batch size, number of changed images, and detector.
         evasions: One row for each attacker who knows the default detector, and number of steps.
         costs: One row for each detector.
-        unmeasured: One message for each attack that succeeded too seldom to be measured.
+        unmeasured: One message for each attack that fooled the model too seldom to estimate any rate.
     """
 
     title: str

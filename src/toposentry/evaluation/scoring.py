@@ -1,4 +1,7 @@
-"""Takes a detector's measurements of a study's images, by the same loop that `fit` and `scan` use."""
+"""Runs a detector's model passes on a study's images, by the same loop that `fit` and `scan` use.
+
+The results are called measurements. They are arrays with one row per image, which the detector then scores.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +27,10 @@ def measure_group(study: Study, detector: Detector, group: Arrays, title: str = 
 def measure_pixels(
     model: Model, detector: Detector, images: Array, key: bytes = KEY, show: Callable[[int], object] = int
 ) -> Arrays:
-    """Measure uint8 (N, H, W, C) `images` that have the input size. `show` gets the number done so far."""
+    """Return the detector's measurements of uint8 (N, H, W, C) `images` at the model's input size.
+
+    `key` seeds the detector's random transformations. `show` is called with the number of images done so far.
+    """
     parts, unscored = list[Arrays](), list[Unreadable]()
     frames = (Frame("", image) for image in channels_first(images))
     for measured in measure(model, detector, key, frames, unscored):

@@ -1,4 +1,8 @@
-"""A study is one model on one data set. It provides disjoint splits and attacked images, with a cache."""
+"""A study is one model on one data set. It provides clean and attacked images, with a cache.
+
+The data set is split in three. Detectors are fitted on the holdout, the pool is the clean test set, and the
+originals are the images that get attacked or harmlessly changed. One level is 1/255 of the pixel range.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,15 +36,12 @@ _Change = Callable[[Tensor], Tensor]
 
 
 class TooFewSuccessesError(ToposentryError):
-    """An attack fooled the model too seldom to be measured."""
+    """An attack fooled the model too seldom to estimate a detection rate."""
 
 
 @dataclass(frozen=True)
 class Splits:
-    """The number of clean images in the holdout and in the pool, and the seed that draws them.
-
-    Detectors are fitted on the holdout, and the pool is the clean test set.
-    """
+    """The number of clean images in the holdout and in the pool, and the seed that shuffles the data set."""
 
     holdout: int = 1_000
     pool: int = 500
@@ -62,8 +63,8 @@ class ImageSet:
         is_harmless: Whether it is a harmless change and not an attack.
         tried: The number of images that were changed. An attack's set keeps only the successes among them.
         originals: The group of images before the change. It is empty for images that were attacked elsewhere.
-        changed: The group after the change, row for row. After an attack it also holds `moves`, which counts
-            for each image how many of its values moved by 0, 1, ... 255 levels.
+        changed: The group after the change, row for row. After an attack it also has the array `moves`, which
+            counts for each image how many of its values moved by 0, 1, ... 255 levels.
     """
 
     title: str
@@ -143,7 +144,7 @@ class Study:
     def controls(
         self, budgets: Iterable[int], blur: float, count: int, at_input_size: bool
     ) -> Iterator[ImageSet]:
-        """Yield sets of `count` images under noise of each budget, JPEG, a blur, and brightening."""
+        """Yield sets of `count` images under noise of each size in `budgets`, JPEG, blur and brightening."""
         noisy = partial(controls.noisy, random=np.random.default_rng(self.splits.seed))
         changes = {f"Noise {levels}/255": partial(noisy, levels=levels) for levels in budgets}
         changes["JPEG 75"] = partial(recompress, quality=75)
@@ -177,7 +178,8 @@ class Study:
 
     def _changed(self, title: str, change: _Change, group: Arrays, at_input_size: bool) -> Arrays:
         if at_input_size:
-            # `sources` is not used here, because a blur would spread its black margin into the image.
+            # `sources` is not used here. It pads each image with a black margin, which a blur would spread
+            # into the image.
             images = np.stack([change(image).permute(1, 2, 0) for image in channels_first(group["pixels"])])
         else:
             images = self.resized(map(change, self.sources(group, at_input_size)))
@@ -216,7 +218,7 @@ class Study:
         return names
 
     def labels(self, group: Arrays) -> Array:
-        """Return the data set's own class for each image of a group."""
+        """Return the true class of each image of a group, as the data set gives it."""
         return self.dataset.require_labels()[[self._read[number][0] for number in group["numbers"]]]
 
     def group(self, title: str, images: Array, first: int) -> Arrays:
@@ -282,7 +284,7 @@ class Study:
 
     @cached_property
     def _stages(self) -> tuple[str, ...]:
-        """The layers that some detectors read. A cached pass stores them too, so it need not run again."""
+        """The layers that some detectors read. They are cached with each pass, to save a second pass."""
         has_layers = isinstance(self.model.backend, TorchBackend)
         return self.model.stages() if has_layers and self.cached_model is not self.model else ()
 

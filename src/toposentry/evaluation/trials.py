@@ -1,7 +1,8 @@
-"""Repeats batch tests, to measure how often each detector rejects batches that it was not trained on.
+"""Repeats two-sample tests, to count how often each detector rejects batches that it was not trained on.
 
-A trial tests one batch against as many clean images. The images are split into folds, and each trial draws
-from one fold, with detectors that were trained on the others.
+A trial compares one batch with a reference of as many images from the pool, which is the clean test set. A
+detector rejects the batch if it finds that the two differ. The images are split into folds. Each trial
+samples from one fold, and uses detectors that were trained on the other folds.
 """
 
 import hashlib
@@ -21,7 +22,8 @@ from toposentry.evaluation.study import ImageSet, Study
 from toposentry.stats.intervals import Estimate, share, share_gain, widen
 from toposentry.stats.mmd import squared_distances
 
-# A batch is drawn from a set of changed images, from the whole pool, or from one predicted class of the pool.
+# A batch is sampled from a set of changed images, from the whole pool, or from one predicted class of the
+# pool.
 BatchSource = ImageSet | Literal["clean", "one class"]
 _MAX_FOLDS = 5
 _PERMUTATIONS = 199
@@ -31,8 +33,8 @@ _PERMUTATIONS = 199
 class Rejections:
     """Whether each detector rejected in each of the same trials. Trial t used fold t mod `folds`.
 
-    Trials that draw from the same images are not independent, and folds nearly are. An interval therefore
-    covers both that of the trials and that of the folds' means.
+    Trials that sample from the same images are not independent, whereas different folds nearly are. Each
+    confidence interval therefore spans two: one computed from the trials, and one from the folds' means.
     """
 
     hits: Mapping[str, Mask]
@@ -43,7 +45,7 @@ class Rejections:
         return widen(share(self.hits[name]), self._by_fold(name), 0, 1)
 
     def gain(self, first: str, second: str) -> Estimate:
-        """Return the rejection rate of the detector `first` less that of `second`."""
+        """Return the rejection rate of the detector `first` minus that of `second`."""
         gains = self._by_fold(first) - self._by_fold(second)
         return widen(share_gain(self.hits[first], self.hits[second]), gains, -1, 1)
 
@@ -53,7 +55,7 @@ class Rejections:
 
 @dataclass(frozen=True)
 class _Fold:
-    """The rows that the references and the batches are drawn from, and detectors trained on other images."""
+    """The rows that the references and the batches are sampled from, and detectors trained on others."""
 
     clean: Integers
     tested: Integers
@@ -61,7 +63,7 @@ class _Fold:
 
 
 class Trials:
-    """Tests batches from each of `sources` at level `alpha`.
+    """Tests batches from each of `sources` at the false positive rate `alpha`.
 
     Each detector is trained on `training` attacked images of `trained_on`, and on as many clean ones.
     """
@@ -107,7 +109,8 @@ class Trials:
         inputs = [group["embeddings"] for group in (study.holdout, study.pool, self._trained_on.changed)]
         run = partial(self._run, source, size, clean, count, folds)
         hits = study.cache.get(recipe, np.concatenate(inputs), run, code=self._code)
-        # A clean trial's two samples are a random split, so the level holds whichever images the pool has.
+        # A clean trial splits the pool at random, so its false positive rate is at most alpha whichever
+        # images the pool has. Its interval therefore needs no widening by folds.
         return Rejections(hits, 1 if source == "clean" else folds) if hits else None
 
     def _run(self, source: BatchSource, size: int, clean: int, count: int, folds: int) -> Arrays:

@@ -1,7 +1,8 @@
 """The induced graph of Goibert et al., whose edges are a network's weights times one image's activations.
 
-A vertex is a unit, which is one element of a layer's input or output. Only the edges of a small share of the
-weights are kept.
+A vertex is a unit, which is one element of a layer's input or output. Only a small share of the weights give
+edges. By default these are the weights that training changed least or, if the initial weights are unknown,
+the smallest ones.
 """
 
 import math
@@ -128,7 +129,7 @@ def induced_graph(
     initial: InitialWeights | None = None,
     seed: int = 0,
 ) -> InducedGraph:
-    """Build the graph of a model's lowest-scoring weights, as Goibert et al. do.
+    """Build the graph of a model's least changed or smallest weights, as Goibert et al. do.
 
     A layer with weights W and input h joins its input unit u to its output unit v by an edge of weight |W[v,
     u] h[u]|. A convolution's weight gives one edge for each position that it is applied at.
@@ -137,9 +138,10 @@ def induced_graph(
         model: A model that runs a `torch.nn.Module`.
         layers: The names of the Linear or Conv2d layers to use. By default, layers are added from the last
             one backwards for as long as the graph has at most 20,000 edges. If the last layer alone has more,
-            it keeps only its lowest-scoring weights.
+            it keeps only the weights that score lowest under `select`.
         share: The fraction of each layer's non-zero weights to keep, from 0 to 1.
-        select: How weights are scored: `change`, `growth`, `magnitude` or `random`, as for `prune`.
+        select: How weights are scored: `change`, `growth`, `magnitude` or `random`, as for `prune`. The
+            lowest scores are kept.
         initial: The weights from before training, as a state dict or the path of one.
         seed: The seed for `random`.
 
@@ -178,7 +180,7 @@ def induced_graph(
 
 @dataclass(frozen=True)
 class _LayerEdges:
-    """The edges of one layer. `kept` holds the indices of the kept weights in its flattened weight."""
+    """The edges of one layer. `kept` indexes the weights that give edges, in the flattened weight tensor."""
 
     traced: Traced
     layer: Weighted

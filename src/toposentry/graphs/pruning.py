@@ -19,17 +19,17 @@ def prune(
     layers: Sequence[str] | None = None,
     seed: int = 0,
 ) -> nn.Module:
-    """Mask the lowest-scoring weights of each layer, in place.
+    """Mask each layer's least changed or smallest weights, in place.
 
-    The masks are those of `torch.nn.utils.prune`. They hold through further training, and
+    The masks are those of `torch.nn.utils.prune`. They stay in force during further training, and
     `torch.nn.utils.prune.remove` makes them permanent.
 
     Args:
         module: The network to prune. For a `Model`, give `model.network`.
         share: The fraction of each layer's non-zero weights to mask, from 0 to 1.
         select: How a weight W is scored. `change` is |W - W_initial|, `growth` is |W| - |W_initial|,
-            `magnitude` is |W|, and `random` is a control. The default is `change` if `initial` is given, and
-            `magnitude` otherwise.
+            `magnitude` is |W|, and `random` gives random scores, as a baseline. The lowest scores are masked.
+            The default is `change` if `initial` is given, and `magnitude` otherwise.
         initial: The weights from before training, as a state dict or the path of one.
         layers: The names of the Linear or Conv2d layers to prune. The default is all of them, except the
             output projection of a `MultiheadAttention`.

@@ -17,7 +17,7 @@ from toposentry.models.backends.layers import find_layer
 InitialWeights = PathLike | Mapping[str, Tensor]
 Weighted = nn.Linear | nn.Conv2d
 # `change` is the score in Goibert et al.'s poster, and `growth` is the one in their code. `magnitude` needs
-# no initial weights, and `random` is the control.
+# no initial weights, and `random` is a baseline to compare with.
 RULES = ("change", "growth", "magnitude", "random")
 
 
@@ -25,8 +25,8 @@ class Selection:
     """A selection takes the `share` of each layer's non-zero weights that score lowest under `rule`.
 
     `change` scores a weight W as |W - W_initial|, `growth` as |W| - |W_initial|, and `magnitude` as |W|.
-    `random` draws the scores from `seed`. The default rule is `change` if `initial` weights are given, and
-    `magnitude` otherwise.
+    `random` samples the scores at random, from `seed`. The default rule is `change` if `initial` weights are
+    given, and `magnitude` otherwise.
     """
 
     def __init__(

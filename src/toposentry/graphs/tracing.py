@@ -20,7 +20,7 @@ _PROBED_UNITS = 5
 
 @dataclass(frozen=True)
 class Traced:
-    """One Linear or Conv2d layer, as a forward pass showed it.
+    """What one forward pass recorded about a Linear or Conv2d layer.
 
     Attributes:
         name: The layer's name in the network.
@@ -29,7 +29,7 @@ class Traced:
         reads: The name of the first layer that received the same input tensor, which may be this layer.
         fed_by: The names of the layers whose output unit i becomes this layer's input unit i, for every i. An
             activation function may lie between them.
-        fault: Why the layer's edges cannot be listed, or None if they can.
+        fault: Why the layer cannot be written as weighted edges between its units, or None if it can.
     """
 
     name: str
@@ -42,7 +42,7 @@ class Traced:
 
 @dataclass
 class _Tracer:
-    """This forward hook records each weighted layer as it runs."""
+    """A forward hook that records each Linear or Conv2d layer as it runs."""
 
     batch_size: int
     layers: dict[str, Traced] = field(default_factory=dict)

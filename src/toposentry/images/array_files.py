@@ -105,13 +105,16 @@ def _read_member(archive: ZipFile, member: ZipInfo) -> Array:
 
 
 def _read_metadata(archive: ZipFile, member: ZipInfo, key: str, count: int) -> Array | None:
-    """Read an array that is stored beside the `count` images, and refuse it if it may hold more images."""
+    """Read an array that is stored beside the `count` images, and refuse it if it may be more images.
+
+    Images under any other key than `images` would otherwise go unscanned.
+    """
     try:
         values = _read_member(archive, member)
     except ToposentryError:
         raise
     except ValueError as error:
-        # Labels are only used to print an accuracy, so pickled labels are ignored.
+        # True classes and class names are only used to print an accuracy, so pickled ones are ignored.
         if key in ("labels", "classes") and "pickle" in str(error):
             return None
     else:

@@ -23,7 +23,7 @@ _RAW_MODE_16_BIT = re.compile(r"(RGB[AXa]?;16)([BLN])")
 
 @dataclass(frozen=True)
 class Picture:
-    """A decoded image that still has everything that image libraries treat differently.
+    """A decoded image with its orientation, alpha and bit depth, which image libraries treat differently.
 
     Attributes:
         image: A loaded Pillow image in its own mode, or the checked (C, H, W) pixels of an array or tensor.

@@ -21,7 +21,10 @@ _UNMARKED_FORMATS = ["IM", "IMT", "PCD"]
 
 
 def open_image(path: Path) -> Image.Image:
-    """Open an image file without decoding it. A file that is valid in two formats is refused."""
+    """Open an image file without decoding it. A file that is valid in two formats is refused.
+
+    Another program could decode such a file as a different image from the one that was scanned.
+    """
     formats = [name for name in Image.ID if name not in _EXCLUDED_FORMATS and name not in _UNMARKED_FORMATS]
     if (unmarked := _open_unmarked(path)) is None:
         return Image.open(path, formats=formats)
@@ -70,8 +73,8 @@ def open_frames(path: Path) -> Iterator[Image.Image]:
 
 def _within_pixel_limit(image: Image.Image, count: int) -> Iterator[Image.Image]:
     """Yield each frame, and raise an error as soon as the frames are known to exceed `MAX_PIXELS`."""
-    # A TIFF's pages may differ in size, and can be measured without decoding. An animation's frames never
-    # shrink, so the current frame gives a lower bound for the rest.
+    # A TIFF's pages may differ in size, and their sizes can be read without decoding. An animation's frames
+    # never shrink, so the current frame gives a lower bound for the rest.
     pages = ImageSequence.Iterator(image) if image.format == "TIFF" else ()
     page_pixels, pixels_so_far = sum(page.width * page.height for page in pages), 0
     for frame in range(count):

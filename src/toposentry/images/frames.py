@@ -20,10 +20,10 @@ class Frame:
 
     Attributes:
         path: The file's path, or a name such as `images[3]` for an image in memory.
-        pixels: The usual reading, of shape (C, H, W) with C of 1 or 3. It is uint8, or float32 in [0, 1] if
-            its values are finer than 8 bits.
+        pixels: The usual reading, which is upright and ignores alpha, of shape (C, H, W) with C of 1 or 3. It
+            is uint8, or float32 in [0, 1] if its values are finer than 8 bits.
         frame: The frame's number within its file, from 0.
-        class_index: The label that was given with the image, if any.
+        class_index: The index of the image's true class, if one was given with it.
         class_name: The name of the file's folder, or the class name from an `.npz` file.
         other_readings: The readings that differ from the usual one, by name.
     """

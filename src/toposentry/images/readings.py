@@ -1,7 +1,8 @@
 """Listing the readings of an image. A reading is the pixels that one common pipeline would give a model.
 
 Libraries disagree on whether to apply the EXIF orientation, what to do with alpha, whether to resize before
-they convert to RGB, and how to bring 16 bits down to 8. An attack can hide in any one reading.
+they convert to RGB, and how to bring 16 bits down to 8. An image can be adversarial in one reading and
+harmless in the others.
 """
 
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ _TRANSPOSES = {
 }
 _BACKGROUNDS = {"on white": 255, "on black": 0}
 _RESIZED_FIRST = "resized before conversion"
-# An image is blank if this share of its values lies within this many levels of their channel's median.
+# An image is blank if this share of its uint8 values lies within this distance of their channel's median.
 _BLANK_SHARE, _BLANK_LEVELS = 0.995, 3
 
 
@@ -61,8 +62,8 @@ def usual_reading(picture: Picture) -> Tensor:
 def distinct_readings(picture: Picture, resizer: Resizer) -> list[tuple[str, Tensor]]:
     """Return the name and pixels of each reading that differs at the model's input size.
 
-    The usual reading comes first. Blank readings show a model nothing, so they are left out unless all are
-    blank.
+    The usual reading comes first. A blank reading, which has only one colour, is left out. If all readings
+    are blank, only the usual one is returned.
     """
     distinct = list[tuple[str, Tensor]]()
     for name, pixels in _readings(picture, resizer):

@@ -1,6 +1,7 @@
 """Separating the images in a list, a pair or a Dataset's record from the labels beside them.
 
-A part is skipped only if it is a label. Whatever may be an image is kept, and is later scored or refused.
+A label here is any ground truth that comes with an image, such as its class, boxes or mask. Only labels are
+skipped. Whatever may be an image is kept, and is later scored or refused, so that no image goes unscanned.
 """
 
 import os

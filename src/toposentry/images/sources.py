@@ -27,7 +27,7 @@ from toposentry.results import Unreadable
 
 @dataclass(frozen=True)
 class SingleImage:
-    """One image file or Pillow image, with its label if it has one."""
+    """One image file or Pillow image, with the index of its true class if that is known."""
 
     image: Path | Image.Image
     class_index: int | None = None

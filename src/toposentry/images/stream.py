@@ -1,4 +1,8 @@
-"""One ordered stream of frames from any mix of sources, decoded ahead on threads."""
+"""One ordered stream of frames from any mix of sources, decoded ahead on threads.
+
+A frame is one image, or one frame of an animated or multi-page file. Image libraries can decode the same
+frame to different pixels, and each such result is called a reading.
+"""
 
 import os
 from collections import deque
@@ -74,7 +78,7 @@ class ImageStream:
         return stream
 
     def frames(self, prepare: Callable[[Tensor], Tensor], *, ahead: int = 32) -> Iterator[Frame]:
-        """Return an iterator over the frames, each in its usual reading only.
+        """Return an iterator over the frames, each decoded only in the usual way: upright, without alpha.
 
         Args:
             prepare: A function that is applied to each frame's (C, H, W) pixels, on a decoding thread.
@@ -84,6 +88,8 @@ class ImageStream:
 
     def resized_frames(self, resizer: Resizer, *, ahead: int = 32) -> Iterator[Frame]:
         """Return an iterator over the frames at a model's input size, each with all its readings.
+
+        A reading is the pixels that one common way of decoding gives, such as ignoring the EXIF orientation.
 
         Args:
             resizer: The model's preprocessing.

@@ -78,7 +78,7 @@ def _from_floats(pixels: Tensor) -> Tensor:
         )
         raise ToposentryError(f"the pixels run from {low:.3g} to {high:.3g}, outside [0, 1]; {fix}")
     # Floats that are exact 8-bit levels become uint8, so that an image scores the same in either form. Finer
-    # values are kept, because rounding could erase a perturbation that the deployed model sees.
+    # values are kept, because rounding could erase a perturbation that reaches the deployed model.
     levels = (pixels * 255).round()
     if (levels / 255 - pixels).abs().max() <= _TOLERANCE:
         return levels.to(torch.uint8)

@@ -1,4 +1,7 @@
-"""Reading class names from a list, a mapping, or a text, JSON or CSV file."""
+"""Reading class names from a list, a mapping, or a text, JSON or CSV file.
+
+In this module, labels are the names of a model's classes, and never the true classes of images.
+"""
 
 import ast
 import csv
@@ -60,9 +63,9 @@ def read_labels(labels: Labels) -> tuple[str, ...]:
 
 
 def check_guessed_labels(labels: Sequence[str]) -> None:
-    """Refuse the labels of a format 1 file if they are raw lines of a numbered, JSON or CSV file.
+    """Refuse the class names in an old `.sentry` file if they are raw lines of a numbered, JSON or CSV file.
 
-    Format 1 took each line of any labels file as a class name.
+    Sentries that were saved in file format 1 took each line of any labels file as a class name.
     """
     reread = labels
     with suppress(ToposentryError, csv.Error):

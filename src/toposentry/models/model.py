@@ -1,4 +1,4 @@
-"""The wrapper that every model goes through."""
+"""The `Model` class, which gives every kind of vision model the same interface."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -28,8 +28,8 @@ class Features:
     Attributes:
         logits: The classes' logits, of shape (N, classes).
         embedding: The images' embeddings, of shape (N, d) and unit length.
-        hidden: The pooled activations of an early layer, of shape (N, h). h is 0 for views, and for a
-            backend without hidden layers.
+        hidden: The pooled activations of an early layer, of shape (N, h). h is 0 in the results of
+            `Model.embed_views`, and for a backend without hidden layers.
         taps: One tensor of shape (N, values) for each further layer that was named in `taps`.
     """
 
@@ -40,11 +40,12 @@ class Features:
 
 
 class Model:
-    """A model together with its preprocessing and labels. Get one from `load_model` or `wrap`.
+    """A model together with its preprocessing and class names. Get one from `load_model` or `wrap`.
 
     Args:
         backend: What runs the model. For a `torch.nn.Module`, a PyTorch backend is chosen from the recipe.
-        recipe: The preprocessing, labels, layers and precision.
+        recipe: The preprocessing, the class names, the layers to read, and the precision (float32 or
+            bfloat16).
         class_vectors: For a zero-shot model, the prompts' unit embeddings times the logit scale, of shape
             (classes, d). The logits are their products with the image's embedding.
 
@@ -59,7 +60,8 @@ class Model:
         self, backend: Backend | nn.Module, recipe: ModelRecipe, class_vectors: Tensor | None = None
     ) -> None:
         if isinstance(backend, TorchBackend) and type(backend) in (TorchBackend, CheckpointBackend):
-            # The recipe alone decides between these two backends, so that a scan runs as its fit did.
+            # The recipe alone decides between these two backends, so that a sentry scans with the same
+            # backend that it was fitted with.
             backend = backend.network
         if isinstance(backend, nn.Module):
             backend = (TorchBackend if recipe.source.kind == "code" else CheckpointBackend)(backend)
@@ -113,8 +115,8 @@ class Model:
     ) -> Features:
         """Run the model. The pass is differentiable if the backend has gradients.
 
-        If bfloat16 leaves an image's two best classes too close to call, its logits come from a second pass
-        in the weights' own precision.
+        If an image's two highest logits are so close that bfloat16 rounding could swap them, its logits come
+        from a second pass in the dtype of the weights.
 
         Args:
             pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1]. Images that have the input
@@ -141,14 +143,15 @@ class Model:
         return replace(features, logits=corrected)
 
     def embed_views(self, pixels: Tensor, corner: float = 1.0) -> Features:
-        """Run the backend's cheapest pass, which may round more coarsely and gives no hidden features.
+        """Run the model on views as fast as the backend can, possibly in int8, and without hidden features.
 
-        A view is a mildly transformed copy of an image, such as a crop, which a detector compares with it.
+        A view is a mildly transformed copy of an image, such as a crop, which a detector compares with the
+        original.
 
         Args:
             pixels: Views of images, of shape (N, C, H, W).
-            corner: The fraction of the height and width, from the top left, that holds the picture. A vision
-                transformer skips the patches beyond it.
+            corner: The fraction of the height and width, from the top left, that contains the picture. A
+                vision transformer skips the patches beyond it.
 
         Returns:
             The views' logits and embeddings.
@@ -162,7 +165,7 @@ class Model:
         rounded = self._features(pixels, request)
         if rounded.logits.requires_grad or not (pixels.requires_grad and torch.is_grad_enabled()):
             return rounded
-        # The rounded pass has no gradient, so a second pass in floating point supplies it. The two are joined
+        # The int8 pass has no gradient, so a second pass in floating point supplies it. The two are joined
         # after the embedding is normalised, because the rounding would change that step's gradient too.
         floats = self._features(pixels, replace(request, needs_gradient=True))
         logits = rounded.logits + (floats.logits - floats.logits.detach())

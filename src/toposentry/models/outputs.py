@@ -32,7 +32,7 @@ _FEATURE_NAMES = re.compile("(?!.*logit).*(emb|feat|hidden|pool)", re.IGNORECASE
 
 
 class OutputProbe:
-    """A probe runs `network` once on a few `inputs`, and records what its weighted layers computed."""
+    """A probe runs `network` on a few `inputs`, and records its linear and convolutional layers' outputs."""
 
     def __init__(self, network: nn.Module, inputs: Tensor) -> None:
         with torch.no_grad(), eval_mode(network), OperationRecorder(len(inputs)) as recorder:
@@ -45,8 +45,9 @@ class OutputProbe:
     ) -> tuple[str | None, bool]:
         """Return the name of the tensor with the class scores, and whether they are probabilities.
 
-        `outputs` and `output` are what the user stated, and the model decides whichever is None. `labels` is
-        the number of class names that were given. The name is None if the model returns a bare tensor.
+        `outputs` and `output` are what the user stated, and whichever is None is inferred from the model.
+        `labels` is the number of class names that were given. The name is None if the model returns a bare
+        tensor.
         """
         if source.kind != "code":
             _refuse_headless(self._network)
@@ -160,9 +161,10 @@ def check_outputs_kind(outputs: object) -> None:
 
 
 def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecipe) -> None:
-    """Refuse a recipe from a file of format 1 if it misreads the network's output.
+    """Refuse the recipe from an old `.sentry` file if it misreads the network's output.
 
-    Format 1 guessed which tensor held the class scores, and whether they were logits or probabilities.
+    Sentries that were saved in file format 1 guessed which tensor held the class scores, and whether they
+    were logits or probabilities.
     """
     if recipe.source.kind != "code":
         _refuse_headless(network)
@@ -257,7 +259,7 @@ def _refuse_headless(network: nn.Module) -> None:
 
 
 def refuse_unsupported(kind: str, *, is_stated: bool) -> None:
-    """Raise an error if `kind` is not supported. Unless it `is_stated`, say how to override it."""
+    """Raise an error if `kind` is not supported. If it was inferred, say how to override it."""
     if kind in _UNSUPPORTED:
         other = "" if is_stated else ", or --outputs logits (outputs= in Python) if this one does"
         raise ToposentryError(

@@ -83,8 +83,7 @@ class Preprocess:
     def conform(self, pixels: Tensor) -> Tensor:
         """Give `pixels` the model's input size and number of channels.
 
-        Unlike `resize`, this takes pixels that already have the input size as prepared, and does not crop
-        them.
+        Unlike `resize`, this does not scale or crop pixels that already have the input size.
         """
         if pixels.shape[-2:] != self.size:
             return self.resize(pixels)
@@ -94,7 +93,7 @@ class Preprocess:
         return pixels.expand(*pixels.shape[:-3], self.channels, -1, -1)
 
     def with_margin(self, pixels: Tensor) -> Tensor:
-        """Pad prepared `pixels` with the black margin that `resize` crops off again."""
+        """Pad input-sized `pixels` with a black margin, so that `resize` crops off only that margin."""
         rows, columns, top, left = self._geometry(*self._scaled_size)
         return pad(pixels, (left, columns - self.size[1] - left, top, rows - self.size[0] - top))
 

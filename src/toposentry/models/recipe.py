@@ -9,13 +9,14 @@ from toposentry.models.preprocess import Preprocess
 
 @dataclass(frozen=True)
 class ModelSource:
-    """This records where a model came from.
+    """A record of where a model came from.
 
     Attributes:
         kind: `hub` for the Hugging Face Hub, `folder` for a local checkpoint, or `code` for the user's own
             model.
-        name: The Hub id, the folder's path, or the name of the user's function or class. A name of code that
-            is read from a file is only shown, and never imported.
+        name: The Hub id, the folder's path, or the name of the user's function or class. The name of a
+            function or class in a `.sentry` file is only shown. It is never imported, so that opening the
+            file cannot run code.
         revision: The commit of a model on the Hub.
     """
 
@@ -56,8 +57,8 @@ class ModelRecipe:
         int8_views: Whether `Model.embed_views` multiplies in 8-bit integers.
         output: The key or index of the class scores, for a classifier that returns several tensors.
         is_settled: Whether `probabilities`, `output` and `labels` were checked when the model was loaded. It
-            is false in a file of format 1, which guessed the first two and read its labels file as plain
-            lines.
+            is false in an old `.sentry` file, of format 1. Such sentries guessed the first two, and took each
+            line of a labels file as a class name.
     """
 
     source: ModelSource

@@ -55,7 +55,8 @@ def wrap(
         output: The key or index of the class scores, if the module returns several tensors.
         embedding: The layer that gives the embedding, by its name in `module.named_modules()`. The default is
             the input of the last Linear or Conv2d layer.
-        hidden: The layer that gives the hidden features. The default is a third of the way into the network.
+        hidden: The layer whose pooled activations are returned as `Features.hidden`. The default is a third
+            of the way into the network.
         labels: The class names, as a list, a mapping, or the path of a text, JSON or CSV file. By default the
             classes are named by their indices.
         interpolation: The filter that resizes images, `"bilinear"` or `"bicubic"`.
@@ -140,7 +141,7 @@ def _from_backend(
 
 @torch.no_grad()
 def _with_labels(model: Model, labels: ClassNames) -> Model:
-    """Return `model` with one label per class, using the indices if `labels` is None.
+    """Return `model` with one name per class, using the indices if `labels` is None.
 
     This runs the model, so a wrong layer name fails here and not at the first real image.
     """

@@ -1,7 +1,9 @@
 """Persistent homology of point clouds and weighted graphs.
 
-A persistence diagram is a list of bars, each a pair (birth, death). A bar of degree 0 stands for a connected
-component, and a bar of degree 1 for a loop. The functions take NumPy arrays or tensors, and return tensors.
+Persistent homology tracks the components and loops that appear and vanish as edges are added one by one. A
+persistence diagram lists them as bars, each a pair (birth, death) of the edge values at which that happens. A
+bar of degree 0 stands for a connected component, and a bar of degree 1 for a loop. The functions take NumPy
+arrays or tensors, and return tensors.
 """
 
 from toposentry.topology.features import Loss, TopologicalFeatures

@@ -1,4 +1,8 @@
-"""The edges at which the bars above degree 0 are born and die, by gudhi's Ripser."""
+"""Finds the edges that create and fill in a point cloud's loops and voids, with gudhi's Ripser.
+
+Each loop (degree 1) or enclosed void (degree 2) is one bar of a persistence diagram. As edges are added from
+the shortest up, the bar is born at the edge that creates it, and dies at the edge that fills it in.
+"""
 
 import math
 from bisect import bisect_right
@@ -10,7 +14,8 @@ from toposentry.compute.compiling import compiled
 from toposentry.errors import ToposentryError
 from toposentry.topology.spanning_tree import MAX_POINTS, prim
 
-# Ripser lists every simplex of the top degree. This many take a few gigabytes, and their ranks fit float32.
+# Ripser lists every simplex of the highest degree, which is every set of `max_dim + 1` points. This many take
+# a few gigabytes, and float32 can still represent their ranks exactly.
 MAX_SIMPLICES = 2**24
 MAX_DEGREE = 30
 

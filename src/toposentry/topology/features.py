@@ -1,4 +1,8 @@
-"""Topological features: how a contrastive loss changes with each image's embedding (Vu et al., Eq. 6)."""
+"""Topological features: how a contrastive loss changes with each image's embedding (Vu et al., Eq. 6).
+
+The loss compares the persistence diagrams of two point clouds. `rips_diagrams` defines those diagrams, their
+bars and their degrees.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,9 +28,11 @@ class Loss:
     Attributes:
         kind: `tp` for `total_persistence_loss`, or `mk` for `multiscale_kernel_loss`.
         order: The power to which `tp` raises each bar's length.
-        sigma: The scale of the `mk` kernel. By default it is an eighth of the median squared death in the
-            holdout's diagram of degree 0.
-        max_dim: The highest homology degree. The loss adds up all degrees from 0 to this one.
+        sigma: The scale of the `mk` kernel. A larger value lets bars that differ more count as similar. The
+            default is an eighth of the median squared edge length in the minimum spanning tree of the clean
+            embeddings.
+        max_dim: The highest homology degree: 0 for connected components, 1 for loops, and so on. The loss
+            adds up all degrees from 0 to this one.
 
     Example:
         >>> Loss("mk", sigma=0.1)
@@ -50,9 +56,9 @@ class Loss:
 class TopologicalFeatures:
     """Computes the topological features of image embeddings (Vu et al., Eq. 6).
 
-    An image's embedding joins a holdout of clean embeddings. A topological loss then compares that cloud with
-    the text embeddings of the classes. The image's feature is the gradient of the loss with respect to its
-    embedding.
+    An image's embedding is added to the holdout, which is a fixed cloud of clean embeddings. A topological
+    loss then compares that cloud with the text embeddings of the classes. The image's feature is the gradient
+    of the loss with respect to its embedding.
 
     Args:
         holdout: The (n, d) embeddings of clean images. Results have their dtype and device.
@@ -104,8 +110,8 @@ class TopologicalFeatures:
     def together(self, queries: Points) -> Tensor:
         """Compute the features with all queries joining the holdout at once. This works in any degree.
 
-        Each feature then depends on the other queries. For a permutation test to be exact, pass both samples
-        in one call. The paper passes each sample separately.
+        Each feature then depends on the other queries. To compare two samples with a permutation test, pass
+        both in one call, or the test's p-value is not exact. Vu et al. pass each sample separately.
 
         Args:
             queries: The (m, d) image embeddings.

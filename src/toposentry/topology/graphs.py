@@ -1,8 +1,10 @@
-"""Degree-0 persistence of a weighted graph whose strongest edges enter first (Goibert et al.).
+"""Persistence diagrams of a weighted graph's connected components (Goibert et al.).
 
-An edge's strength is the absolute value of its weight. Following the strongest edge of each vertex splits the
-graph into basins. Only a merge of two basins can end a bar of positive length, so the diagram is computed on
-the much smaller graph of basins.
+Edges are added from the strongest down, where strength is the absolute value of the weight. Each component
+gives one bar, a pair (birth, death) that says when it appeared and when it merged into an older one.
+
+Joining each vertex to its strongest neighbour splits the graph into groups, called basins. Only a merge of
+two basins can end a bar of positive length, so the diagram is computed on the much smaller graph of basins.
 """
 
 from itertools import chain
@@ -21,10 +23,11 @@ _MAX_EDGES = 2**30 - 1
 
 
 def graph_diagram(edges: Points, weights: Points) -> Tensor:
-    """Compute the degree-0 persistence diagram of a weighted graph, as in Goibert et al.
+    """Compute the persistence diagram of a weighted graph's connected components, as in Goibert et al.
 
-    An edge enters the filtration at -|weight|, so the strongest edges come first. A vertex enters with its
-    strongest edge, and an edge of weight zero never enters. When two components merge, the younger one dies.
+    Each edge is added at the time -|weight|, so the strongest edges come first. A vertex is added with its
+    strongest edge, and an edge of weight zero is never added. Each component gives one bar: it is born when
+    it appears, and dies when it merges into an older component.
 
     Args:
         edges: An (E, 2) array of integers, with the two vertices of one edge in each row.

@@ -1,4 +1,7 @@
-"""Exact insertion: how one more point changes a cloud's degree-0 total persistence."""
+"""Computes exactly how one more point changes the length of a point cloud's minimum spanning tree.
+
+That length is the cloud's total persistence in degree 0. The points to insert are called queries.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,8 +25,9 @@ class Insertion:
     """The result of `ReferenceCloud.insert` for m queries of dimension d.
 
     Attributes:
-        change: The (m,) changes in total persistence. A change can be negative, because a point amid others
-            can shorten the spanning tree.
+        change: The (m,) changes in total persistence, which by default is the length of the cloud's minimum
+            spanning tree. A change can be negative, because a point amid others can shorten the spanning
+            tree.
         gradient: The (m, d) gradients of each change with respect to its query.
 
     Example:
@@ -39,9 +43,9 @@ class Insertion:
 class ReferenceCloud:
     """A point cloud with its minimum spanning tree, built once for any number of insertions.
 
-    In degree 0, the bars of a cloud's Rips diagram are the edges of that tree. An insertion measures how much
-    one more point changes their total length. This is the per-image topological feature of Vu et al.,
-    computed exactly.
+    An insertion computes how much one more point changes the total length of that tree. The tree's edges are
+    the bars that `rips_diagrams` gives in degree 0, so its length is called the total persistence. This is
+    the per-image topological feature of Vu et al., computed exactly.
 
     Args:
         points: The (n, d) cloud, of at most 100,000 points.
@@ -68,14 +72,14 @@ class ReferenceCloud:
     def insert(self, queries: Points, *, order: float = 1.0) -> Insertion:
         """Insert each query y alone into the cloud Z. The cloud itself does not change.
 
-        The change is `Pers(Z + y) - Pers(Z)`, where Pers is the sum of the bar lengths to the power `order`.
-        Its gradient is the sum, over y's neighbours z in the new tree, of `order * |y - z|^(order - 2) * (y -
-        z)`. The new tree uses only old edges and edges at y (Chin and Houck, 1978), so a query costs O(n)
-        after its distances.
+        The change is `Pers(Z + y) - Pers(Z)`, where Pers is the sum of the tree's edge lengths, each to the
+        power `order`. Its gradient is the sum, over y's neighbours z in the new tree, of `order * |y -
+        z|^(order - 2) * (y - z)`. The new tree uses only old edges and edges at y (Chin and Houck, 1978), so
+        a query costs O(n) after its distances.
 
         Args:
             queries: The (m, d) points to insert.
-            order: The positive power to which each bar's length is raised.
+            order: The positive power to which each edge's length is raised.
 
         Returns:
             The (m,) changes and their (m, d) gradients, with the cloud's dtype and device.
@@ -161,7 +165,8 @@ def _exchange_edges(squared: Floats, parents: Integers, squared_lengths: Floats)
         heaviest, kept = squared[query], in_tree[query]
         nearest = np.argmin(heaviest)
         if heaviest[nearest] == 0:
-            # Every edge at a copy ties with one at its twin. Keeping the old ones makes the gradient zero.
+            # The query duplicates a point, so each of its edges ties with an edge of that point. Keeping the
+            # old edges makes the gradient zero.
             kept[:count] = False
             kept[nearest] = True
             continue
@@ -191,7 +196,7 @@ def _add_up(
     change: Floats,
     gradient: Floats,
 ) -> None:
-    """Fill `change` and `gradient`, measuring the new edges from their coordinates."""
+    """Fill `change` and `gradient`, computing the new edges' lengths from their coordinates."""
     for query in range(len(queries)):
         for point in range(len(points)):
             if dropped[query, point]:

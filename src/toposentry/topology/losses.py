@@ -1,4 +1,8 @@
-"""The topological-contrastive losses of Vu et al., between two point clouds."""
+"""Two losses that compare the shapes of two point clouds, such as image and text embeddings.
+
+They are from Vu et al., "Topological Signatures of Adversaries in Multimodal Alignments". Both compare the
+clouds' persistence diagrams. `rips_diagrams` defines those diagrams, their bars and their degrees.
+"""
 
 from collections.abc import Sequence
 
@@ -16,14 +20,17 @@ def total_persistence_loss(x: Points, y: Points, *, order: float = 1.0, max_dim:
     """Compute the total persistence (TP) loss between two point clouds (Vu et al., Eq. 3).
 
     The loss is the sum over degrees of `|Pers(x) - Pers(y)|`, where Pers is the sum of `(death -
-    birth)^order` over the bars of a cloud's Rips diagram. It can be used in a training loop, also under
-    autocast. It has no second derivatives, and the size limits of `rips_diagrams` apply.
+    birth)^order` over the bars that `rips_diagrams` gives for a cloud. With the defaults, this is the
+    absolute difference between the lengths of the two clouds' minimum spanning trees.
+
+    The loss can be used in a training loop, also under autocast. It has no second derivatives, and the size
+    limits of `rips_diagrams` apply.
 
     Args:
         x: An (n, d) cloud.
         y: An (m, e) cloud. Its size and dimension may differ from those of `x`.
         order: The positive power to which each bar's length is raised.
-        max_dim: The highest homology degree.
+        max_dim: The highest homology degree: 0 for connected components, 1 for loops, and so on.
 
     Returns:
         A scalar on the device of `x`, differentiable in both clouds.
@@ -42,8 +49,8 @@ def total_persistence_loss(x: Points, y: Points, *, order: float = 1.0, max_dim:
 def multiscale_kernel_loss(x: Points, y: Points, *, sigma: float, max_dim: int = 0) -> Tensor:
     """Compute the multi-scale kernel (MK) loss between two point clouds (Vu et al., Eq. 5).
 
-    In each degree, p runs over the bars of the Rips diagram of `x`, and q over those of `y`. With q' for q
-    mirrored in the diagonal, the kernel of Reininghaus et al. (2015) is:
+    In each degree, p runs over the (birth, death) bars that `rips_diagrams` gives for `x`, and q over those
+    for `y`. With q' for q with its birth and death swapped, the kernel of Reininghaus et al. (2015) is:
 
     ```text
     sum(exp(-|p - q|^2 / (8 sigma)) - exp(-|p - q'|^2 / (8 sigma))) / (8 pi sigma)
@@ -55,8 +62,9 @@ def multiscale_kernel_loss(x: Points, y: Points, *, sigma: float, max_dim: int =
     Args:
         x: An (n, d) cloud.
         y: An (m, e) cloud. Its size and dimension may differ from those of `x`.
-        sigma: The kernel's scale. A useful value is near an eighth of the median squared death.
-        max_dim: The highest homology degree.
+        sigma: The kernel's scale. A larger value lets bars that differ more count as similar. A useful value
+            is near an eighth of the median squared edge length in a cloud's minimum spanning tree.
+        max_dim: The highest homology degree: 0 for connected components, 1 for loops, and so on.
 
     Returns:
         A scalar on the device of `x`, differentiable in both clouds.

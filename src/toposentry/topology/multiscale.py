@@ -1,4 +1,7 @@
-"""The multi-scale kernel between persistence diagrams (Reininghaus et al., 2015)."""
+"""The multi-scale kernel between persistence diagrams (Reininghaus et al., 2015).
+
+A diagram is a list of bars, each a pair (birth, death), as `rips_diagrams` returns it.
+"""
 
 import math
 from typing import Any
@@ -22,8 +25,8 @@ def multiscale_kernel(first: Tensor, second: Tensor, sigma: float) -> Tensor:
     """Return the kernel between two (bars, 2) diagrams, as a differentiable scalar.
 
     It is the sum over p and q of `exp(-|p - q|^2 / (8 sigma)) - exp(-|p - q'|^2 / (8 sigma))`, divided by `8
-    pi sigma`. Here p runs over the bars of `first` and q over those of `second`, and q' is q mirrored in the
-    diagonal.
+    pi sigma`. Here p runs over the bars of `first` and q over those of `second`, and q' is q with its birth
+    and death swapped.
     """
     check_positive("sigma", sigma)
     value: Tensor = _Kernel.apply(first, second.to(first), float(sigma))

@@ -17,9 +17,13 @@ from toposentry.topology.spanning_tree import prim, spanning_tree
 def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
     """Compute the Vietoris-Rips persistence diagrams of a point cloud, differentiably.
 
-    Edges enter the filtration at their length. Degree 0 has n - 1 bars: each is born at 0 and dies at the
-    length of an edge of the minimum spanning tree. Above degree 0, gudhi's Ripser pairs the simplices with
-    coefficients modulo 2, and bars of length zero are left out. Infinite bars are left out in every degree.
+    The points are joined by edges, from the shortest up. A diagram has one bar, a pair (birth, death), for
+    each feature of the growing shape: the edge lengths at which the feature appears and vanishes. The
+    features are connected components in degree 0, loops in degree 1, and enclosed voids in degree 2.
+
+    Degree 0 has n - 1 bars: each is born at 0 and dies at the length of an edge of the minimum spanning tree.
+    Higher degrees are computed by gudhi's Ripser with coefficients modulo 2, and their bars of length zero
+    are left out. Infinite bars are left out in every degree.
 
     Each birth and death is the length of one edge, computed from `points`, so gradients reach them. An edge
     between repeated points has a gradient of zero. There are no second derivatives.
@@ -28,8 +32,9 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
     | --- | --- | --- | --- | --- |
     | Most points in a cloud | 100,000 | 5,793 | 466 | 143 |
 
-    Degree 0 holds the distances of at most 6,000 points at a time. The other degrees hold up to 2^24
-    simplices of the top degree.
+    With `max_dim=0`, a large cloud is processed in blocks, so only the distances among at most 6,000 of its
+    points are in memory at a time. A higher `max_dim` lists every set of `max_dim + 1` points in memory. The
+    limits in the table keep the number of those sets within 2^24.
 
     Args:
         points: The (n, d) cloud.

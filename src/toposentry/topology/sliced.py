@@ -1,5 +1,8 @@
 """The sliced Wasserstein distance between persistence diagrams (Carriere et al., 2017), and its kernel.
 
+A diagram is a list of bars, each a point (birth, death) in the plane. The diagonal is the line on which birth
+equals death.
+
 On a line, the Wasserstein distance is the area between two step functions that count points. Let each of a
 diagram's points step up by 1, and its projection on the diagonal step down by 1. The step function then
 depends on that diagram alone, and not on the one it is compared with. One sweep over the steps of all the

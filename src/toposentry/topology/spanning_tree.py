@@ -1,4 +1,4 @@
-"""The Euclidean minimum spanning tree, whose edge lengths are the degree-0 deaths."""
+"""The Euclidean minimum spanning tree, whose edge lengths are the distances at which components merge."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from toposentry.compute.compiling import compiled
 from toposentry.topology.distances import Distances
 
 MAX_POINTS = 100_000
-# A distance matrix is held in memory for at most this many points.
+# A distance matrix is kept in memory for at most this many points. Larger clouds are cut into blocks.
 _MAX_AT_ONCE = 6_000
 
 

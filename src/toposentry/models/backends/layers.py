@@ -1,4 +1,7 @@
-"""Finding layers in an unmodified module, and reading them during a pass."""
+"""Finding layers in an unmodified module, and reading their activations during a forward pass.
+
+A weighted layer is a Linear or Conv2d layer. A block is a repeated unit, such as a residual block.
+"""
 
 import math
 import threading
@@ -94,7 +97,7 @@ def pool_hidden(activations: Tensor, layout: Layout) -> Tensor:
 
 
 def summarise(activations: Tensor, layout: Layout = "channels_first") -> Tensor:
-    """Pool as `pool` does, but keep a feature map as the finest grid of means with about 2,000 values."""
+    """Pool as `pool` does, but average a feature map down to a grid, with about 2,000 values in all."""
     if activations.ndim != 4:
         return pool(activations, layout)
     maps = _channels_first(activations, layout).float()

@@ -31,9 +31,11 @@ class Operation:
 
 
 class OperationRecorder(TorchFunctionMode):
-    """This mode records each linear, convolutional and normalising operation on a batch of `batch_size`.
+    """A context manager that records the linear, convolution and normalisation calls of a forward pass.
 
-    `grids` holds the height and width of each convolution's output.
+    Each call is appended to `operations`, with the per-channel means of its input and output. A call is
+    ignored unless its output has one row for each of the `batch_size` images. `grids` is the set of the
+    (height, width) sizes of the 2D convolutions' outputs.
     """
 
     def __init__(self, batch_size: int) -> None:
@@ -55,7 +57,7 @@ class OperationRecorder(TorchFunctionMode):
 
 @torch.no_grad()
 def find_layouts(network: nn.Module, probe: Tensor, names: Sequence[str]) -> dict[str, Layout]:
-    """Return the layout of each named layer's activations, by running `network` on `probe`.
+    """Return which axis is the channels in each named layer's activations, by running `network` on `probe`.
 
     A shape alone does not show which axis holds the channels. An operation such as a convolution does define
     its channel axis, and a layer's activations are close to the input or output of some nearby operation. So

@@ -19,15 +19,15 @@ class PassRequest:
     """A request tells a backend what one forward pass must compute.
 
     Attributes:
-        recipe: The model's preprocessing, precision and layer names.
+        recipe: The model's preprocessing, precision (float32 or bfloat16) and layer names.
         taps: Names of further layers to read. The layer `name` is returned under the key `tap:name`.
         read: A function that turns a tapped layer's activations into one vector per image. By default they
             are pooled.
         is_view: Whether the images are views, which are mildly transformed copies such as crops. Views need
-            no `hidden` features, and may take a cheaper pass.
-        corner: The fraction of the height and width, from the top left, that holds the whole picture. It is
-            below 1 only for a backend that sets `skips_patches`.
-        needs_gradient: Whether a view's pass must be differentiable, even if the cheaper one is not.
+            no `hidden` features, and a backend may run them in faster, less exact arithmetic, such as int8.
+        corner: The fraction of the height and width, from the top left, that contains the whole picture. The
+            rest of the input can be skipped. It is below 1 only for a backend that sets `skips_patches`.
+        needs_gradient: Whether a view's pass must be differentiable, which rules out int8 arithmetic.
     """
 
     recipe: ModelRecipe
@@ -41,13 +41,15 @@ class PassRequest:
 class Backend(ABC):
     """A backend runs a model. Subclass it to guard a model that is not a `torch.nn.Module`.
 
-    Write `forward` and `weights_digest`, and give an instance to `wrap`. The default detector uses the
-    evidence that the backend's attributes allow.
+    Write `forward` and `weights_digest`, and give an instance to `wrap`. The attributes below say what the
+    backend can do. Without `has_hidden_layers`, the default detector leaves out its check of hidden features.
 
     Attributes:
         has_gradients: Whether gradients flow from the activations back to the pixels. Most attacks need that.
-        has_hidden_layers: Whether `forward` returns `hidden` features.
-        skips_patches: Whether a pass can be limited to a corner of the image, and is then cheaper.
+        has_hidden_layers: Whether `forward` returns `hidden` features, the pooled activations of an early
+            layer.
+        skips_patches: Whether a forward pass can save time by running only the top left corner of the image,
+            as a vision transformer can by dropping the other patches.
 
     Example:
         >>> from toposentry import wrap

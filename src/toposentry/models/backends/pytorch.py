@@ -102,7 +102,7 @@ class TorchBackend(Backend):
                 self._shared.max_batch_size = size // 2
 
     def _layouts(self, request: PassRequest) -> dict[str, Layout]:
-        """Return the layouts that are known so far for the request's input size, by layer name."""
+        """Return the channel layouts found so far for the request's input size, by layer name."""
         return self._shared.layouts.setdefault(request.recipe.preprocess.size, {})
 
     def _learn_layouts(self, request: PassRequest) -> None:

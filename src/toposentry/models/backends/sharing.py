@@ -20,8 +20,8 @@ class SharedState:
     Attributes:
         lock: The lock that makes passes take turns, because a pass briefly changes the network's mode and
             hooks.
-        weights: The packed and quantised weights of the fast CPU operators.
-        layouts: The layouts of layers, by input size and then by layer name.
+        weights: The bfloat16 and int8 copies of the weights that `FastOperators` caches.
+        layouts: Which axis is the channels in each layer's activations, by input size and then by layer name.
         max_batch_size: A limit on the batch size, which is lowered when a pass runs out of memory.
     """
 

@@ -157,7 +157,10 @@ def _require_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def read_preprocess(config: dict[str, Any], size: Any, mode: Any, crop_fraction: float = 1.0) -> Preprocess:
-    """Return the preprocessing of a timm or open_clip `config`. Each has its own name for `crop`."""
+    """Return the preprocessing of a timm or open_clip `config`.
+
+    The resize mode `crop` is called `center` in timm, and `shortest` in open_clip.
+    """
     mean, std = tuple(config["mean"]), tuple(config["std"])
     mode = "crop" if mode in ("center", "shortest") else mode
     return Preprocess(tuple(size), mean, std, config["interpolation"], mode, crop_fraction)
@@ -170,7 +173,7 @@ def for_inference(network: nn.Module) -> nn.Module:
 
 
 class _WithoutRandomWeights(TorchFunctionMode):
-    """This mode skips random initialisation, which is wasted on weights that are loaded next."""
+    """A context manager that skips random initialisation, as the checkpoint will overwrite those weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

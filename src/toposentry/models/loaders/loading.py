@@ -49,7 +49,8 @@ def load_model(
 ) -> Model:
     """Load a checkpoint from open_clip, timm or transformers, or call a function that builds a model.
 
-    An option that does not apply to the kind of model is an error. Code in a checkpoint is never run.
+    An option that does not apply to the loaded model, such as `template` for a classifier, is an error. Code
+    in a checkpoint is never run.
 
     Args:
         name: A Hugging Face id such as `timm/resnet18.a1_in1k`, a checkpoint's folder, or
@@ -59,13 +60,14 @@ def load_model(
             model such as CLIP needs them. For a classifier they replace its own names.
         default_labels: The class names for a zero-shot model that is given no `labels`. Other models ignore
             them.
-        template: A zero-shot model's prompt, in which each label replaces `{}`. The default is `"a photo of a
-            {}"`.
+        template: A zero-shot model's prompt, in which each class name replaces `{}`. The default is `"a photo
+            of a {}"`.
         revision: The branch, tag or commit of a model on the Hub.
         device: A PyTorch device, or `"auto"` for CUDA if it is available. With `"auto"`, a `Model` that a
             function returns stays on its device.
         precision: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 only where the hardware supports it. On
-            such a CPU, `"auto"` also lets a transformer checkpoint run `Model.embed_views` in int8.
+            a CPU that supports bfloat16, `"auto"` also lets a transformer checkpoint run `Model.embed_views`
+            in int8.
         outputs: Whether a classifier returns `"logits"` or `"probabilities"`, as for `wrap`.
         output: The key or index of the class scores, if a classifier returns several tensors.
         embedding: The name of the layer that gives a classifier's embedding, as for `wrap`.
@@ -123,9 +125,10 @@ def load_model(
 
 @torch.no_grad()
 def _with_int8_views(model: Model) -> Model:
-    """Return `model` with its views in int8, if the CPU supports that and the rounding error is small.
+    """Return `model` with `embed_views` in int8, if the CPU supports that and the rounding error is small.
 
-    The error must be far smaller than the change that a view's transformation makes to an embedding.
+    A view is a mildly transformed copy of an image. A detector reads how far the transformation moves the
+    embedding, so the rounding error must be far smaller than that.
     """
     is_fast = isinstance(model.backend, CheckpointBackend) and model.backend.has_fast_operators
     if not is_fast or model.recipe.precision != "bfloat16":
@@ -144,8 +147,9 @@ def restore_model(
 ) -> Model:
     """Load the model that a saved `recipe` describes, or use the `given` one in its place.
 
-    Code is imported only by a name in `given`, and never by a name in the recipe. A given `Model` keeps its
-    own recipe, so that the caller can compare the two. Anything else gets the saved recipe.
+    Code is imported only by a name in `given`. A name in the recipe is never imported, so that opening a file
+    cannot run code. A given `Model` keeps its own recipe, so that the caller can compare it with the saved
+    one. Anything else gets the saved recipe.
     """
     if isinstance(given, str | os.PathLike) or given is None:
         source = recipe.source if given is None else _parse_source(given, None)
@@ -163,7 +167,7 @@ def restore_model(
                 f"the model's folder {source.name} is gone; give its new place with --model"
             )
         else:
-            # If the user names the model that was fitted, it keeps its saved revision.
+            # If the user names the model that the sentry was fitted on, the saved revision is loaded.
             is_fitted = (source.kind, source.name) == (recipe.source.kind, recipe.source.name)
             network = _load_network(find_checkpoint(recipe.source if is_fitted else source), target)
             return Model(network, recipe, class_vectors)
@@ -241,7 +245,7 @@ def _load_zero_shot(
     device: torch.device,
     precision: str,
 ) -> Model:
-    """Load an image-text model, and embed one prompt per label to make it a classifier."""
+    """Load an image-text model, and embed one prompt per class name to make it a classifier."""
     if labels is None:
         raise ToposentryError(
             f"'{checkpoint.source.name}' is a zero-shot model and needs class names; "

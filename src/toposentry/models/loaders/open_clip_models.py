@@ -71,7 +71,7 @@ def _without_hub_kernels(text: dict[str, Any]) -> dict[str, Any]:
 
 
 class _QuickGELU(nn.Module):
-    """This computes `x * sigmoid(1.702 * x)`, in place when no gradient is needed."""
+    """An activation that computes `x * sigmoid(1.702 * x)`, in place when no gradient is needed."""
 
     def forward(self, activations: Tensor) -> Tensor:
         if activations.requires_grad:
@@ -86,7 +86,7 @@ _ACTIVATIONS = {_QuickGELU: (1.702, 0.0), nn.GELU: (1.5957691, 0.0713548)}
 
 
 class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]
-    """This block projects queries, keys and values in one product, and can run fused in int8."""
+    """A transformer block that projects queries, keys and values in one product, and can run in int8."""
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Any:
         attention, mlp, fused = self.attn, self.mlp, None
@@ -104,7 +104,7 @@ class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]
 
 
 class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
-    """This last block computes only the class token, because nothing reads the other tokens."""
+    """A last transformer block that computes only the class token, because nothing reads the others."""
 
     def forward(self, tokens: Tensor, attn_mask: None = None) -> Tensor:
         normed = self.ln_1(tokens)
@@ -114,7 +114,7 @@ class _ClassTokenBlock(ResidualAttentionBlock):  # type: ignore[misc]
 
 
 class _CornerTransformer(VisionTransformer):  # type: ignore[misc]
-    """This transformer also takes an image's top left corner, and keeps its patches' positions."""
+    """A vision transformer that can run on an image's top left corner, with the same position embeddings."""
 
     def corner(self, images: Tensor, share: float) -> Tensor:
         """Crop `images` to the whole patches that cover the top left `share` of each side."""

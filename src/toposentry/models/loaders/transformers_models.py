@@ -20,12 +20,12 @@ from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
 # `BlipModel` has other weight names than Salesforce's checkpoints, and would start from random ones.
 _CLASSES = {"clip": "CLIPModel", "siglip": "SiglipModel", "blip": "BlipForImageTextRetrieval"}
 _INTERPOLATIONS: dict[int, Interpolation] = {2: "bilinear", 3: "bicubic"}
-# transformers resizes with torchvision, whose uint8 results differ from Pillow's by one or two levels.
+# transformers resizes with torchvision, whose uint8 results differ from Pillow's by 1 or 2 out of 255.
 _MAX_LEVEL_DIFFERENCE = 3
 
 
 class _ImageTower(nn.Module):
-    """This module is a vision encoder and its projection, which together give an image's embedding."""
+    """A vision encoder and its projection, which together give an image's embedding."""
 
     def __init__(self, vision: nn.Module, projection: nn.Module, *, pooled: bool) -> None:
         super().__init__()

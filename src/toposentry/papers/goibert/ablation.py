@@ -1,4 +1,8 @@
-"""Compares detectors that keep the under-optimised edges with ones that keep as many random edges."""
+"""Tests whether the detectors of Goibert et al. need the under-optimised edges of a network's graph.
+
+Those are the edges of the weights that training changed least. Detectors that use them are compared with
+detectors that use as many random edges.
+"""
 
 import numpy as np
 

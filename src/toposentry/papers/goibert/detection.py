@@ -1,4 +1,9 @@
-"""Reproduces the poster's AUC table, with controls that show what each AUC measures."""
+"""Reproduces the AUC table in the poster of Goibert et al., "Detecting by Dissecting".
+
+Attacked images are compared with clean ones, as in the poster. Two further comparisons show what a detector
+responds to. One compares them with images under noise of the same size. The other uses attacks that leave
+black pixels unchanged, because a change to a black background is easy to detect.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +36,7 @@ FORMS: dict[str, Form] = {
 }
 SUPERVISED = tuple(name for name in FORMS if name != "PD, closed bars")
 COMPARISONS = ("against clean", "against noise", "sparing black, against clean")
-# For each comparison that could be made, this holds the number of attacked images and each detector's AUC.
+# For each comparison that could be made, this gives the number of attacked images and each detector's AUC.
 _AUCs = dict[str, tuple[int, dict[str, Estimate]]]
 
 
@@ -42,7 +47,8 @@ class _Images:
     Attributes:
         image_set: The attack's images.
         noise: Clean images under noise that is as large as the attack.
-        sparing: The images of the same attack when it leaves black pixels alone: one group, or none.
+        sparing: The images of the same attack when it leaves black pixels unchanged. The list has one group
+            of images, or is empty if that attack cannot be made.
     """
 
     image_set: ImageSet
@@ -91,7 +97,7 @@ def _attack_images(study: Study, attack: AttackSettings, count: int, is_lenet: b
 
 
 def _supervised(subject: Subject, images: _Images, training: int) -> _AUCs:
-    """Train on the last of an attack's images, and compare on images with other originals.
+    """Train on the last `training` attacked images, and compute AUCs on those made from other originals.
 
     At most half of the attack's images are used for training.
     """

@@ -1,4 +1,4 @@
-"""The poster's two networks."""
+"""The two networks in the poster of Goibert et al.: a LeNet and a ResNet-18."""
 
 from collections import OrderedDict
 

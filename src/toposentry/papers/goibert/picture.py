@@ -1,4 +1,8 @@
-"""Draws the induced graphs and the persistence diagrams of a clean image and of its attacked version."""
+"""Draws the induced graphs and the persistence diagrams of a clean image and of its attacked version.
+
+An induced graph (Goibert et al.) joins a network's units by edges, weighted by one image's activations. Its
+diagram has one bar, a pair (birth, death), for each component that appears as ever weaker edges are added.
+"""
 
 from functools import partial
 

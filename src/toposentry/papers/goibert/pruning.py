@@ -1,4 +1,7 @@
-"""Measures accuracy, on clean images and under attack, as more of the edges are pruned."""
+"""Computes accuracy, clean and under attack, as more of a network's weights are pruned (Goibert et al.).
+
+A rule, such as `magnitude`, chooses the weights to prune. The pool is the set of test images.
+"""
 
 from copy import deepcopy
 from dataclasses import astuple
@@ -18,12 +21,12 @@ from toposentry.stats.intervals import Estimate, share
 
 
 def run(subject: Subject, settings: GoibertSettings) -> ExperimentResult:
-    """Prune each share by each rule, retrain, and tabulate the accuracy on the pool under each attack."""
+    """Prune by each rule and share in `settings`, retrain, and tabulate the accuracy under each attack."""
     study, titles = subject.study, ["Clean", *(attack.title for attack in settings.attacks)]
     start = "initial" if settings.rewind else "trained"
     retraining = f"retrained for {settings.epochs} epoch(s) from the {start} weights"
     figure, plots = panels(f"Pruned, and {retraining}: {study.title}", len(titles), len(titles))
-    # The control is retrained too, since training alone changes how well an attack works.
+    # The unpruned network is retrained too, since training alone changes how well an attack works.
     control = _accuracies(subject, settings, "magnitude", 0)
     rows: list[list[Entry]] = [["none", "0%", *control]]
     for number, rule in enumerate(settings.rules):

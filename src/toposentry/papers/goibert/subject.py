@@ -1,4 +1,4 @@
-"""Trains the network that the experiments run on, and scores images with the poster's detectors on it."""
+"""Trains the network for the experiments of Goibert et al., and scores images with their detectors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class Subject:
     def scores(
         self, form: Form, groups: Sequence[Arrays], attacked: Arrays | None = None, seed: int = 0
     ) -> list[Floats]:
-        """Fit a detector on the holdout and on any `attacked` examples, and return its scores of each group.
+        """Fit a detector on the study's clean holdout and any `attacked` examples, and score each group.
 
         `seed` matters only to a detector that keeps random edges.
         """

@@ -43,8 +43,8 @@ class Trainer:
     def wrapped(self, network: nn.Module) -> Model:
         """Wrap the network with its preprocessing.
 
-        LeNet's pixels are not normalised, as in the authors' code, so that a black pixel has no edges in the
-        graph.
+        LeNet's pixels are not normalised, as in the code of Goibert et al. A black pixel then has the value
+        zero, and so gives no edges in the network's induced graph.
         """
         channels, side = self.images.shape[1:3]
         mean, std = (0.0, 1.0) if is_lenet_input(self.images) else (0.5, 0.25)

@@ -1,7 +1,9 @@
-"""Reproduces the cluster model: its points (Fig. 4), its tree length (Fig. 5) and its fit (Fig. 15).
+"""Reproduces the cluster model of Vu et al., which describes a classifier's softmax outputs.
 
-The model draws softmax outputs from one Dirichlet distribution per class. `ClusterModel` defines its
-parameters, `small` and `ratio`.
+The cluster model samples softmax outputs from one Dirichlet distribution per class. `ClusterModel` defines
+its parameters, `small` and `ratio`. The paper, "Topological Signatures of Adversaries in Multimodal
+Alignments", plots its points in Fig. 4, the length of their minimum spanning tree in Fig. 5, and its fit to
+real outputs in Fig. 15.
 """
 
 from collections.abc import Sequence
@@ -25,7 +27,7 @@ _MIN_CLASS_SIZE = 15
 
 
 def run(study: Study | None, settings: VuSettings) -> ExperimentResult:
-    """Simulate the cluster model and, if there is a `study`, fit it to the model's real outputs."""
+    """Simulate the cluster model and, if there is a `study`, fit it to a real classifier's outputs."""
     title = "The cluster model" + ("" if study is None else f", and its fit to {study.title}")
     figure, plots = panels(title, 5 if study is None else 6, 3)
     seed = 0 if study is None else study.splits.seed
@@ -67,9 +69,9 @@ def _fits(study: Study, settings: VuSettings, plot: Axes) -> Table:
     """Fit Dirichlet distributions to the softmax outputs of each set of images.
 
     One fit uses the outputs of one predicted class, as in the paper. Another uses all outputs, each rotated
-    so that its predicted class comes first. A fit to few outputs looks concentrated, so every set gives the
-    same number. The one class is the class that allows the most outputs, and it is left out if even that is
-    too few.
+    so that its predicted class comes first. A fit to few outputs looks concentrated, so the same number of
+    outputs is taken from every set. The first fit uses the class for which that number is largest, and is
+    skipped if the number is below `_MIN_CLASS_SIZE`.
     """
     labels, groups = study.model.labels, {"Clean": study.pool["logits"]}
     styles: list[dict[str, Any]] = [{"color": "black"}]

@@ -1,4 +1,8 @@
-"""Draws histograms of the exact topological features of clean and attacked images (Fig. 6)."""
+"""Plots histograms of the topological features of clean and attacked images, as in Fig. 6 of Vu et al.
+
+An image's feature is the gradient of a topological loss with respect to its embedding, when that embedding
+alone joins a cloud of clean ones. The loss is total persistence (TP) or the multi-scale kernel (MK).
+"""
 
 import numpy as np
 
@@ -14,10 +18,10 @@ SUMMARIES = ("TP length", "MK length", "TP direction", "Embedding direction")
 
 
 def run(study: Study, settings: VuSettings) -> ExperimentResult:
-    """Tabulate how well each feature separates changed images from clean ones.
+    """Tabulate how well each feature separates attacked or harmlessly changed images from clean ones.
 
     A feature is a vector, so it is summarised in two ways: by its length, and by its component along the
-    direction in which the change moves it.
+    direction in which the attack or change moves the features on average.
     """
     if settings.max_dim:
         raise ToposentryError("exact features exist in degree 0 only; leave max_dim out")
@@ -48,7 +52,8 @@ def run(study: Study, settings: VuSettings) -> ExperimentResult:
 
 
 def _lengths(clean: Floats, changed: Floats) -> tuple[Floats, Floats]:
-    # A leaf of the tree has a TP feature of length 1. Rounding keeps such ties from being ranked by noise.
+    # Every leaf of the minimum spanning tree has a TP feature of length 1. Rounding keeps such ties from
+    # being ranked by floating-point noise.
     scale = np.abs(clean).max() or 1
     first, second = ((np.linalg.norm(each, axis=1) / scale).round(4) * scale for each in (clean, changed))
     return first, second

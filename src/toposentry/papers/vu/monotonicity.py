@@ -1,4 +1,8 @@
-"""Measures both topological losses as changed images replace their originals (Fig. 3, Table 1)."""
+"""Reproduces Fig. 3 and Table 1 of Vu et al.: how their losses change as more of a batch is attacked.
+
+The total persistence (TP) and multi-scale kernel (MK) losses compare the images' embeddings with those of the
+class prompts. Both are computed as attacked or harmlessly changed images replace their originals.
+"""
 
 from collections.abc import Callable
 from dataclasses import astuple
@@ -24,7 +28,10 @@ _ORDERS = 20
 
 
 def run(study: Study, settings: VuSettings) -> ExperimentResult:
-    """Plot each loss against the share of changed images, and tabulate its overall ratio and its trend."""
+    """Plot each loss against the share of changed images, and tabulate its trend.
+
+    The table also gives the loss with all images changed, divided by the loss with none changed.
+    """
     texts = study.texts
     for count in (len(texts), settings.images):
         check_size(count, settings.max_dim)

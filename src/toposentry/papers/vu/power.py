@@ -1,4 +1,9 @@
-"""Measures the power and the false positive rate of the batch detectors (Figs. 7 to 9, Table 2)."""
+"""Estimates how often the batch detectors catch attacked batches, and how often they reject clean ones.
+
+This reproduces Figs. 7 to 9 and Table 2 of Vu et al., "Topological Signatures of Adversaries in Multimodal
+Alignments". A batch detector is a two-sample test, which rejects a batch that differs from clean images. Its
+power is the share of attacked batches that it rejects.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
@@ -18,13 +23,18 @@ from toposentry.sentry.reference import MIN_BATCH_SIZE
 from toposentry.topology.cycles import check_size
 
 ALPHA = 0.05
-# The paper compares tpsammd with sammd. mmd is the control that lacks only the topological factor.
+# The table shows the difference in rejection rate for these pairs of detectors. The paper compares tpsammd
+# with sammd. mmd differs from tpsammd only by lacking the topological factor of the kernel.
 GAINS = (("tpsammd", "sammd"), ("tpsammd", "mmd"))
 _TOPOLOGICAL = ("tpsammd", "mksammd", "tpsammd-per-batch", "mksammd-per-batch")
 
 
 def run(study: Study, settings: VuSettings) -> ExperimentResult:
-    """Tabulate and plot how often each detector rejects batches of each kind and size."""
+    """Tabulate and plot how often each of `settings.detectors` rejects a batch, for each batch size.
+
+    There are four kinds of batch: attacked images, clean images, clean images of one predicted class, and
+    images under a harmless change (noise, JPEG compression or blur).
+    """
     detectors = {name: _detector(name, study, settings) for name in settings.detectors}
     _check_sizes(study, settings)
     vectors = study.texts if any(name in _TOPOLOGICAL for name in detectors) else None
@@ -43,7 +53,7 @@ def run(study: Study, settings: VuSettings) -> ExperimentResult:
             else ["too few images", *[None] * (len(detectors) + len(gains) - 1)]
             for size, found in by_size.items()
         }
-        # Once power saturates, the sizes share a row.
+        # Consecutive batch sizes with the same results, such as 100% rejected, share a row.
         for line, sizes in groupby(lines, key=lines.__getitem__):
             rows.append([title, count, ", ".join(map(str, sizes)), *line])
     add_legend(figure)
@@ -91,8 +101,8 @@ def _results(
 ) -> Iterator[tuple[str, int, dict[int, Rejections | None]]]:
     """Yield the title of each kind of batch, its number of images, and its rejections by batch size.
 
-    Each attack is tested with detectors that were trained on it. Harmless batches get those of the first
-    attack.
+    Each attack is tested with detectors that were trained on it. Clean and harmlessly changed batches are
+    tested with the detectors that were trained on the first attack.
     """
     image_sets = settings.image_sets(study)
     harmless: list[BatchSource] = ["clean", "one class", *(one for one in image_sets if one.is_harmless)]

@@ -23,9 +23,9 @@ class VuSettings:
         batch_sizes: The sizes of the batches to test.
         trials: The number of batches for each set of images and size.
         clean_trials: The number of clean batches for each size.
-        order: The power of the bar lengths in total persistence.
+        order: The exponent to which the total persistence loss raises each bar's length.
         sigma: The multi-scale kernel's scale, or None to choose it from the clean images.
-        max_dim: The highest degree of homology.
+        max_dim: The highest homology degree: 0 for connected components, 1 for loops, and so on.
     """
 
     attacks: tuple[AttackSettings, ...]

@@ -1,4 +1,4 @@
-"""The backend for checkpoints, whose code is known well enough to run it in faster ways."""
+"""The backend for open_clip, timm and transformers checkpoints, whose code is known and can be sped up."""
 
 from contextlib import nullcontext
 from typing import Any, cast
@@ -20,10 +20,11 @@ _MIN_IMAGES_PER_THREAD = 3
 class CheckpointBackend(TorchBackend):
     """This backend speeds up a transformer on an x86 processor.
 
-    It packs the weights, gives each thread its own batch, and can run views in int8.
+    It stores the weights in oneDNN's layout, and gives each thread its own batch. It can also use int8 for
+    views, which are mildly transformed copies of an image.
 
-    Convolutional networks, and all networks on other devices, run as in `TorchBackend`. Skipping patches
-    works on any device.
+    Convolutional networks, and all networks on other devices, run as in `TorchBackend`. On any device, a
+    network that has a `corner` method can skip the patches outside the top left corner of its input.
     """
 
     def __init__(self, network: nn.Module) -> None:

@@ -94,7 +94,7 @@ def add_to(values: Tensor, product: Int32Product) -> None:
 def activate(product: Int32Product, slope: float, curve: float) -> Int8Rows:
     """Apply `x * sigmoid(slope * x + curve * x**3)` to `product`, and quantise the result.
 
-    This function approximates GELU. It works row by row, so the whole float32 matrix is never written to
+    That formula approximates GELU. It is applied row by row, so the whole float32 matrix is never written to
     memory.
     """
     quantised = Int8Rows.empty(product.sums.shape)

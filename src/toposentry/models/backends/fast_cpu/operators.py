@@ -25,7 +25,7 @@ _TYPICAL_INPUT_ROWS = 800
 
 
 class CachedWeight:
-    """A weight with cached packed and quantised copies. Autocast would convert it again in every pass."""
+    """A weight with cached bfloat16 and int8 copies. Autocast would convert it again in every pass."""
 
     def __init__(self, values: Tensor) -> None:
         self.values, self.version = values.detach(), change_count(values)
@@ -65,7 +65,7 @@ def _packed(weight: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """This linear layer uses a cached weight, and passes a gradient to its input only."""
+    """A linear layer that uses a cached weight, and passes a gradient to its input only."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: CachedWeight, bias: Tensor | None) -> Tensor:
@@ -106,7 +106,7 @@ def fused_block(tokens: Tensor, block: Block) -> Tensor | None:
 
 
 class FastOperators(TorchFunctionMode):
-    """This mode replaces linear layers, patch embeddings and attention with faster versions.
+    """A context manager in which linear layers, patch embeddings and attention run as faster versions.
 
     Each replacement returns None for a call that it cannot handle, and PyTorch's own function then runs.
     `weights` is a cache that the caller keeps between passes.
@@ -141,8 +141,8 @@ class FastOperators(TorchFunctionMode):
     ) -> Tensor | None:
         """Run a convolution whose windows tile the image as a linear layer on the patches.
 
-        This never uses int8, because quantising the pixels moves CLIP's embedding as far as a view's
-        transformation does.
+        This never uses int8, because quantising the pixels moves CLIP's embedding as far as the detector's
+        own mild transformations do, and would hide their effect.
         """
         height, width = weight.shape[2:]
         tilings = [((height, width), padding, (1, 1), 1) for padding in ((0, 0), "valid")]
