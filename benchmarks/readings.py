@@ -2,8 +2,8 @@
 
     python benchmarks/readings.py DATA [--tuning]
 
-`splits.py` says what DATA holds. A stopped run resumes. With `--tuning`, it prints what several margins for
-the further readings give on the tuning images.
+`splits.py` says what DATA holds. A stopped run resumes. With `--tuning`, it prints what several margins
+give on the tuning images.
 """
 
 import tempfile
@@ -56,6 +56,7 @@ HARMLESS: dict[str, Save] = {
     "Sideways": lambda image, path: tagged(image.transpose(Image.Transpose.ROTATE_90), path, 6),
     "Transparent": cut_out,
     "Palette": lambda image, path: image.quantize(256).save(path),
+    "Dithered palette": lambda image, path: image.convert("P").save(path),
     "16-bit grey": lambda image, path: deep(image, path, 16),
 }
 
@@ -164,13 +165,14 @@ def flagged(sentry: Sentry, paths: list[Path]) -> list[bool]:
 
 def margins_table(sentry: Sentry, harmless: dict[str, list[Path]]) -> Table:
     rows, calibration = [], sentry.fitted.calibration
-    for margin in (*MARGINS, 1e9):
-        policy = replace(calibration.policy, reading_margins=(margin, margin))
+    policies = {f"Further readings: {one:g}": {"reading_margins": (one, one)} for one in (*MARGINS, 1e9)}
+    for pair in ((0, 0), (1, 3), (1, 5), (1, 7.5)):
+        policies[f"Storage: {pair}"] = {"storage_margins": dict.fromkeys(["palette", "deep grey"], pair)}
+    for title, margins in policies.items():
+        policy = replace(calibration.policy, **margins)
         sentry._fitted = replace(sentry.fitted, calibration=replace(calibration, policy=policy))
         reports = [sentry.scan(paths) for paths in harmless.values()]
-        rows.append(
-            [f"{margin:g}", *(f"{one.count('attacked')} and {one.count('altered')}" for one in reports)]
-        )
+        rows.append([title, *(f"{one.count('attacked')} and {one.count('altered')}" for one in reports)])
     return Table(f"Attacked and altered, of {len(harmless['Plain'])}", ["Margin", *harmless], rows)
 
 

@@ -90,6 +90,36 @@ def test_a_clean_sideways_photograph_gets_its_upright_prediction(guard, photogra
     assert all(passed)
 
 
+@pytest.mark.parametrize("form", ["palette", "deep grey"])
+def test_a_lossy_format_gets_its_margin_in_scans_and_in_calibration(form, small, photographs, tmp_path):
+    def save(images, folder):
+        paths = save_images(tmp_path / folder, images)
+        for path in paths:
+            image = Image.open(path)
+            deep = Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257)
+            (image.quantize(256) if form == "palette" else deep).save(path)
+        return paths
+
+    def margin(sentry, path):
+        """How much lower the file scores than the same pixels do in an ordinary file."""
+        pixels = (
+            np.asarray(Image.open(path).convert("RGB"))
+            if form == "palette"
+            else np.array(Image.open(path)) >> 8
+        )
+        return sentry.check(pixels.astype(np.uint8)).score - sentry.check(path).score
+
+    paths = save(photographs[100:110], "lossy")
+    sentry = Sentry(small, key=b"tests").fit([photographs[:100], paths], independent=True, screen=False)
+    assert max(margin(sentry, path) for path in paths) == pytest.approx(1, abs=1e-3)
+    scanned = np.array([image.score for image in sentry.scan([photographs[:100], paths]).images])
+    assert np.abs(sentry.fitted.calibration.main_scores[:, None] - scanned).min(axis=1).max() < 1e-3
+
+    # Such a file holds a grey image exactly, so where the clean images are grey it gets no margin.
+    grey = Sentry(small, key=b"tests").fit(photographs[:30, :, :, :1], independent=True)
+    assert grey.fitted.calibration.policy.storage_margins == {}
+
+
 def test_files_of_the_input_size_get_timms_prediction(resnet, tmp_path):
     transform = create_transform(**resolve_data_config(resnet.network.pretrained_cfg))
 
@@ -162,7 +192,7 @@ def test_attacked_images_in_the_fit_are_set_aside(small, guard, plain, photograp
 
 def test_a_fit_with_many_attacked_images_is_refused(small, plain, photographs):
     images = [plain, photographs[:200]]
-    with pytest.raises(ToposentryError, match=r"as attacks do \(such as images\[0\].*--no-screen"):
+    with pytest.raises(ToposentryError, match=r"like attacks \(such as images\[0\].*--no-screen"):
         Sentry(small).fit(images)
     assert not Sentry(small).fit(images, screen=False).summary.set_aside
 

@@ -110,7 +110,7 @@ def fit(
     ] = False,
     screen: Annotated[
         bool,
-        typer.Option(help="Set aside clean images that score as attacks do, and refuse if there are many."),
+        typer.Option(help="Set aside clean images that score as high as attacks, and refuse many such."),
     ] = True,
     detector_options: _DetectorOptions,
     seed: Annotated[

@@ -7,6 +7,7 @@ are called measurements. Fitting, scoring and testing then use those arrays alon
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
@@ -114,6 +115,9 @@ class ImageDetector(_Detector):
         reading_margins: A reading is one way to decode a file, such as with or without its EXIF orientation.
             These two margins are subtracted from the scores for `attacked` and `altered` of every reading but
             the usual one.
+        storage_margins: Two such margins for every reading of a "palette" file, and of a "deep grey" file,
+            which has more than 8 bits. They allow for what those formats do to a harmless colour photograph.
+            They apply only if most clean images are ordinary colour images, of more than 64 pixels a side.
 
     Example:
         >>> class SmallMargin(ImageDetector):
@@ -132,6 +136,7 @@ class ImageDetector(_Detector):
     is_trainable: bool = False
     has_light_tail: bool = False
     reading_margins: tuple[float, float] = (0.0, 0.0)
+    storage_margins: Mapping[str, tuple[float, float]] = MappingProxyType({})
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         """Learn what clean images are like. It may be called again, and must then start afresh.

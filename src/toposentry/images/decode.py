@@ -40,6 +40,13 @@ class Picture:
     deep_values: Array | None = None
     came_as: Literal["floats", "tensor", "array"] = "array"
 
+    @property
+    def storage(self) -> str:
+        """How the file stores colour, if that changes a photograph: "palette", "deep grey", or else ""."""
+        if isinstance(self.image, Image.Image) and self.image.mode in ("P", "PA"):
+            return "palette"
+        return "deep grey" if self.deep_values is not None and self.deep_values.ndim == 2 else ""
+
 
 @dataclass(frozen=True)
 class DecodedImage:

@@ -26,6 +26,8 @@ class Frame:
         class_index: The index of the image's true class, if one was given with it.
         class_name: The name of the file's folder, or the class name from an `.npz` file.
         other_readings: The readings that differ from the usual one, by name.
+        storage: "palette" for a file with at most 256 colours, "deep grey" for a grey file with more than 8
+            bits, and otherwise "".
     """
 
     path: str
@@ -34,6 +36,7 @@ class Frame:
     class_index: int | None = None
     class_name: str | None = None
     other_readings: Mapping[str, Tensor] = field(default_factory=dict)
+    storage: str = ""
 
     @property
     def readings(self) -> list[Tensor]:

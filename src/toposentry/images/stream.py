@@ -140,11 +140,13 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
     else:
         assert isinstance(entry.image, Path)
         name, pictures, class_name = str(entry.image), decode_file(entry.image), entry.image.parent.name
+    frames = []
     try:
-        frames = [
-            Frame(name, pixels, number, entry.class_index, class_name, dict(others))
-            for number, ((_, pixels), *others) in enumerate(map(read, pictures))
-        ]
+        for number, picture in enumerate(pictures):
+            (_, pixels), *others = read(picture)
+            frames.append(
+                Frame(name, pixels, number, entry.class_index, class_name, dict(others), picture.storage)
+            )
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(name, first_line(error))
     return frames or Path(name)

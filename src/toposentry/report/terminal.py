@@ -89,7 +89,9 @@ class Terminal:
         if summary.duplicates:
             self.say(f"Left out {plural(summary.duplicates, 'repeated or nearly repeated image')}.")
         if summary.set_aside:
-            self.say(f"Set aside {plural(len(summary.set_aside), 'image')} for scoring as attacks do:")
+            self.say(
+                f"Set aside {plural(len(summary.set_aside), 'image')} with scores as high as an attack's:"
+            )
         for name in summary.set_aside:
             self.say(f"  {name}")
         for name in summary.trusted:

@@ -5,7 +5,7 @@ from toposentry.results import BatchVerdict, ImageResult, Report, printable
 _HEADLINES: dict[BatchVerdict, str] = {
     "attacked": "This batch holds images that look crafted to fool the model.",
     "altered": "This batch is unlike the clean images that the sentry was fitted on.",
-    "clean": "No more images are flagged than chance would give.",
+    "clean": "No more images are flagged than is usual in a clean batch.",
     "incomplete": "Some files could not be read, so this batch cannot be called clean.",
 }
 NEXT_STEPS: dict[BatchVerdict, str] = {

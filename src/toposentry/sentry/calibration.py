@@ -52,6 +52,8 @@ class Policy:
         has_light_tail: Whether a fitted tail is used. It is copied from the `ImageDetector` at the fit.
         reading_margins: What is subtracted from an image's two scores when its file is decoded in an unusual
             way. It is copied from the `ImageDetector` too.
+        storage_margins: The same for every reading of a palette or deep grey file, by `Frame.storage`. It is
+            empty unless the clean images were mostly ordinary colour images.
         trusted_up_to: Scans do not flag a trusted image, which is one that recurred among the clean images,
             unless its score for `attacked` is above this. None means no limit.
     """
@@ -64,13 +66,15 @@ class Policy:
     has_light_tail: bool = False
     reading_margins: tuple[float, float] = (0.0, 0.0)
     trusted_up_to: float | None = None
+    storage_margins: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 <= self.attacked_share <= 1:
             raise ToposentryError(f"attacked_share is {self.attacked_share}; give a number from 0 to 1")
         if len(self.leeway) != len(self.depths):
             raise ToposentryError("the leeway needs a number for each depth")
-        if not all(0 <= margin < math.inf for margin in self.reading_margins):
+        pairs = self.reading_margins, *self.storage_margins.values()
+        if not all(0 <= margin < math.inf for pair in pairs for margin in pair):
             raise ToposentryError("each reading margin must be a number from 0 up")
 
     @property

@@ -9,11 +9,11 @@ score above which an image is flagged, until most other attacks passed. Images t
 are set aside, and the detector is fitted again without them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from toposentry.arrays import Arrays, Floats, Integers, Mask, take
+from toposentry.arrays import Array, Arrays, Floats, Integers, Mask, take
 from toposentry.detectors import ImageDetector, Scores
 from toposentry.detectors.protocol import checked_scores
 from toposentry.errors import ToposentryError
@@ -41,12 +41,16 @@ class CleanLayout:
         scenes: The index of one image from each scene.
         is_harmless: For each image, whether it is known to be harmless however it scores, like a blank image.
         is_trusted: For each image, whether it recurs so often that a scan will not flag it.
+        storages: Each image's `Frame.storage`.
+        is_colour: Whether most images are ordinary colour images that a palette or a grey scale would change.
     """
 
     starts: Integers
     scenes: Integers
     is_harmless: Mask
     is_trusted: Mask
+    storages: Array
+    is_colour: bool = False
 
 
 class TooManyOutliersError(ToposentryError):
@@ -57,7 +61,7 @@ class TooManyOutliersError(ToposentryError):
     """
 
     def __init__(self, images: tuple[int, ...], total: int) -> None:
-        message = f"{len(images):,} of the {total:,} clean images score far above the rest, as attacks do"
+        message = f"{len(images):,} of the {total:,} clean images score far above the rest, like attacks"
         super().__init__(message)
         self.images = images
 
@@ -82,7 +86,13 @@ def calibrate(
         screen: Whether to set outliers aside. This applies only if the detector `has_light_tail`.
     """
     rows = np.arange(len(clean["predictions"]))
-    layout = layout or CleanLayout(rows, rows, np.zeros(len(rows), bool), np.zeros(len(rows), bool))
+    nowhere = np.zeros(len(rows), bool)
+    layout = layout or CleanLayout(rows, rows, nowhere, nowhere, np.full(len(rows), ""))
+    policy = Policy(
+        has_light_tail=detector.has_light_tail,
+        reading_margins=detector.reading_margins,
+        storage_margins=dict(detector.storage_margins) if layout.is_colour else {},
+    )
     counts = np.diff(layout.starts, append=len(rows))
     is_kept = np.ones(len(layout.starts), bool)
 
@@ -96,7 +106,7 @@ def calibrate(
         is_scored[reference] = score_reference
         raw = checked_scores(detector, take(clean, np.repeat(is_scored, counts)))
         starts, scores = counts[is_scored].cumsum() - counts[is_scored], np.zeros((2, len(is_kept)))
-        scores[:, is_scored] = worst_readings(raw.both(), starts, detector.reading_margins)[0]
+        scores[:, is_scored] = worst_readings(raw.both(), starts, layout.storages[is_scored], policy)[0]
         return reference, held_out, raw, scores
 
     screen &= detector.has_light_tail
@@ -114,9 +124,8 @@ def calibrate(
     harmless = {int(i): float(scores[0, i]) for i in np.flatnonzero(~is_kept & layout.is_harmless)}
     scores[:, layout.is_trusted] = -np.inf
 
-    gives_both = raw.attacked is not None and raw.altered is not None
-    share = Policy.attacked_share if gives_both else float(raw.altered is None)
-    policy = Policy(share, has_light_tail=detector.has_light_tail, reading_margins=detector.reading_margins)
+    if raw.attacked is None or raw.altered is None:
+        policy = replace(policy, attacked_share=float(raw.altered is None))
     others = np.setdiff1d(np.flatnonzero(is_kept), reference)
     scores_with_copies = scores[:, others] if len(others) > len(held_out) else None
     return Calibration(scores[:, held_out], policy, scores_with_copies, set_aside, harmless)

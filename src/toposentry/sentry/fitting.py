@@ -18,6 +18,7 @@ import numpy as np
 
 from toposentry.arrays import Arrays, Floats, Integers, join, take
 from toposentry.detectors import BatchDetector, Detector, ImageDetector, is_built_in, make_detector
+from toposentry.detectors.views import is_small
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
 from toposentry.images.readings import is_blank
@@ -52,6 +53,8 @@ class _Image:
     content: bytes
     digest: bytes
     is_blank: bool
+    is_colour: bool
+    storage: str
     class_index: int | None
     class_name: str | None
 
@@ -252,14 +255,18 @@ def _measure(
     min_copies = max(_MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE * len(files))
     is_trusted = np.array([copies[image.digest] >= min_copies for image in images])
     is_harmless = is_common | is_trusted | [image.is_blank for image in images]
-    layout = CleanLayout(starts, files[chosen], is_harmless, is_trusted)
+    # A palette can hold a grey or a small image almost exactly, so a margin for it would only help attackers.
+    is_colour = not is_small(model.preprocess.size) and np.mean([one.is_colour for one in images]) > 0.5
+    storages = np.array([image.storage for image in images])
+    layout = CleanLayout(starts, files[chosen], is_harmless, is_trusted, storages, bool(is_colour))
     return _MeasuredSet(images, arrays, sketches, layout, radius)
 
 
 def _remember(frame: Frame, digest: bytes) -> _Image:
     content = joined_digest([content_digest(pixels) for pixels in frame.readings])
-    blank = is_blank(frame.pixels)
-    return _Image(frame.path, frame.frame, content, digest, blank, frame.class_index, frame.class_name)
+    is_colour = not frame.storage and bool((frame.pixels != frame.pixels[:1]).any())
+    traits = is_blank(frame.pixels), is_colour, frame.storage
+    return _Image(frame.path, frame.frame, content, digest, *traits, frame.class_index, frame.class_name)
 
 
 def _accuracy(clean: _MeasuredSet, scenes: Integers, labels: Sequence[str]) -> float | None:

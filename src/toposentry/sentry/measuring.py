@@ -24,6 +24,7 @@ from toposentry.images.convert import to_unit_range
 from toposentry.models import Model
 from toposentry.progress import progress_bar
 from toposentry.results import Unreadable
+from toposentry.sentry.calibration import Policy
 from toposentry.sentry.copies import sketch
 
 
@@ -111,21 +112,26 @@ def measure(
             yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows))
 
 
-def worst_readings(scores: Floats, starts: Integers, margins: Sequence[float]) -> tuple[Floats, Integers]:
+def worst_readings(
+    scores: Floats, starts: Integers, storages: Iterable[str], policy: Policy
+) -> tuple[Floats, Integers]:
     """Find each image's most suspicious reading, separately for `attacked` and for `altered`.
 
     Args:
         scores: The scores of all readings, of shape (2, rows), with one row per verdict.
         starts: The index at which each of the N images' readings begin.
-        margins: What to subtract first from the two scores of every reading but the usual one. Even a
-            harmless image looks a little odd on its side or on a black background.
+        storages: Each image's `Frame.storage`.
+        policy: The margins to subtract first. Even a harmless image looks a little odd on its side, on a
+            black background or in a palette. A reading gets the larger of the margins that apply to it.
 
     Returns:
         The highest scores, and the indices of the readings that gave them. Both have the shape (2, N).
     """
-    lowered = scores - np.array(margins)[:, None]
-    lowered[:, starts] = scores[:, starts]
-    images = np.searchsorted(starts, np.arange(scores.shape[1]), side="right")
+    images = np.searchsorted(starts, np.arange(scores.shape[1]), side="right") - 1
+    of_files = np.array([policy.storage_margins.get(storage, (0.0, 0.0)) for storage in storages])
+    margins = np.maximum(of_files[images], policy.reading_margins)
+    margins[starts] = of_files
+    lowered = scores - margins.T
     rows = np.array([np.lexsort((-values, images))[starts] for values in lowered])
     return np.take_along_axis(lowered, rows, axis=1), rows
 

@@ -58,7 +58,7 @@ def judge(
     for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", progress=progress):
         scores = checked_scores(detector, measured.arrays)
         classes, starts = measured.arrays["predictions"][:, 0], measured.starts
-        worst, rows = worst_readings(scores.both(), starts, policy.reading_margins)
+        worst, rows = worst_readings(scores.both(), starts, (one.storage for one in measured.frames), policy)
         # An image that makes up much of the source, such as a placeholder, could break the false positive
         # rate by itself if it were flagged each time it came.
         is_trusted = np.array([digest in fitted.trusted for digest in measured.digests])

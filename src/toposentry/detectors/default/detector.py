@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -75,6 +76,8 @@ class DefaultDetector(ImageDetector):
     )
     has_light_tail = True
     reading_margins = (2.0, 2.0)
+    # `novelty` cannot tell a palette's rounding and dithering from any other noise.
+    storage_margins = MappingProxyType({"palette": (1.0, 7.5), "deep grey": (1.0, 3.0)})
     _offsets: Tensor
     _view_weights: Tensor
     _moments: Tensor
