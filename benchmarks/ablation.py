@@ -34,7 +34,7 @@ INTRODUCTION = """# The parts of the default detector
 fits, with their 5th and 95th percentiles in brackets. The attacks are the five of [the comparison with
 other detectors](detection.md).
 """
-ABLATION_FITS, AIMED, STEPS, LEVELS = sized((8, 16, 24, 4), (1, 8, 4, 80))
+ABLATION_FITS, AIMED, STEPS, LEVELS = sized((8, 16, 24, 4), (1, 8, 8, 120))
 
 
 class PlainDistance(Evidence):

@@ -59,7 +59,7 @@ SUBJECTS = {"mnist": lenet, "fashion-mnist": lenet, "cifar10": resnet}
 def subject_for(name: str, data: Path, cache: Path) -> Subject:
     images, labels = splits.training_set(data, name)
     trainer = Trainer(channels_first(images), torch.tensor(labels).long(), Cache(cache), torch.device("cpu"))
-    return Subject.train(trainer, splits.dataset(data, name), Splits(*sized((1_400, 400), (100, 40))))
+    return Subject.train(trainer, splits.dataset(data, name), Splits(*sized((1_400, 400), (50, 16))))
 
 
 def main() -> None:

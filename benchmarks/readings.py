@@ -166,7 +166,7 @@ def flagged(sentry: Sentry, paths: list[Path]) -> list[bool]:
 def margins_table(sentry: Sentry, harmless: dict[str, list[Path]]) -> Table:
     rows, calibration = [], sentry.fitted.calibration
     policies = {f"Further readings: {one:g}": {"reading_margins": (one, one)} for one in (*MARGINS, 1e9)}
-    for pair in ((0, 0), (1, 3), (1, 5), (1, 7.5)):
+    for pair in ((0, 0), (0, 3), (1, 5), (1, 7.5)):
         policies[f"Storage: {pair}"] = {"storage_margins": dict.fromkeys(["palette", "deep grey"], pair)}
     for title, margins in policies.items():
         policy = replace(calibration.policy, **margins)

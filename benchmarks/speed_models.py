@@ -107,6 +107,7 @@ def pgd_pair(
     model: Model, peer: PeerStack, paths: list[Path], title: str, target: float | None
 ) -> Iterator[Pair]:
     pixels = torch.stack([torch.tensor(np.array(Image.open(path))) for path in paths]).permute(0, 3, 1, 2)
+    pixels = model.preprocess.conform(pixels)
     preprocessing = {"mean": model.preprocess.mean, "std": model.preprocess.std, "axis": -3}
     wrapped = foolbox.PyTorchModel(peer, (0, 1), model.device, preprocessing)
     theirs, ours = list[bool](), list[bool]()

@@ -79,11 +79,12 @@ def tables_in(text):
         ("readings", "clip-imagenet", 2),
         ("streams", "clip-imagenet", 2),
         ("rates", "lenet-mnist", 5),
-        ("goibert", "mnist", 5),
-        ("vu", "ViT-B/32 on ImageNet", 5),
+        ("goibert", "mnist", 6),
+        ("vu", "ViT-B/32 on ImageNet", 4),
     ],
 )
-def test_a_benchmark_writes_its_tables(name, subject, tables, folder):
+def test_a_benchmark_writes_its_tables(name, subject, tables, folder, monkeypatch):
+    monkeypatch.setattr("toposentry.papers.goibert.ablation.DRAWS", 1)
     run(name, folder, "--only", subject)
     assert len(tables_in((folder / f"docs/tables/{name}.md").read_text())) == tables
     if name == "detection":

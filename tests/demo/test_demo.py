@@ -1,23 +1,21 @@
-import os
 import shlex
-import subprocess
-import sys
 
 import torch
+from typer.testing import CliRunner
 
+from toposentry.cli.app import app
 from toposentry.demo.photographs import photograph_setup
 
 
-def test_the_offline_demo_and_the_command_that_it_suggests(tmp_path):
-    def run(*arguments):
-        command, environment = [sys.executable, "-m", *arguments], {**os.environ, "HF_HUB_OFFLINE": "1"}
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-
-    demo = run("toposentry", "demo", "--offline", "-o", "my demo")
-    assert demo.returncode == 0, demo.stderr
+def test_the_offline_demo_and_the_command_that_it_suggests(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("toposentry.models.loaders.loading.find_checkpoint", None)
+    demo = CliRunner().invoke(app, ["demo", "--offline", "-o", "my demo"])
+    assert demo.exit_code == 0, demo.stderr
     assert demo.stdout.index("CLEAN") < demo.stdout.index("ATTACKED")
     assert "-pgd.png" in (tmp_path / "my demo" / "report.html").read_text()
-    assert run(*shlex.split(demo.stdout.partition("Scan again yourself:")[2])).returncode == 1
+    program, *words = shlex.split(demo.stdout.partition("Scan again yourself:")[2])
+    assert (program, CliRunner().invoke(app, words).exit_code) == ("toposentry", 1)
 
 
 def test_clip_knows_the_photographs():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,8 @@ from scipy.stats import entropy
 from sklearn.covariance import ledoit_wolf
 
 from helpers import gudhi_deaths, noise_images
-from toposentry import Sentry, attack
+from toposentry import Model, Sentry, attack
+from toposentry.compute.hardware import choose_precision
 from toposentry.detectors import Observations
 from toposentry.detectors.default.confidence_drop import ConfidenceDrop
 from toposentry.detectors.default.novelty import Novelty
@@ -120,6 +123,8 @@ def test_chosen_views_survive_the_file(digits, clean, tmp_path):
 
 def test_clip_names_attacked_cifar_images_but_not_noisy_ones(clip, data):
     images = np.load(data / "cifar10-train-10k.npz")["images"][-120:]
+    precision = choose_precision("auto", clip.device)
+    clip = Model(clip.network, replace(clip.recipe, precision=precision), clip.class_vectors)
     sentry = Sentry(clip, key=b"tests").fit(images[20:])
     attacked = [result.image for result in attack(clip, images[:8]) if result.success]
     noisy = (images[8:20] + np.random.default_rng(0).choice([-4, 4], images[8:20].shape)).clip(0, 255)

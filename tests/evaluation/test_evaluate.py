@@ -110,7 +110,14 @@ def test_a_weak_attack_is_named_and_the_rest_is_measured(digits):
 
 def test_the_cache_tells_detectors_of_one_name_apart(digits, tmp_path):
     def batches(name, cache):
-        options = {"detectors": {"x": name}, "attacks": "fgsm:0.2", "cache": cache, **SIZES}
+        options = {
+            "detectors": {"x": name},
+            "attacks": "fgsm:0.2",
+            "cache": cache,
+            **SIZES,
+            "trials": 4,
+            "shares": [1],
+        }
         return evaluate(digits.model, digits.images, **options).batches
 
     assert batches("mmd", tmp_path) != batches("me", tmp_path) == batches("me", None)

@@ -42,6 +42,7 @@ def reproduce(folder, name, options=""):
 
 def test_the_graph_detectors_find_a_strong_attack(folder):
     unsupervised, supervised = reproduce(folder, "auc")
+    print(unsupervised)
     clean, noise, _ = unsupervised
     assert clean["PD, poster"]["value"] > 0.75
     assert noise["Raw Graph, class"]["value"] > 0.6

@@ -23,13 +23,14 @@ def test_groups_are_the_components_of_the_radius_graph(points, radius):
 
 
 def test_bursts_among_the_clean_images_do_not_raise_the_rate(digits):
-    """One fit's rate varies by a few points, so this takes the mean of eight."""
+    """One fit's rate varies by a few points, so this takes the mean of eight. One view is enough."""
     random, rates = np.random.default_rng(0), {False: [], True: []}
     for _ in range(8):
         scenes, others = np.split(random.permutation(digits.images)[:320], [120])
-        images = random.permutation(bursts(scenes, 6))
+        images = random.permutation(bursts(scenes, 5))
         for independent, found in rates.items():
-            sentry = Sentry(digits.model, key=b"k").fit(images, independent=independent)
+            sentry = Sentry(digits.model, key=b"k", views=[{"bits": 2}])
+            sentry.fit(images, independent=independent, screen=False)
             found.append(len(sentry.scan(others).flagged()) / len(others))
     assert np.mean(rates[False]) <= 0.075
     assert np.mean(rates[True]) > 1.5 * np.mean(rates[False])

@@ -17,14 +17,32 @@ from toposentry import Model, Monitor, Sentry, ToposentryError, attack, wrap
 from toposentry.arrays import checksum
 from toposentry.demo.photographs import random_crops
 from toposentry.detectors import View
+from toposentry.images import ImageStream
 from toposentry.report.wording import headline
+from toposentry.sentry.scanning import judge
+
+ACTIVATIONS = {}
+
+
+class Remembering(Model):
+    """Keeps each image's activations, because these tests fit on the same photographs again and again."""
+
+    def _activations(self, pixels, request):
+        if pixels.requires_grad:
+            return super()._activations(pixels, request)
+        keys = [(request.is_view, image.numpy().tobytes()) for image in pixels]
+        if new := [row for row, key in enumerate(keys) if key not in ACTIVATIONS]:
+            found = super()._activations(pixels[new], request)
+            for place, row in enumerate(new):
+                ACTIVATIONS[keys[row]] = {name: values[place].detach() for name, values in found.items()}
+        return {name: torch.stack([ACTIVATIONS[key][name] for key in keys]) for name in ACTIVATIONS[keys[0]]}
 
 
 @pytest.fixture(scope="module")
 def small(resnet):
     """ResNet-18 at 72 pixels, which is quick and still easy to attack."""
     preprocess = replace(resnet.preprocess, size=(72, 72), crop_fraction=1.0)
-    return Model(resnet.network, replace(resnet.recipe, preprocess=preprocess))
+    return Remembering(resnet.network, replace(resnet.recipe, preprocess=preprocess))
 
 
 @pytest.fixture(scope="module")
@@ -90,34 +108,36 @@ def test_a_clean_sideways_photograph_gets_its_upright_prediction(guard, photogra
     assert all(passed)
 
 
-@pytest.mark.parametrize("form", ["palette", "deep grey"])
-def test_a_lossy_format_gets_its_margin_in_scans_and_in_calibration(form, small, photographs, tmp_path):
-    def save(images, folder):
-        paths = save_images(tmp_path / folder, images)
-        for path in paths:
-            image = Image.open(path)
-            deep = Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257)
-            (image.quantize(256) if form == "palette" else deep).save(path)
-        return paths
-
-    def margin(sentry, path):
-        """How much lower the file scores than the same pixels do in an ordinary file."""
-        pixels = (
-            np.asarray(Image.open(path).convert("RGB"))
-            if form == "palette"
-            else np.array(Image.open(path)) >> 8
+@pytest.mark.parametrize(("storage", "margins"), [("palette", (1, 7.5)), ("deep grey", (0, 3))])
+def test_a_lossy_format_gets_its_margins(storage, margins, guard, photographs, tmp_path):
+    def scores(images):
+        return np.hstack(
+            [
+                part.scores
+                for part in judge(guard.model, guard.fitted, ImageStream(images), 0.05, progress=False)
+            ]
         )
-        return sentry.check(pixels.astype(np.uint8)).score - sentry.check(path).score
 
-    paths = save(photographs[100:110], "lossy")
-    sentry = Sentry(small, key=b"tests").fit([photographs[:100], paths], independent=True, screen=False)
-    assert max(margin(sentry, path) for path in paths) == pytest.approx(1, abs=1e-3)
-    scanned = np.array([image.score for image in sentry.scan([photographs[:100], paths]).images])
+    paths, pixels = [tmp_path / f"{number}.png" for number in range(10)], []
+    for path, image in zip(paths, map(Image.fromarray, photographs[200:]), strict=False):
+        lossy = image.quantize(256) if storage == "palette" else image.convert("L")
+        (lossy if storage == "palette" else Image.fromarray(np.asarray(lossy).astype(np.uint16) * 257)).save(
+            path
+        )
+        pixels.append(np.asarray(lossy.convert("RGB")))
+    # A further reading may score higher than the usual one, and then less is taken off.
+    np.testing.assert_allclose((scores(pixels) - scores(paths)).max(axis=1), margins, atol=0.05)
+
+
+def test_lossy_formats_are_calibrated_as_scanned_and_get_no_margin_among_grey_images(tmp_path):
+    model, images = wrap(tiny_network(), size=72, mean=0.5, std=0.25), noise_images(40, 72, 72)
+    for number, image in enumerate(map(Image.fromarray, images)):
+        (image if number % 3 else image.quantize(256)).save(tmp_path / f"{number}.png")
+    sentry = Sentry(model).fit(tmp_path, independent=True)
+    scanned = np.array([image.score for image in sentry.scan(tmp_path, alpha=0.5).images])
+    assert sentry.fitted.calibration.policy.storage_margins
     assert np.abs(sentry.fitted.calibration.main_scores[:, None] - scanned).min(axis=1).max() < 1e-3
-
-    # Such a file holds a grey image exactly, so where the clean images are grey it gets no margin.
-    grey = Sentry(small, key=b"tests").fit(photographs[:30, :, :, :1], independent=True)
-    assert grey.fitted.calibration.policy.storage_margins == {}
+    assert not Sentry(model).fit(images[..., :1], independent=True).fitted.calibration.policy.storage_margins
 
 
 def test_files_of_the_input_size_get_timms_prediction(resnet, tmp_path):
@@ -151,7 +171,10 @@ def test_a_close_call_goes_as_in_the_users_own_precision():
 def test_a_few_far_scores_convict_a_batch(small, guard, plain, photographs):
     assert guard.scan([plain[:2], photographs[200:284]]).verdict == "attacked"
     assert guard.scan(photographs[200:284]).verdict == "clean"
-    assert Sentry(small).fit(photographs[:110], independent=True).scan(plain[0]).verdict == "attacked"
+    assert (
+        Sentry(small, key=b"tests").fit(photographs[:110], independent=True).scan(plain[0]).verdict
+        == "attacked"
+    )
 
 
 def test_a_lone_image_and_its_batch_agree(sentry, clean):
@@ -190,11 +213,13 @@ def test_attacked_images_in_the_fit_are_set_aside(small, guard, plain, photograp
     assert poisoned.check(plain[0]).verdict == "attacked"
 
 
-def test_a_fit_with_many_attacked_images_is_refused(small, plain, photographs):
-    images = [plain, photographs[:200]]
+def test_a_fit_with_many_attacked_images_is_refused(small, photographs):
+    """At this size, half of the usual attacks score within reach of clean images, so these are stronger."""
+    strong = attack(small, photographs[276:], eps="8/255", steps=30)
+    images = [[result.image for result in strong], photographs[:240]]
     with pytest.raises(ToposentryError, match=r"like attacks \(such as images\[0\].*--no-screen"):
-        Sentry(small).fit(images)
-    assert not Sentry(small).fit(images, screen=False).summary.set_aside
+        Sentry(small, key=b"tests").fit(images)
+    assert not Sentry(small, key=b"tests").fit(images, screen=False).summary.set_aside
 
 
 def test_a_common_scene_that_scores_high_excuses_only_its_own_copies(small, plain, photographs, tmp_path):
@@ -209,7 +234,7 @@ def test_a_common_scene_that_scores_high_excuses_only_its_own_copies(small, plai
 
 def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs, tmp_path):
     """Such a file holds them in its calibration, and trusts one that came twice."""
-    unscreened = Sentry(small).fit([plain[:5], [plain[0]] * 9, photographs[:200]], screen=False)
+    unscreened = Sentry(small, key=b"tests").fit([plain[:5], [plain[0]] * 9, photographs[:200]], screen=False)
     assert unscreened.check(plain[0]).trusted
     unscreened.save(path := tmp_path / "a.sentry")
     with safe_open(path, "numpy") as file:

@@ -50,7 +50,7 @@ class Worker:
     def __call__(self, batch):
         os._exit(1)
 
-cluster._Worker = Worker
+cluster._Worker, cluster._MAX_RESTARTS = Worker, 1
 """
 NO_NODE_HERE = """
 import ray
@@ -127,7 +127,7 @@ def test_unequal_nodes_give_one_process_s_verdicts_despite_a_killed_worker_and_a
 
 @pytest.mark.parametrize(
     ("code", "message"),
-    [(DYING_WORKER, "worker died more than 3 times"), (NO_NODE_HERE, "ray start --address=127.0.0.1:")],
+    [(DYING_WORKER, "worker died more than 1 times"), (NO_NODE_HERE, "ray start --address=127.0.0.1:")],
     ids=["dying worker", "no node here"],
 )
 def test_a_job_that_cannot_run_ends_and_names_the_fix(expected, cluster, code, message):

@@ -29,8 +29,8 @@ def as_cloud(points: Points, name: str = "points") -> Tensor:
         raise ToposentryError(f"{name} has shape {tuple(cloud.shape)}; give {_POINTS}")
     if cloud.dtype != torch.float64:
         # Apple's GPUs lack float64, so their integer tensors move to the CPU.
-        device = "cpu" if cloud.is_mps else cloud.device
-        cloud = cloud.float() if cloud.is_floating_point() else cloud.to(device).double()
+        is_integer = not cloud.is_floating_point()
+        cloud = (cloud.cpu() if cloud.is_mps else cloud).double() if is_integer else cloud.float()
     if not (np.isfinite(to_numpy(cloud)).all() if cloud.is_cpu else cloud.isfinite().all()):
         raise ToposentryError(f"{name} holds NaN or infinity; remove those rows")
     return cloud

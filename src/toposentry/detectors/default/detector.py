@@ -77,7 +77,7 @@ class DefaultDetector(ImageDetector):
     has_light_tail = True
     reading_margins = (2.0, 2.0)
     # `novelty` cannot tell a palette's rounding and dithering from any other noise.
-    storage_margins = MappingProxyType({"palette": (1.0, 7.5), "deep grey": (1.0, 3.0)})
+    storage_margins = MappingProxyType({"palette": (1.0, 7.5), "deep grey": (0.0, 3.0)})
     _offsets: Tensor
     _view_weights: Tensor
     _moments: Tensor
