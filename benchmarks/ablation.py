@@ -34,7 +34,7 @@ INTRODUCTION = """# The parts of the default detector
 fits, with their 5th and 95th percentiles in brackets. The attacks are the five of [the comparison with
 other detectors](detection.md).
 """
-ABLATION_FITS, AIMED, STEPS, LEVELS = sized((8, 16, 24, 4), (1, 8, 8, 120))
+ABLATION_FITS, AIMED, STEPS, LEVELS = sized((8, 16, 24, 4), (1, 8, 6, 120))
 
 
 class PlainDistance(Evidence):
@@ -122,20 +122,31 @@ def ablation(subject: Subject, holdout: Arrays, attacks: list[Arrays], harmless:
     return Table(f"Ablation, over {ABLATION_FITS} fits", columns, rows, digits=1, scale=100)
 
 
+class KeepingLogits(Model):
+    """Keeps the views' logits, of which the detector's measurements hold only the leading classes."""
+
+    def embed_views(self, pixels, corner=1.0):
+        features = super().embed_views(pixels, corner)
+        self.view_logits.append(features.logits)
+        return features
+
+
 def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arrays) -> Arrays:
     """PGD that carries the runner-up class into the views, and lowers the score or their plain distance."""
-    model, random = study.model, np.random.default_rng(0)
+    model = KeepingLogits(study.model.backend, study.model.recipe, study.model.class_vectors)
+    random = np.random.default_rng(0)
     start = torch.stack(list(study.sources(group, at_input_size=False))).float()
     targets = torch.tensor(group["logits"]).topk(2).indices[:, 1]
     images, momentum = start, torch.zeros_like(start)
     for step in range(STEPS):
         inputs = (images / 255).requires_grad_()
         pixels = torch.stack([as_saved(model, image) for image in inputs])
-        own = model(pixels)
+        own, model.view_logits = model(pixels), []
         measured = detector.measure_tensors(model, pixels, own, [random.bytes(8) for _ in pixels])
-        # The first column of `logs` is the image's own class, which the views should share once it is fooled.
-        in_views = -measured["logs"][:, 1:, 0].sum(dim=1) * (own.logits.argmax(dim=1) == targets)
-        fooling = (cross_entropy(own.logits, targets) + in_views.mean()) / detector.passes
+        fooling = sum(
+            cross_entropy(logits, targets.repeat_interleave(len(logits) // len(pixels)), reduction="sum")
+            for logits in (own.logits, *model.view_logits)
+        ) / (len(pixels) * detector.passes)
         if aim == "score":
             hiding = detector.attacked_score(detector.standardised_evidence(measured)).mean() / 2
         else:

@@ -15,10 +15,10 @@ from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.controls import noise_like
 from toposentry.evaluation.study import Study
 from toposentry.images.convert import channels_first
-from toposentry.papers.goibert import ablation
+from toposentry.papers.goibert import ablation, detection
 from toposentry.papers.goibert.training import Trainer
 
-SIZES = "--holdout 120 --pool 40 --images 30 --training 10 --eps 0.2"
+SIZES = "--holdout 120 --pool 40 --images 30 --training 10"
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +31,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def reproduce(folder, name, options=""):
+def reproduce(folder, name, options="", eps=0.2):
     line = f"reproduce {name} --data {folder}/test.npz --train {folder}/train.npz -o {folder}"
-    result = CliRunner().invoke(app, f"{line} --cache {folder}/cache {SIZES} {options}".split())
+    result = CliRunner().invoke(app, f"{line} --cache {folder}/cache {SIZES} --eps {eps} {options}".split())
     assert result.exit_code == 0, result.stderr
     assert np.asarray(Image.open(folder / f"{name}.png")).std() > 10
     tables = json.loads((folder / f"{name}.json").read_text())
@@ -42,11 +42,16 @@ def reproduce(folder, name, options=""):
 
 def test_the_graph_detectors_find_a_strong_attack(folder):
     unsupervised, supervised = reproduce(folder, "auc")
-    print(unsupervised)
-    clean, noise, _ = unsupervised
+    clean, _, _ = unsupervised
     assert clean["PD, poster"]["value"] > 0.75
-    assert noise["Raw Graph, class"]["value"] > 0.6
     assert (clean["n"], supervised[0]["n"]) == (30, 20)
+
+
+def test_raw_graph_tells_the_attack_from_noise(folder, monkeypatch):
+    """Noise of 0.2 leaves a digit far from every reference image, and as doubtful as an attacked one."""
+    monkeypatch.setattr(detection, "FORMS", {"Raw Graph, class": detection.FORMS["Raw Graph, class"]})
+    ((_, noise, _),) = reproduce(folder, "auc", "--holdout 300 --pool 70 --images 70 --training 0", 0.1)
+    assert noise["Raw Graph, class"]["low"] > 0.75
 
 
 def test_the_ablation_draws_other_edges_each_time(folder, monkeypatch):
