@@ -23,6 +23,7 @@ from toposentry.stats.tail import FITTED_BOUNDS
 
 FITS, TAIL_FITS, TRIALS = sized((40, 6, 400), (2, 1, 4))
 ATTACKED, LENET_IMAGES = sized((64, 22_000), (12, 200))
+MAX_POOLED = 8_000
 SMALL_FIT, MEDIUM_FIT, POISONED_FIT = sized((110, 400, 600), (100, 105, 110))
 INTRODUCTION = f"""# False positives and batches
 
@@ -150,12 +151,13 @@ def batches(subject: Subject) -> Table:
 def tables(subject: Subject) -> Iterator[Table]:
     study = subject.study()
     clean = join([measure_group(study, subject.detector(), group) for group in (study.holdout, study.pool)])
-    yield false_alarms(subject, clean)
     many = clean
     if subject.is_lenet:
-        # The tail needs many images from one source. That the network was trained on them does not matter.
+        # LeNet's clean scores have rare high values, and a few hundred images cannot show how rare. That the
+        # network was trained on these images does not matter, as the fit and the test share them.
         pixels = splits.training_set(subject.data, subject.images)[0][:LENET_IMAGES]
         many = measure_group(study, subject.detector(), {"pixels": pixels})
+    yield false_alarms(subject, take(many, slice(MAX_POOLED)))
     yield fitted_tail(subject, many)
     image_set = study.image_set(own_size("pgd", subject.levels)[0], ATTACKED)
     attacked = measure_group(study, subject.detector(), image_set.changed)

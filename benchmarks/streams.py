@@ -50,8 +50,12 @@ def delay(alarm: Alarm, clean: np.ndarray, attacked: np.ndarray, random: np.rand
 def tables(subject: Subject) -> Iterator[Table]:
     study, random = subject.study(), np.random.default_rng(0)
     clean = join([measure_group(study, subject.detector(), group) for group in (study.holdout, study.pool)])
+    # An attack gets ten tries per image wanted, and the weaker one seldom fools LeNet.
+    wanted = subject.count if subject.is_lenet else ATTACKED
     attacks = {
-        settings.title: measure_group(study, subject.detector(), study.image_set(settings, ATTACKED).changed)
+        settings.title: measure_group(
+            study, subject.detector(), take(study.image_set(settings, wanted).changed, slice(ATTACKED))
+        )
         for settings in own_size("pgd", 3 if subject.is_lenet else 1, subject.levels)
     }
     false_alarms, delays = {"The fit's": [], "Drawn from the 600": []}, {title: [] for title in attacks}

@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import logit, softmax
 from scipy.stats import entropy
 from sklearn.covariance import ledoit_wolf
+from sklearn.kernel_ridge import KernelRidge
 
 from helpers import gudhi_deaths, noise_images
 from toposentry import Model, Sentry, attack
@@ -20,7 +21,6 @@ from toposentry.detectors.log_probabilities import leading_classes
 from toposentry.detectors.views import CROP, JPEG, View
 from toposentry.images.convert import channels_first
 from toposentry.report.html import render_html
-from toposentry.stats.machines import second_opinion
 
 
 @pytest.mark.parametrize("shape", [(30, 5), (12, 40)])
@@ -85,13 +85,12 @@ def test_odds_drop_is_that_of_the_predicted_class(classes):
 def test_the_pixel_opinion_is_close_to_the_exact_kernels(digits):
     images, labels = digits.images[:200], digits.labels[:200]
     points = images.reshape(200, -1) / 255
-    squared = cdist(points, points[:150], "sqeuclidean")
-    exact, _ = second_opinion(squared[:150], labels[:150], np.zeros(150, bool))
     (opinion := SecondOpinion()).fit(observed_pixels(images[:150], labels[:150]))
+    ridge = KernelRidge(alpha=0.1, kernel="rbf", gamma=1 / opinion.scale.item())
+    votes = ridge.fit(points[:150], np.eye(10)[labels[:150]]).predict(points[150:])
+    expected = [np.delete(row, own).max() - row[own] for row, own in zip(votes, labels[150:], strict=True)]
     np.testing.assert_allclose(
-        opinion.score(observed_pixels(images[150:], labels[150:])),
-        exact(squared[150:], labels[150:]),
-        atol=0.15,
+        opinion.score(observed_pixels(images[150:], labels[150:])), expected, atol=0.15
     )
 
 

@@ -140,7 +140,12 @@ def test_a_gradient_passes_straight_through_int8(clip):
 
 
 def test_threads_get_their_number_back(clip):
+    """A pass limits each of its threads to one core, which would not show in a process with one thread."""
     before = torch.get_num_threads()
-    with torch.inference_mode():
-        clip(PHOTOGRAPHS)
-    assert torch.get_num_threads() == before
+    torch.set_num_threads(2)
+    try:
+        with torch.inference_mode():
+            clip(PHOTOGRAPHS[:2])
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

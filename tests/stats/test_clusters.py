@@ -12,9 +12,9 @@ from toposentry.stats import ClusterModel, dirichlet_variances, fit_dirichlet
 def test_a_cluster_has_the_stated_moments():
     points = ClusterModel(small=0.5, ratio=10, dimension=3).sample(80_000)[1::4]
     np.testing.assert_allclose(points.mean(axis=0), [0.1, 0.7, 0.1, 0.1], atol=0.005)
-    np.testing.assert_allclose(
-        points.var(axis=0), dirichlet_variances(np.array([0.5, 3.5, 0.5, 0.5])), rtol=0.05
-    )
+    parameters = np.array([0.5, 3.5, 0.5, 0.5])
+    np.testing.assert_allclose(points.var(axis=0), dirichlet.var(parameters), rtol=0.05)
+    np.testing.assert_allclose(dirichlet_variances(parameters), dirichlet.var(parameters))
 
 
 def test_tree_lengths_equal_scipys_and_grow_with_scatter():

@@ -2,6 +2,7 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_1samp
 from sklearn.metrics import roc_auc_score
 
 from toposentry.stats.intervals import auc, jackknife, mean, share_gain
@@ -10,7 +11,9 @@ from toposentry.stats.intervals import auc, jackknife, mean, share_gain
 def test_the_jackknife_of_a_mean_is_students_interval():
     values = np.random.default_rng(0).normal(size=10)
     (found,) = jackknife(lambda kept: values[kept].mean(keepdims=True), 10)
-    assert astuple(found) == pytest.approx(astuple(mean(values)))
+    expected = (values.mean(), *ttest_1samp(values, 0).confidence_interval(0.95))
+    assert astuple(found) == pytest.approx(expected)
+    assert astuple(mean(values)) == pytest.approx(expected)
 
 
 def test_auc_counts_ties_as_scikit_learn_does():

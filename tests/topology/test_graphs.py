@@ -89,8 +89,9 @@ def test_it_agrees_with_gudhi_in_the_limit_of_many_directions():
 def test_kept_slices_give_the_same_distances_each_time():
     bars = list(np.random.default_rng(0).random((6, 30, 2)))
     kept = Slices(bars[:4], keep=True)
+    expected = [[plain_distance(first, second, 50) for second in bars[:4]] for first in bars[4:]]
     for _ in range(2):
-        np.testing.assert_allclose(Slices(bars[4:]).distances(kept), sliced_wasserstein(bars)[4:, :4])
+        np.testing.assert_allclose(Slices(bars[4:]).distances(kept), expected)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from toposentry.arrays import Floats
 SMALLEST_CHANCE = 1e-5
 # The tail is fitted to this share of the highest scores, and needs at least this many.
 _FITTED_SHARE, _MIN_FITTED = 0.2, 8
-# The generalised Pareto shape. An exponential tail has 0, and a larger value makes the tail heavier.
-_SHAPE = 0.05
+# The generalised Pareto shape. An exponential tail has 0, and a larger value makes the tail heavier. The
+# second number is added in full for no scores at all, and not at all from `_RELIABLE_SIZE` scores on.
+_SHAPE, _EXTRA_SHAPE = 0.05, 0.1
 # The scale is an upper confidence limit, which is too low with this probability.
 _RISK = 0.1
 # Under the fitted tail, n clean scores must have at least this chance of reaching the highest real one.
@@ -26,7 +27,8 @@ _HIGHEST_CHANCE = 0.05
 # must also reach each outlier with a probability below the second number.
 _CLEAN_AMONG_OUTLIERS, _OUTLIER_CHANCE = 0.25, 0.006
 _MIN_KEPT = 20
-# A tail that is fitted to fewer scores than this is unreliable, so their outliers must be further out.
+# A tail that is fitted to fewer scores than this is unreliable, so it is made heavier, and their outliers
+# must be further out.
 _RELIABLE_SIZE = 250
 
 
@@ -36,20 +38,22 @@ class FittedTail:
 
     For s above `start`, `P(score > s) = share * (1 + shape * (s - start) / scale) ** (-1 / shape)`.
 
-    The tail is made too heavy on purpose. Its shape is fixed at 0.05, which is above the shape of the real
-    scores that it was tested on, and its scale is an upper confidence limit. Unlike a conformal p-value it is
+    The tail is made too heavy on purpose. Its shape is 0.05, or more for a small sample, and its scale is an
+    upper confidence limit. Unlike a conformal p-value it is
     a model, so its false positive rate is known from experiments and has no proof.
     """
 
     start: float
     share: float
     scale: float
+    shape: float = _SHAPE
 
     @classmethod
-    def of(cls, clean: Floats, highest: float = -np.inf) -> Self | None:
+    def of(cls, clean: Floats, highest: float = -np.inf, shape: float | None = None) -> Self | None:
         """Fit the top fifth of the (n,) `clean` scores. Return None if too few of those differ.
 
-        The tail is then widened until a clean score as high as `highest` is plausible among n scores.
+        The tail is then widened until a clean score as high as `highest` is plausible among n scores. By
+        default, the `shape` depends on n.
         """
         start = float(np.quantile(clean, min(1 - _FITTED_SHARE, max(0, 1 - 16 / len(clean))), method="lower"))
         excesses = clean[clean > start] - start
@@ -58,18 +62,19 @@ class FittedTail:
         share = len(excesses) / len(clean)
         # The sum of k exponential excesses, divided by their scale, has a Gamma(k) law.
         scale = excesses.sum() / gammaincinv(len(excesses), _RISK)
-        widened = (highest - start) / cls(0, share, 1).threshold(_HIGHEST_CHANCE / len(clean))
-        return cls(start, share, float(max(scale, widened)))
+        shape = shape or _SHAPE + _EXTRA_SHAPE * max(0, 1 - len(clean) / _RELIABLE_SIZE)
+        widened = (highest - start) / cls(0, share, 1, shape).threshold(_HIGHEST_CHANCE / len(clean))
+        return cls(start, share, float(max(scale, widened)), shape)
 
     def chances(self, scores: Floats) -> Floats:
         """Return the probability that a clean score exceeds each of `scores`, or 1 below `start`."""
         excesses = np.maximum(scores - self.start, 0) / self.scale
-        chances = np.maximum(self.share * (1 + _SHAPE * excesses) ** (-1 / _SHAPE), SMALLEST_CHANCE)
+        chances = np.maximum(self.share * (1 + self.shape * excesses) ** (-1 / self.shape), SMALLEST_CHANCE)
         return np.where(scores > self.start, chances, 1)
 
     def threshold(self, chance: float) -> float:
         """Return the score that a clean image exceeds with the probability `chance`."""
-        return float(self.start + self.scale * ((self.share / chance) ** _SHAPE - 1) / _SHAPE)
+        return float(self.start + self.scale * ((self.share / chance) ** self.shape - 1) / self.shape)
 
 
 def outlier_limit(scores: Floats) -> float:
@@ -81,7 +86,7 @@ def outlier_limit(scores: Floats) -> float:
     ordered, size = np.sort(scores), len(scores)
     max_outliers = min(size // 2, size - _MIN_KEPT)
     for count in np.unique(np.geomspace(1, max_outliers, 400).astype(int))[::-1] if max_outliers > 0 else ():
-        if (tail := FittedTail.of(ordered[:-count])) is not None:
+        if (tail := FittedTail.of(ordered[:-count], shape=_SHAPE)) is not None:
             # A lone outlier does little harm, and many clean samples have one, so it must be further out.
             chance = _CLEAN_AMONG_OUTLIERS * (count - 0.9) / size
             limit = tail.threshold(min(_OUTLIER_CHANCE, chance) * min(1, size / _RELIABLE_SIZE) ** 2)
