@@ -145,7 +145,7 @@ def test_threads_get_their_number_back(clip):
     torch.set_num_threads(2)
     try:
         with torch.inference_mode():
-            clip(PHOTOGRAPHS[:2])
+            clip(PHOTOGRAPHS)
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
