@@ -94,3 +94,26 @@ def test_an_attack_by_queries_evaluates_it(guard, digits):
     options = {"detectors": ["default"], "attacks": ["square:100/255"], "steps": 100}
     found = evaluate(guard.model, digits.images[:300], **options, **sizes)
     assert found.row("SQUARE 100/255", "default").auc.value > 0.7
+
+
+class ReusesItsBuffer(Backend):
+    buffer = np.zeros((512, 3), np.float32)
+
+    def forward(self, inputs, request):
+        self.buffer[: len(inputs)] = inputs.mean(dim=(2, 3))
+        return {"output": self.buffer[: len(inputs)]}
+
+    def weights_digest(self):
+        return "none"
+
+
+def test_a_reused_output_buffer_mixes_no_images_up():
+    model = wrap(ReusesItsBuffer(), size=8, mean=[0] * 3, std=[1] * 3, outputs="logits")
+    pixels = torch.rand(1_100, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(model(pixels).logits, pixels.mean(dim=(2, 3)))
+
+
+def test_hidden_features_that_are_declared_must_come():
+    (backend := ReusesItsBuffer()).has_hidden_layers = True
+    with pytest.raises(ToposentryError, match="must return 'hidden'"):
+        wrap(backend, size=8, mean=[0] * 3, std=[1] * 3, outputs="logits")

@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 from typer.testing import CliRunner
 
 from helpers import save_images
-from toposentry import Monitor, Sentry, ToposentryError
+from toposentry import Monitor, Sentry, ToposentryError, wrap
 from toposentry.cli.app import app
 from toposentry.detectors import ImageDetector, Scores
 
@@ -100,3 +100,25 @@ def test_the_commands_need_its_class_each_time(digits, clean, tmp_path, monkeypa
     assert run("scan", "a.sentry", "incoming", *own).exit_code == 3
     run("watch", "a.sentry", "incoming", *own, "--once", "--settle", "0", "-o", "log")
     assert [json.loads(line)["verdict"] for line in (tmp_path / "log").open()] == ["altered"] * 20
+
+
+def test_a_nan_that_the_detector_hides_leaves_the_image_unscored(digits, clean):
+    class Mirrored(ImageDetector):
+        @torch.no_grad()
+        def measure(self, model, pixels, seeds):
+            passes = [model(pixels).logits, model(pixels.flip(3)).logits]
+            return {"predictions": torch.stack(passes, dim=1).argmax(dim=2).numpy()}
+
+        def score(self, measured):
+            return Scores(altered=np.diff(measured["predictions"]).astype(bool)[:, 0].astype(float))
+
+    class Scaled(torch.nn.Module):
+        def forward(self, pixels):
+            return pixels / pixels.amax(dim=(1, 2, 3), keepdim=True)
+
+    model = wrap(
+        torch.nn.Sequential(Scaled(), *digits.model.network), size=32, mean=0, std=1, outputs="logits"
+    )
+    report = Sentry(model, Mirrored()).fit(clean[:60]).scan([clean[60], 0 * clean[0], clean[61]])
+    assert (report.verdict, len(report.images)) == ("incomplete", 2)
+    assert [file.path for file in report.unreadable] == ["images[1]"]

@@ -78,3 +78,19 @@ def test_a_kind_that_does_not_suit_the_model_is_left_out(digits, clean):
         candidates = (*DefaultDetector.candidates, Unsuitable(weight=1.0))
 
     assert "roughness" not in Sentry(digits.model, Detector()).fit(clean[1:]).check(clean[0]).evidence
+
+
+def test_a_detector_may_have_one_kind_alone_but_no_two_of_one_name(digits, clean, tmp_path):
+    class Alone(DefaultDetector):
+        candidates = (Roughness(weight=1.0),)
+
+        def __init__(self, bits):
+            super().__init__(views=[{"bits": bits}])
+
+    Sentry(digits.model, Alone(2)).fit(clean[:60]).save(tmp_path / "a.sentry")
+    assert (
+        Sentry.load(tmp_path / "a.sentry", digits.model, detector=Alone).check(clean[60]).altered_p_value == 1
+    )
+    Alone.candidates *= 2
+    with pytest.raises(ToposentryError, match="'roughness' is taken"):
+        Sentry(digits.model, Alone(2)).fit(clean[:60])

@@ -145,3 +145,11 @@ def test_an_array_of_the_input_size_is_read_with_and_without_the_crop():
 def test_longdouble_pixels_are_read(tmp_path):
     np.save(tmp_path / "a.npy", (levels := noise_images(1, 12, 12)).astype(np.longdouble) / 255)
     np.testing.assert_array_equal(frame_of(tmp_path).pixels.permute(1, 2, 0), levels[0])
+
+
+def test_every_frame_of_a_gif_counts_as_a_palette(tmp_path):
+    first, *rest = map(Image.fromarray, noise_images(3))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=rest)
+    first.save(tmp_path / "b.png")
+    storages = [frame.storage for frame in ImageStream(tmp_path).frames(lambda pixels: pixels)]
+    assert storages == ["palette"] * 3 + [""]

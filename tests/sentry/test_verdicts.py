@@ -137,7 +137,8 @@ def test_lossy_formats_are_calibrated_as_scanned_and_get_no_margin_among_grey_im
     scanned = np.array([image.score for image in sentry.scan(tmp_path, alpha=0.5).images])
     assert sentry.fitted.calibration.policy.storage_margins
     assert np.abs(sentry.fitted.calibration.main_scores[:, None] - scanned).min(axis=1).max() < 1e-3
-    assert not Sentry(model).fit(images[..., :1], independent=True).fitted.calibration.policy.storage_margins
+    nearly_grey = images[..., :1] // 2 + images // 64
+    assert not Sentry(model).fit(nearly_grey, independent=True).fitted.calibration.policy.storage_margins
 
 
 def test_files_of_the_input_size_get_timms_prediction(resnet, tmp_path):

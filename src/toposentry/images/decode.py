@@ -43,7 +43,10 @@ class Picture:
     @property
     def storage(self) -> str:
         """How the file stores colour, if that changes a photograph: "palette", "deep grey", or else ""."""
-        if isinstance(self.image, Image.Image) and self.image.mode in ("P", "PA"):
+        # Pillow turns a GIF's later frames into RGB.
+        if isinstance(self.image, Image.Image) and (
+            self.image.mode in ("P", "PA") or self.image.format == "GIF"
+        ):
             return "palette"
         return "deep grey" if self.deep_values is not None and self.deep_values.ndim == 2 else ""
 

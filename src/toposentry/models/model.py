@@ -1,6 +1,7 @@
 """The `Model` class, which gives every kind of vision model the same interface."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -66,6 +67,7 @@ class Model:
         if isinstance(backend, nn.Module):
             backend = (TorchBackend if recipe.source.kind == "code" else CheckpointBackend)(backend)
         self.backend, self.recipe, self.class_vectors = backend, recipe, class_vectors
+        self.gave_nan: bool | None = None
 
     def __repr__(self) -> str:
         return f"Model({self.recipe.source.name!r}, {len(self.labels)} classes, {self.recipe.precision})"
@@ -172,6 +174,11 @@ class Model:
         embedding = rounded.embedding + (floats.embedding - floats.embedding.detach())
         return replace(rounded, logits=logits, embedding=embedding)
 
+    def watched(self) -> Model:
+        """Return a copy whose `gave_nan` becomes true once any image's best logit is NaN or infinite."""
+        (watched := copy(self)).gave_nan = False
+        return watched
+
     def probe_inputs(self) -> Tensor:
         """Return two fixed test images, as the backend's `forward` takes them."""
         return self.backend.inputs(self.preprocess.probe_images(), self.preprocess)
@@ -199,6 +206,8 @@ class Model:
                 logits = as_logits(found["output"], probabilities=self.recipe.probabilities)
             else:
                 logits = embedding @ self.class_vectors.to(embedding.device).T + self.recipe.logit_bias
+        if self.gave_nan is False:
+            self.gave_nan = not logits.amax(dim=1).isfinite().all()
         hidden = embedding[:, :0] if request.is_view else found["hidden"].float()
         return Features(logits, embedding, hidden, tuple(found[f"tap:{name}"] for name in request.taps))
 

@@ -21,6 +21,7 @@ from toposentry.detectors import BatchDetector, Detector, ImageDetector, is_buil
 from toposentry.detectors.views import is_small
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
+from toposentry.images.convert import to_levels
 from toposentry.images.readings import is_blank
 from toposentry.models import Model
 from toposentry.results import FitSummary
@@ -39,6 +40,8 @@ _MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE = 5, 0.025
 # A scene that makes up this fraction of the clean files is taken to be harmless, however it scores.
 _COMMON_SHARE = 0.2
 _MAX_HARMLESS_OUTLIERS = 1_000
+# An image is in colour if a pixel's largest and smallest channel differ by this many levels on average.
+_MIN_CHROMA = 10
 
 
 @dataclass(frozen=True)
@@ -256,7 +259,9 @@ def _measure(
     is_trusted = np.array([copies[image.digest] >= min_copies for image in images])
     is_harmless = is_common | is_trusted | [image.is_blank for image in images]
     # A palette can hold a grey or a small image almost exactly, so a margin for it would only help attackers.
-    is_colour = not is_small(model.preprocess.size) and np.mean([one.is_colour for one in images]) > 0.5
+    is_colour = (
+        not is_small(model.preprocess.size) and np.mean([images[row].is_colour for row in files]) > 0.5
+    )
     storages = np.array([image.storage for image in images])
     layout = CleanLayout(starts, files[chosen], is_harmless, is_trusted, storages, bool(is_colour))
     return _MeasuredSet(images, arrays, sketches, layout, radius)
@@ -264,7 +269,10 @@ def _measure(
 
 def _remember(frame: Frame, digest: bytes) -> _Image:
     content = joined_digest([content_digest(pixels) for pixels in frame.readings])
-    is_colour = not frame.storage and bool((frame.pixels != frame.pixels[:1]).any())
+    levels = to_levels(frame.pixels)
+    is_colour = (
+        not frame.storage and float((levels.amax(dim=0) - levels.amin(dim=0)).float().mean()) > _MIN_CHROMA
+    )
     traits = is_blank(frame.pixels), is_colour, frame.storage
     return _Image(frame.path, frame.frame, content, digest, *traits, frame.class_index, frame.class_name)
 

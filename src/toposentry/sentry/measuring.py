@@ -91,17 +91,23 @@ def measure(
         if any(image.is_floating_point() for image in images):
             images = [to_unit_range(image) for image in images]
         pixels = torch.stack(images)
-        arrays = detector.measure(model, pixels, seeds)
+        arrays = detector.measure(watched := model.watched(), pixels, seeds)
+        if watched.gave_nan and len(batch) > 1:
+            # A detector may keep nothing that shows a NaN, so the frame that caused it is found by trial.
+            for frame in batch:
+                yield from measure(model, detector, key, [frame], unscored)
+            continue
         has_rows = all(np.shape(values)[:1] == (len(images),) for values in arrays.values())
-        if not has_rows or np.ndim(arrays.get("predictions", 0)) != 2:
+        predictions = np.asarray(arrays.get("predictions"))
+        if not has_rows or predictions.ndim != 2 or predictions.dtype.kind not in "iu":
             raise ToposentryError(
                 f"{type(detector).__name__}.measure must give arrays with one row per image, and among them "
-                "`predictions`, with one column per model pass"
+                "`predictions`, with one column of class indices per model pass"
             )
         counts = np.array([len(frame.readings) for frame in batch])
         finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
         starts = counts.cumsum() - counts
-        is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts)
+        is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts) & (not watched.gave_nan)
         for frame in compress(batch, ~is_scored):
             unscored.append(Unreadable(frame.path, "the model gave NaN or infinity for it"))
         if is_scored.any():

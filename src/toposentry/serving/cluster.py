@@ -197,7 +197,10 @@ class _Worker:
     def _scan(self, stream: ImageStream) -> object:
         if isinstance(sentry := self._sentry, ToposentryError):
             return sentry
-        parts = list(judge(sentry.model, sentry.fitted, stream, self._alpha, progress=False))
+        try:
+            parts = list(judge(sentry.model, sentry.fitted, stream, self._alpha, progress=False))
+        except ToposentryError as error:
+            return error
         return parts, stream.unreadable, stream.skipped, stream.done
 
 

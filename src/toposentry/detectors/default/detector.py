@@ -33,12 +33,14 @@ from toposentry.detectors.views import (
     view_features,
     with_views,
 )
+from toposentry.errors import ToposentryError
 from toposentry.models import Features, Model
 
 # A view flips a prediction if the model gives it another class than the image. `fit` drops a view whose rate
 # of flips on clean images exceeds the lowest view's rate by this much, plus a margin for sampling noise.
 _MAX_EXTRA_FLIPS = 0.1
 _MIN_SPREAD = 1e-3
+_OF_EACH_PASS = "predictions", "embeddings", "logs"
 Tensors = Mapping[str, Tensor]
 
 
@@ -86,6 +88,11 @@ class DefaultDetector(ImageDetector):
         self._chosen_views = None if views is None else check_views(views)
 
     def prepare(self, model: Model, seed: int) -> None:
+        names = [*_OF_EACH_PASS, *(kind.name for kind in self.candidates)]
+        if len(set(names)) < len(names):
+            raise ToposentryError(
+                f"the name '{max(names, key=names.count)}' is taken; give each Evidence its own"
+            )
         self._offer(self._chosen_views or default_views(model))
         self._suitable = self.evidence = [kind for kind in self.candidates if kind.suits(model)]
 
@@ -149,9 +156,10 @@ class DefaultDetector(ImageDetector):
     def score(self, measured: Arrays) -> Scores:
         tensors = self._tensors(measured)
         evidence = self.standardised_evidence(tensors)
+        altered = self.altered_evidence(evidence)
         return Scores(
             attacked=self.attacked_score(evidence).numpy(),
-            altered=self.altered_evidence(evidence).amax(dim=0).numpy(),
+            altered=altered.amax(dim=0).numpy() if len(altered) else None,
             evidence={name: values.numpy() for name, values in evidence.items()},
             clouds=(tensors["embeddings"] - self._offsets).numpy(),
         )
@@ -189,15 +197,14 @@ class DefaultDetector(ImageDetector):
         Returns:
             A tensor of shape (kinds, N). An image's score for `altered` is the maximum of its column.
         """
-        return torch.stack(
-            [kind.altered_sign * evidence[kind.name] for kind in self.evidence if kind.altered_sign]
-        )
+        signed = torch.stack([kind.altered_sign * evidence[kind.name] for kind in self.evidence])
+        return signed[[bool(kind.altered_sign) for kind in self.evidence]]
 
     def _tensors(self, measured: Arrays) -> Tensors:
         """Return the measurements as tensors, leaving out the views that `fit` has since dropped."""
         tensors = {name: torch.tensor(values) for name, values in measured.items()}
         if tensors["logs"].shape[1] > self.passes:
-            for name in ("predictions", "embeddings", "logs"):
+            for name in _OF_EACH_PASS:
                 tensors[name] = tensors[name][:, self._columns]
         return tensors
 
@@ -216,8 +223,9 @@ class DefaultDetector(ImageDetector):
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
-        detector, known = cls(), {kind.name: kind for kind in cls.candidates}
-        detector._offer(check_views(settings["views"]))
+        detector, known = cls.__new__(cls), {kind.name: kind for kind in cls.candidates}
+        detector._chosen_views = check_views(settings["views"])
+        detector._offer(detector._chosen_views)
         detector.evidence = [
             known[name].restore(own, strip_prefix(name, arrays)) for name, own in settings["evidence"].items()
         ]

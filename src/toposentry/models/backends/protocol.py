@@ -1,6 +1,7 @@
 """The interface between a `Model` and whatever runs its network."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from toposentry.errors import ToposentryError
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
 
 Activations = dict[str, Tensor]
+_ENGINE_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -105,9 +108,19 @@ class Backend(ABC):
         Returns:
             The tensors that `forward` returns, with the batches joined.
         """
-        preprocess = request.recipe.preprocess
-        batches = pixels.split(self.batch_size(preprocess))
-        return concatenate([self.forward(self.inputs(batch, preprocess), request) for batch in batches])
+        preprocess, parts = request.recipe.preprocess, []
+        # An inference engine often reuses its buffers, so threads take turns and each result is copied.
+        with _ENGINE_LOCK:
+            for batch in pixels.split(self.batch_size(preprocess)):
+                found = self.forward(self.inputs(batch, preprocess), request)
+                parts.append({name: torch.as_tensor(values).clone() for name, values in found.items()})
+        needed = ("output", "hidden") if self.has_hidden_layers and not request.is_view else ("output",)
+        for name in needed:
+            if any(name not in part or part[name].ndim != 2 for part in parts):
+                raise ToposentryError(
+                    f"{type(self).__name__}.forward must return '{name}', of shape (N, values)"
+                )
+        return concatenate(parts)
 
     def inputs(self, pixels: Tensor, preprocess: Preprocess) -> Tensor:
         """Return `pixels` as `forward` takes them: resized, normalised, and on the backend's device.

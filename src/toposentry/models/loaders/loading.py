@@ -217,7 +217,9 @@ def _refuse_options(what: str, **options: object) -> None:
 def _call_function(name: str) -> Model | nn.Module:
     """Import and call `package.module:function`, which must return a `Model` or a module."""
     if not isinstance(built := import_named(name, "a model"), Model | nn.Module):
-        raise ToposentryError(f"{name} returned a {type(built).__name__}; make it return a torch.nn.Module")
+        raise ToposentryError(
+            f"{name} returned a {type(built).__name__}; make it return a torch.nn.Module or wrap(...)"
+        )
     return built
 
 
