@@ -94,7 +94,7 @@ def test_a_benchmark_writes_its_tables(name, subject, tables, folder, monkeypatc
 
 
 def test_tuning_prints_its_table_and_writes_none(folder, capsys):
-    run("tuning", folder, "--only", "clip-cifar10")
+    run("tuning", folder, "--only", "lenet-mnist")
     assert len(tables_in(capsys.readouterr().out)) == 1
     assert not (folder / "docs/tables/tuning.md").exists()
 

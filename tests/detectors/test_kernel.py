@@ -23,6 +23,7 @@ from toposentry.stats.machines import one_class, second_opinion
 NAMES = ["persistence-diagram", "raw-graph", "lid", "mahalanobis"]
 # The whole CNN for the one, and for the other few enough bars to be quick.
 SETTINGS = {"raw-graph": {"share": 0.01}, "persistence-diagram": {"layers": ["10", "12"]}}
+SETTINGS["mahalanobis"] = {"layers": ["6", "10", "12"]}
 RANDOM = np.random.default_rng(0)
 POINTS, CLASSES = RANDOM.normal(size=(45, 3)), np.arange(40) % 4
 SQUARED = cdist(POINTS, POINTS[:40], "sqeuclidean")

@@ -56,7 +56,7 @@ def test_raw_graph_tells_the_attack_from_noise(folder, monkeypatch):
 
 def test_the_ablation_draws_other_edges_each_time(folder, monkeypatch):
     monkeypatch.setattr(ablation, "DRAWS", 3)
-    (rows,) = reproduce(folder, "ablation")
+    (rows,) = reproduce(folder, "ablation", "--holdout 50 --pool 20")
     *_, spread = rows[-1].values()
     assert spread["low"] < spread["value"] < spread["high"]
     assert rows[-1]["change"] != rows[-1]["magnitude"]

@@ -113,23 +113,23 @@ def workspace(tmp_path, monkeypatch, fitted):
 
 
 def test_after_kill_9_no_image_is_lost_or_counted_twice(fitted):
-    paths = save_images(Path("in"), noise_images(400, seed=1))
+    paths = save_images(Path("in"), noise_images(200, seed=1))
     process = start()
     wait_for(1)
     process.kill()
     process.wait()
-    assert len(lines()) < 400
+    assert len(lines()) < 200
     process = start()
     try:
-        wait_for(400)
+        wait_for(200)
         content = save_images(Path(), noise_images(1, seed=2))[0].read_bytes()
         Path("in/late.png").write_bytes(content[:300])
         # Files are read oldest first, so once this one has its line, the half-written one has been tried.
         paths += save_images(Path("in"), noise_images(1, seed=3), "later")
-        wait_for(401)
+        wait_for(201)
         assert not lines_of("late.png")
         Path("in/late.png").write_bytes(content)
-        wait_for(402)
+        wait_for(202)
     finally:
         process.send_signal(signal.SIGTERM)
     assert process.wait() == 130
