@@ -153,3 +153,13 @@ def test_every_frame_of_a_gif_counts_as_a_palette(tmp_path):
     first.save(tmp_path / "b.png")
     storages = [frame.storage for frame in ImageStream(tmp_path).frames(lambda pixels: pixels)]
     assert storages == ["palette"] * 3 + [""]
+
+
+@pytest.mark.parametrize("slope", [0, 1], ids=["blank cover", "ramp"])
+def test_a_palette_file_that_hides_a_second_picture_counts_as_no_palette(slope, tmp_path):
+    large = slope * np.arange(64, dtype=np.uint8)[:, None, None] + np.zeros((64, 64, 3), np.uint8)
+    Image.fromarray(large).quantize(256).save(tmp_path / "a.png")
+    large[2::4, 2::4] = 180 + noise_images(1)[0] // 8
+    Image.fromarray(large).quantize(256).save(tmp_path / "b.png")
+    frames = ImageStream(tmp_path).resized_frames(Preprocess((16, 16), (0.5,) * 3, (0.5,) * 3))
+    assert [frame.storage for frame in frames] == ["palette", ""]

@@ -5,13 +5,14 @@ they convert to RGB, and how to bring 16 bits down to 8. An image can be adversa
 harmless in the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
 
 from toposentry.arrays import Array
 from toposentry.images.convert import to_levels, to_pil, to_unit_range
@@ -32,6 +33,8 @@ _BACKGROUNDS = {"on white": 255, "on black": 0}
 _RESIZED_FIRST = "resized before conversion"
 # An image is blank if this share of its uint8 values lies within this distance of their channel's median.
 _BLANK_SHARE, _BLANK_LEVELS = 0.995, 3
+# Two resizes of one picture have 8 x 8 thumbnails that differ by less than this on average, from 0 to 1.
+_MAX_COARSE_DIFFERENCE = 0.03
 
 
 class Resizer(Protocol):
@@ -72,6 +75,18 @@ def distinct_readings(picture: Picture, resizer: Resizer) -> list[tuple[str, Ten
     if len(distinct) == 1:
         return distinct
     return [(name, pixels) for name, pixels in distinct if not is_blank(pixels)] or distinct[:1]
+
+
+def hides_a_picture(readings: Mapping[str, Tensor]) -> bool:
+    """Return whether a palette image shows another picture when it is resized before it is converted.
+
+    That resize takes the nearest pixel, so a second picture can be hidden on the pixels that it picks.
+    """
+    if _RESIZED_FIRST not in readings or "" not in readings:
+        # The usual reading, whose name is empty, is missing if it was blank.
+        return _RESIZED_FIRST in readings
+    difference = to_unit_range(readings[_RESIZED_FIRST]) - to_unit_range(readings[""])
+    return float(adaptive_avg_pool2d(difference, 8).abs().mean()) > _MAX_COARSE_DIFFERENCE
 
 
 def is_blank(pixels: Tensor) -> bool:

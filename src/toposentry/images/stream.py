@@ -21,7 +21,7 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
 from toposentry.images.frames import Frame
-from toposentry.images.readings import Resizer, distinct_readings, usual_reading
+from toposentry.images.readings import Resizer, distinct_readings, hides_a_picture, usual_reading
 from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
 from toposentry.results import Unreadable
 
@@ -143,10 +143,11 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
     frames = []
     try:
         for number, picture in enumerate(pictures):
-            (_, pixels), *others = read(picture)
-            frames.append(
-                Frame(name, pixels, number, entry.class_index, class_name, dict(others), picture.storage)
-            )
+            (_, pixels), *others = readings = read(picture)
+            # A file that was built to show two pictures gets no allowance for its format.
+            is_crafted = picture.storage == "palette" and hides_a_picture(dict(readings))
+            storage = "" if is_crafted else picture.storage
+            frames.append(Frame(name, pixels, number, entry.class_index, class_name, dict(others), storage))
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(name, first_line(error))
     return frames or Path(name)
