@@ -99,4 +99,7 @@ def take_turns(pair: Pair) -> tuple[list[float], list[float]]:
     if len(steps) == 2 and sum(times) < 3 and not IS_TINY:
         rounds = [[median_seconds(side[0], 0.3) for side in sides] for _ in range(3)]
         times = np.median(rounds, axis=0).tolist()
+    elif len(steps) == 2 and times[1] < 0.5:
+        # Just after a long job, the peer's threads still spin, and would slow a single short run.
+        times[1] = median_seconds(sides[1][0])
     return times, memories

@@ -16,9 +16,10 @@ from helpers import bursts, noise_images, save_images, tiny_network
 from toposentry import Model, Monitor, Sentry, ToposentryError, attack, wrap
 from toposentry.arrays import checksum
 from toposentry.demo.photographs import random_crops
-from toposentry.detectors import View
+from toposentry.detectors import ImageDetector, Scores, View
 from toposentry.images import ImageStream
 from toposentry.report.wording import headline
+from toposentry.sentry.clean_set import calibrate
 from toposentry.sentry.scanning import judge
 
 ACTIVATIONS = {}
@@ -212,6 +213,19 @@ def test_attacked_images_in_the_fit_are_set_aside(small, guard, plain, photograp
     caught, expected = (one.scan(plain[5:], alpha=0.03).count("attacked") for one in (poisoned, guard))
     assert caught >= 0.9 * expected > 0
     assert poisoned.check(plain[0]).verdict == "attacked"
+
+
+def test_a_hundred_images_support_the_default_alpha_although_some_are_set_aside():
+    class Given(ImageDetector):
+        has_light_tail, measure = True, None
+
+        def score(self, measured):
+            return Scores(attacked=measured["scores"], altered=measured["scores"])
+
+    scores = np.concatenate([np.full(4, 100.0), np.random.default_rng(0).normal(size=96)])
+    calibration = calibrate(Given(), {"predictions": np.zeros((100, 1), int), "scores": scores}, 0)
+    assert calibration.set_aside == (0, 1, 2, 3)
+    assert calibration.smallest_alpha == pytest.approx(0.05)
 
 
 def test_a_fit_with_many_attacked_images_is_refused(small, photographs):

@@ -28,6 +28,8 @@ _MAX_OUTLIER_SHARE, _MAX_OUTLIER_COUNT = 0.05, 6
 # An image that is known to be harmless is left out of the calibration if its score is above this quantile of
 # the scenes' scores.
 _HARMLESS_QUANTILE = 0.98
+# The number of calibration images at which `altered` can be reached with its share of the default alpha.
+_ENOUGH_FOR_DEFAULT_ALPHA = round(1 / (DEFAULT_ALPHA * (1 - Policy.attacked_share))) - 1
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,10 @@ def calibrate(
         """Return the reference images, the calibration images, the raw scores and each image's highest."""
         scenes = layout.scenes[is_kept[layout.scenes]]
         reference, held_out = (scenes[part] for part in split(detector, len(scenes), seed))
+        # Setting a few images aside must not cost a small fit the default alpha, so the reference gives way.
+        lacking = _ENOUGH_FOR_DEFAULT_ALPHA - len(held_out)
+        if 0 < lacking <= min(len(layout.scenes) - len(scenes), _MAX_OUTLIER_COUNT):
+            reference, held_out = np.split(np.concatenate([reference, held_out]), [len(reference) - lacking])
         check_examples(attacked)
         detector.fit(take(clean, layout.starts[reference]), attacked)
         is_scored = is_kept | layout.is_harmless
