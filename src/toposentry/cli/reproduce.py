@@ -81,7 +81,7 @@ def vu(
     model: options.ModelName = "timm/vit_base_patch32_clip_224.openai",
     model_options: options.ModelOrOutputOptions,
 ) -> int:
-    """Run the experiment of Vu et al. that the command is named after."""
+    """Run `reproduce monotonicity`, `clusters`, `features` or `power`, the experiments of Vu et al."""
     from toposentry.evaluation.cache import Cache
     from toposentry.evaluation.datasets import open_dataset
     from toposentry.evaluation.study import Splits, Study
@@ -126,7 +126,7 @@ def goibert(
     rewind: Annotated[bool, flag("--rewind", "Retrain from the initial weights.", "Pruning")] = False,
     device: options.Device = "auto",
 ) -> int:
-    """Train a network, and run on it the experiment of Goibert et al. that the command is named after."""
+    """Train a network for Goibert et al.'s `reproduce auc`, `ablation`, `pruning` or `graph`, and run it."""
     from toposentry.compute.hardware import choose_device
     from toposentry.evaluation.cache import Cache
     from toposentry.evaluation.datasets import open_dataset

@@ -1,7 +1,7 @@
 """Replacements for standard output and standard error that notice when any output is lost.
 
 Python's own streams ignore a short write when they are unbuffered. Rich and Typer answer a closed pipe by
-exiting with 1, which here means attacked.
+exiting with 1, which is toposentry's exit status for a batch that is attacked.
 """
 
 import io

@@ -44,13 +44,14 @@ class Evidence(Saveable, ABC):
     """One measurement that the default detector takes of each image. Subclass it, and write `score`.
 
     The detector converts the score to standard deviations from the clean images' mean, and saves the
-    attributes that `fit` sets. Write `measure` and `score` in differentiable PyTorch, so that an adaptive
-    attack, which also optimises against the detector, gets their gradients. Otherwise your evidence will seem
-    harder to evade than it is.
+    attributes that `fit` sets. If `score` needs more than logits and embeddings, such as the pixels, compute
+    that in `measure`. Write both in differentiable PyTorch, so that an adaptive attack, which also optimises
+    against the detector, gets their gradients. Otherwise your evidence will seem harder to evade than it is.
 
     Args:
-        weight: The weight in the sum that is the score for `attacked`.
-        altered_sign: 1 if high values point to `altered`, -1 if low values do, and 0 if neither.
+        weight: This evidence's weight in the sum that decides whether an image is `attacked`.
+        altered_sign: The verdict `altered` means unlike the clean images. Give 1 if high values point to it,
+            -1 if low values do, and 0 if neither.
 
     Attributes:
         name: The key under which reports and files hold this evidence.
@@ -60,7 +61,8 @@ class Evidence(Saveable, ABC):
         >>> class ChangedViews(Evidence):
         ...     name = "changed_views"
         ...     def score(self, observed):
-        ...         return 1 - observed.log_probabilities[:, 1:, 0].exp().mean(dim=1)
+        ...         own_class_in_views = observed.log_probabilities[:, 1:, 0]
+        ...         return 1 - own_class_in_views.exp().mean(dim=1)
         >>> class MyDetector(DefaultDetector):
         ...     candidates = (*DefaultDetector.candidates, ChangedViews(weight=0.5))
         >>> MyDetector.candidates[-1].name

@@ -21,7 +21,7 @@ _TABLES = """
 
 
 class Done(NamedTuple):
-    """A file that has been reported: its `Version` as text, and the SHA-256 digest of its content."""
+    """A file that has been reported: its times, size and inode as text, and the SHA-256 of its content."""
 
     version: str
     digest: bytes
