@@ -8,7 +8,7 @@ import csv
 import io
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 from unicodedata import category
 
@@ -17,7 +17,9 @@ from toposentry.errors import import_extra
 
 Verdict = Literal["clean", "attacked", "altered"]
 BatchVerdict = Verdict | Literal["incomplete"]
-_TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason")
+_TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason", "recovered")
+# These attributes of an `ImageResult` are arrays, which reports and logs leave out.
+_ARRAYS = ("outputs", "embedding")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class ImageResult:
 
     Attributes:
         path: The image's file, or a name made from its position if it was given in memory.
-        prediction: The model's class for the image.
+        prediction: The model's class for the image. For a multi-label model it lists the labels that reach
+            their thresholds, or is `no label`. For a model that gives only an embedding it is empty.
         verdict: `attacked` if the image looks crafted to fool the model, `altered` if it is unlike the clean
             images in another way, and otherwise `clean`.
         p_value: The smaller of `attacked_p_value` and `altered_p_value`. The verdict is `attacked` or
@@ -64,6 +67,16 @@ class ImageResult:
             then belong to that reading.
         trusted: Whether the image is a copy of a clean image that was blank or very common in the fit, such
             as a placeholder. A trusted image is `clean` whatever its score.
+        reason: Why the image was flagged, or None if it is clean. `perturbed` means that the model's answer
+            does not survive harmless edits, such as a crop. `disputed` means that a second classifier gives
+            another answer. `unfamiliar` means that the image is unlike the clean ones. `too-stable` means
+            that harmless edits change the model's answer less than is natural. `unusual` means that a
+            detector gave a high score without saying why.
+        recovered: For an `attacked` image, the prediction that it most likely had before the attack. It is
+            None for other images, and for a model that gives only an embedding.
+        outputs: The model's own output for the image, such as its logits or probabilities, as a float32
+            vector. `Sentry.check` fills it in. A scan leaves it None, to save memory.
+        embedding: The image's embedding, as a float32 vector of unit length. It is filled in with `outputs`.
 
     Example:
         >>> from toposentry import Sentry
@@ -86,6 +99,10 @@ class ImageResult:
     evidence: Mapping[str, float] = field(default_factory=dict)
     reading: str | None = None
     trusted: bool = False
+    reason: str | None = None
+    recovered: str | None = None
+    outputs: Floats | None = field(default=None, repr=False, compare=False)
+    embedding: Floats | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -138,7 +155,7 @@ class Arrival:
 
     def to_json(self) -> str:
         """Return one line of ASCII JSON, with the fields of `result` beside the arrival's own."""
-        content = {"number": self.number, **asdict(self.result), "verdict": self.verdict}
+        content = {"number": self.number, **as_row(self.result), "verdict": self.verdict}
         stream = {"counted": self.counted, "level": self.level, "alarm": self.alarm}
         return json.dumps(content | stream, allow_nan=False) + "\n"
 
@@ -153,13 +170,11 @@ class ImageCard:
         cloud: The image's embedding in the first row, and those of its views in the others. A view is a
             harmless copy, such as a crop. This is None if the detector gives no such points. Of the built-in
             detectors, only the default one gives them.
-        view_predictions: The model's class for each view.
     """
 
     index: int
     thumbnail: Array
     cloud: Floats | None
-    view_predictions: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -253,7 +268,7 @@ class Report:
         """Return the report as JSON, with every attribute but `clean_scores` and `cards`."""
         content = {name: value for name, value in vars(self).items() if name not in ("clean_scores", "cards")}
         content["unreadable"] = [vars(file) for file in self.unreadable]
-        content["images"] = [vars(image) for image in self.images]
+        content["images"] = [as_row(image) for image in self.images]
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
     def to_csv(self) -> str:
@@ -270,11 +285,11 @@ class Report:
         return text.getvalue()
 
     def to_parquet(self) -> bytes:
-        """Return the table of `to_csv` as a Parquet file. This needs the extra `ray`.
+        """Return the table of `to_csv` as a Parquet file. This needs the extra `parquet`.
 
         Names are kept exactly, except that bytes which are not UTF-8 are spelt out.
         """
-        pyarrow, parquet = (import_extra(name, "ray") for name in ("pyarrow", "pyarrow.parquet"))
+        pyarrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
         arrays = {}
         for name, values in self._columns().items():
             if name in _TEXT_COLUMNS:
@@ -288,9 +303,9 @@ class Report:
 
     def _columns(self) -> dict[str, list[Any]]:
         """Return the table by column. Unreadable files have rows too, so that no reader overlooks them."""
-        rows = [{**image.evidence, **vars(image)} for image in self.images]
+        rows = [{**image.evidence, **as_row(image)} for image in self.images]
         rows += [{**vars(file), "verdict": "unreadable"} for file in self.unreadable]
-        own = [column.name for column in fields(ImageResult)]
+        own = [column.name for column in fields(ImageResult) if column.name not in (*_ARRAYS, "reason")]
         cut = own.index("evidence")
         names = [*own[:cut], *(self.images[0].evidence if self.images else ()), "reason", *own[cut + 1 :]]
         return {name: [row.get(name) for row in rows] for name in names}
@@ -345,6 +360,11 @@ class FitSummary:
     accuracy: float | None
     unreadable: tuple[Unreadable, ...]
     skipped: tuple[str, ...]
+
+
+def as_row(result: ImageResult | Unreadable) -> dict[str, Any]:
+    """Return a result's attributes as values that JSON can hold, without `outputs` and `embedding`."""
+    return {name: value for name, value in vars(result).items() if name not in _ARRAYS}
 
 
 def outcome(verdicts: Collection[str | None]) -> BatchVerdict:

@@ -102,7 +102,7 @@ def test_pixels_that_say_nothing_of_the_class_give_no_opinion(classes):
 def test_fit_drops_the_views_that_digits_do_not_survive(sentry, clean):
     kept = sentry.fitted.detector.views
     assert (CROP in kept, JPEG in kept) == (False, True)
-    assert len(sentry.scan(clean[:1]).cards[0].view_predictions) == len(kept)
+    assert len(sentry.scan(clean[:1]).cards[0].cloud) == 1 + len(kept)
     assert "second_opinion" in sentry.check(clean[0]).evidence
 
 

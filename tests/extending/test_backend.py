@@ -85,7 +85,7 @@ def test_what_it_cannot_do_is_refused_by_name(guard, clean):
         attack(guard.model, clean[:2], evade=guard)
     with pytest.raises(ToposentryError, match=r"layers of a torch\.nn\.Module"):
         Sentry(guard.model, "lid").fit(clean)
-    with pytest.raises(ToposentryError, match="give outputs="):
+    with pytest.raises(ToposentryError, match="outputs= in Python"):
         wrap(guard.model.backend, size=32, mean=0, std=1)
 
 

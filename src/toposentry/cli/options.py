@@ -27,7 +27,11 @@ DATA_FORMS = (
 )
 ATTACK_FORMS = f"Any of {ATTACK_NAMES}. Write pgd:1/255 to give one attack its own budget."
 DEFAULT_CACHE = Path(".cache/toposentry")
-_WHICH_OUTPUT = "Which of several returned tensors holds the class scores."
+_WHICH_OUTPUT = "Which of several returned tensors holds the class scores or the embedding."
+_THRESHOLD_HELP = (
+    "The probability from which a label is on: 0.7 for all, 0.7,0.5 for each, or cat=0.7. Default: 0.5. "
+    "For an embedding, the cosine similarity below which an attack has succeeded. Default: 0.8."
+)
 _STEPS_HELP = (
     "The attack's iterations. Default: 10; 40 for minimal, 50 for deepfool, 100 for apgd and autoattack, "
     "500 for cw, 5,000 for square and boundary."
@@ -86,7 +90,7 @@ class ModelOptions:
 
     labels: Annotated[
         str | None,
-        _model_option("Class names, one per line or as JSON or CSV. Zero-shot models need them.", "FILE"),
+        _model_option("Class names, one per line or as JSON or CSV. CLIP needs them to classify.", "FILE"),
     ] = None
     template: Annotated[
         str | None, _model_option("The zero-shot prompt. Default: 'a photo of a {}'.", "TEXT")
@@ -98,9 +102,10 @@ class ModelOptions:
     )
     outputs: Annotated[
         str | None,
-        _model_option("What a classifier returns: logits, probabilities, multi-label or embedding.", "KIND"),
+        _model_option("What the model returns: logits, probabilities, multi-label or embedding.", "KIND"),
     ] = None
     output: Annotated[str | None, _model_option(_WHICH_OUTPUT, "KEY_OR_INDEX")] = None
+    threshold: Annotated[str | None, _model_option(_THRESHOLD_HELP, "T")] = None
     embedding: Annotated[str | None, _model_option("The embedding layer. Default: detected.", "LAYER")] = None
     hidden: Annotated[
         str | None, _model_option("The layer of hidden features. Default: detected.", "LAYER")

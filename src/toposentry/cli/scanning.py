@@ -63,7 +63,7 @@ def scan(
         parquet = time.strftime(f"scan-%Y%m%d-%H%M%S-{os.getpid()}.parquet")
     check_outputs([json, csv, parquet, html], [file, *images])
     if parquet:
-        import_extra("pyarrow", "ray")
+        import_extra("pyarrow", "parquet")
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
     from toposentry.sentry import Sentry

@@ -13,13 +13,10 @@ from toposentry.models.backends.fast_cpu.backend import CheckpointBackend
 from toposentry.models.backends.layers import find_stages
 from toposentry.models.backends.protocol import Activations, Backend, PassRequest
 from toposentry.models.backends.pytorch import TorchBackend
+from toposentry.models.decisions import DecisionRule, decision_rule
 from toposentry.models.outputs import as_logits
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
-
-# A bfloat16 prediction is trusted if its top two logits differ by at least `_MIN_MARGIN`, and also by at
-# least `_MIN_RELATIVE_MARGIN` times the largest absolute logit.
-_MIN_MARGIN, _MIN_RELATIVE_MARGIN = 0.3, 0.012
 
 
 @dataclass(frozen=True)
@@ -27,17 +24,36 @@ class Features:
     """The float32 results of one forward pass over N images.
 
     Attributes:
-        logits: The classes' logits, of shape (N, classes).
+        logits: The classes' logits, of shape (N, classes). Those of a multi-label model are measured from
+            each label's threshold, so that a label is on from 0 up. An embedding model has no classes.
         embedding: The images' embeddings, of shape (N, d) and unit length.
         hidden: The pooled activations of an early layer, of shape (N, h). h is 0 in the results of
             `Model.embed_views`, and for a backend without hidden layers.
         taps: One tensor of shape (N, values) for each further layer that was named in `taps`.
+        outputs: The model's own output, of shape (N, values): its logits, its probabilities, or its embedding
+            before that is normalised.
     """
 
     logits: Tensor
     embedding: Tensor
     hidden: Tensor
     taps: tuple[Tensor, ...] = ()
+    outputs: Tensor | None = None
+
+
+@dataclass
+class Watch:
+    """What a model has seen while a detector ran it on one batch of `pixels`.
+
+    Attributes:
+        pixels: The batch.
+        features: The model's results for that very batch, once it has been called on it.
+        gave_nan: Whether any pass gave an image a best logit, or an embedding, that is NaN or infinite.
+    """
+
+    pixels: Tensor
+    features: Features | None = None
+    gave_nan: bool = False
 
 
 class Model:
@@ -67,15 +83,20 @@ class Model:
         if isinstance(backend, nn.Module):
             backend = (TorchBackend if recipe.source.kind == "code" else CheckpointBackend)(backend)
         self.backend, self.recipe, self.class_vectors = backend, recipe, class_vectors
-        self.gave_nan: bool | None = None
+        self.watch: Watch | None = None
 
     def __repr__(self) -> str:
-        return f"Model({self.recipe.source.name!r}, {len(self.labels)} classes, {self.recipe.precision})"
+        return f"Model({self.recipe.source.name!r}, {self.recipe.output_summary}, {self.recipe.precision})"
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The class names, in the order of the logits."""
         return self.recipe.labels
+
+    @property
+    def rule(self) -> DecisionRule:
+        """The rule that turns logits into predictions. `rule.names(logits)` gives them as text."""
+        return decision_rule(self.recipe)
 
     @property
     def preprocess(self) -> Preprocess:
@@ -117,7 +138,7 @@ class Model:
     ) -> Features:
         """Run the model. The pass is differentiable if the backend has gradients.
 
-        If an image's two highest logits are so close that bfloat16 rounding could swap them, its logits come
+        If an image is so close to another prediction that bfloat16 rounding could change it, its logits come
         from a second pass in the dtype of the weights.
 
         Args:
@@ -130,19 +151,28 @@ class Model:
         Returns:
             The images' logits, embeddings and hidden features.
         """
-        features = self._features(pixels, PassRequest(self.recipe, taps, read))
+        features = self._decide_close_calls(
+            pixels, self._features(pixels, PassRequest(self.recipe, taps, read))
+        )
+        if self.watch is not None and pixels is self.watch.pixels:
+            self.watch.features = features
+        return features
+
+    def _decide_close_calls(self, pixels: Tensor, features: Features) -> Features:
         if self.recipe.precision == "float32" or self.backend.dtype == torch.bfloat16:
             return features
-        if not (rows := close_calls(features.logits.detach())).any():
+        if not (rows := self.rule.close_calls(features.logits.detach())).any():
             return features
         with torch.no_grad():
             in_float32 = PassRequest(replace(self.recipe, precision="float32"))
-            exact = self._features(pixels[rows.to(pixels.device)], in_float32).logits
+            exact = self._features(pixels[rows.to(pixels.device)], in_float32)
         # The logits take their values from the second pass, and any gradient from the first.
-        corrected = features.logits.detach().index_put((rows,), exact)
+        corrected = features.logits.detach().index_put((rows,), exact.logits)
         if features.logits.requires_grad:
             corrected = corrected + (features.logits - features.logits.detach()).nan_to_num()
-        return replace(features, logits=corrected)
+        assert features.outputs is not None
+        assert exact.outputs is not None
+        return replace(features, logits=corrected, outputs=features.outputs.index_put((rows,), exact.outputs))
 
     def embed_views(self, pixels: Tensor, corner: float = 1.0) -> Features:
         """Run the model on views as fast as the backend can, possibly in int8, and without hidden features.
@@ -174,9 +204,13 @@ class Model:
         embedding = rounded.embedding + (floats.embedding - floats.embedding.detach())
         return replace(rounded, logits=logits, embedding=embedding)
 
-    def watched(self) -> Model:
-        """Return a copy whose `gave_nan` becomes true once any image's best logit is NaN or infinite."""
-        (watched := copy(self)).gave_nan = False
+    def watched(self, watch: Watch) -> Model:
+        """Return a copy that records its passes.
+
+        Args:
+            watch: The record to fill in.
+        """
+        (watched := copy(self)).watch = watch
         return watched
 
     def probe_inputs(self) -> Tensor:
@@ -192,31 +226,34 @@ class Model:
         """Run the backend, and fill in the `embedding` and `hidden` entries if it gives none."""
         if pixels.requires_grad and torch.is_grad_enabled() and not self.backend.has_gradients:
             raise ToposentryError(
-                f"{type(self.backend).__name__} gives no gradient; attack it with square or boundary"
+                "this model gives no gradient; attack it with square or boundary, or name a differentiable "
+                "copy of it with --twin, or twin= in Python"
             )
         found = self.backend.run(pixels, request)
         return {"embedding": found["output"], "hidden": found["output"][:, :0], **found}
 
     def _features(self, pixels: Tensor, request: PassRequest) -> Features:
         """Run the backend, and turn its activations into float32 logits and unit embeddings."""
-        found = self._activations(pixels, request)
+        found, recipe = self._activations(pixels, request), self.recipe
         with torch.autocast(self.device.type, enabled=False):
-            embedding = normalize(found["embedding"].float(), dim=1)
-            if self.class_vectors is None:
-                logits = as_logits(found["output"], probabilities=self.recipe.probabilities)
-            else:
-                logits = embedding @ self.class_vectors.to(embedding.device).T + self.recipe.logit_bias
-        if self.gave_nan is False:
-            self.gave_nan = not logits.amax(dim=1).isfinite().all()
+            # An embedding model's embedding is its output, unless a layer is named for it.
+            is_output = recipe.task == "embedding" and not recipe.layers.embedding
+            raw = found["output" if is_output else "embedding"].float()
+            embedding, outputs = normalize(raw, dim=1), found["output"].float()
+            if recipe.task == "embedding":
+                outputs = raw
+            elif self.class_vectors is not None:
+                outputs = embedding @ self.class_vectors.to(embedding.device).T + recipe.logit_bias
+            logits = as_logits(outputs, recipe.probabilities, recipe.task, recipe.thresholds)
+        if self.watch is not None:
+            # A classifier may rule a class out with a logit of minus infinity.
+            checked = (
+                logits.amax(dim=1) if recipe.task == "single-label" else logits if logits.numel() else raw
+            )
+            self.watch.gave_nan |= not checked.isfinite().all()
         hidden = embedding[:, :0] if request.is_view else found["hidden"].float()
-        return Features(logits, embedding, hidden, tuple(found[f"tap:{name}"] for name in request.taps))
-
-
-def close_calls(logits: Tensor) -> Tensor:
-    """Return a mask of the rows of bfloat16 `logits` whose top class could change in float32."""
-    best = logits.topk(min(2, logits.shape[1]), dim=1).values
-    size = logits.nan_to_num(0, 0, 0).abs().amax(dim=1)
-    return best[:, 0] - best[:, -1] < (_MIN_RELATIVE_MARGIN * size).clamp(min=_MIN_MARGIN)
+        taps = tuple(found[f"tap:{name}"] for name in request.taps)
+        return Features(logits, embedding, hidden, taps, outputs.detach())
 
 
 def require_model(model: object) -> None:

@@ -1,13 +1,13 @@
-"""Working out which of a classifier's outputs holds the class scores, and what those scores mean.
+"""Working out which of a model's outputs holds its class scores or its embedding, and what that output means.
 
 The meaning must be stated by the user, declared by the model or clear from the values. Otherwise the model is
 refused.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import is_dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +15,32 @@ from torch import Tensor, nn
 from toposentry.errors import ToposentryError, check_choice
 from toposentry.models.backends.layers import eval_mode, first_tensor
 from toposentry.models.backends.layouts import OperationRecorder
-from toposentry.models.recipe import ModelRecipe, ModelSource
+from toposentry.models.recipe import ModelRecipe, ModelSource, Task
 
 Outputs = Literal["logits", "probabilities", "multi-label", "embedding"]
-_UNSUPPORTED = {
-    "multi-label": "gives each label a score of its own (multi-label)",
-    "embedding": "returns an embedding and no classes",
-    "regression": "returns quantities and no classes (regression)",
-}
 _PROBLEM_TYPES = {
     "single_label_classification": "logits",
     "multi_label_classification": "multi-label",
     "regression": "regression",
 }
 _FEATURE_NAMES = re.compile("(?!.*logit).*(emb|feat|hidden|pool)", re.IGNORECASE)
+_SIGMOID_RESOLUTION = 6e-8
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """What a model returns.
+
+    Attributes:
+        kind: What the output means.
+        name: The output's key or index, or None if the model returns a bare tensor.
+        is_raw: Whether the output is known to come straight from a linear layer. A multi-label output whose
+            values lie in [0, 1] is otherwise taken to come from a sigmoid.
+    """
+
+    kind: Outputs
+    name: str | None = None
+    is_raw: bool = False
 
 
 class OutputProbe:
@@ -42,27 +54,26 @@ class OutputProbe:
 
     def output_format(
         self, outputs: Outputs | None, output: str | int | None, labels: int, source: ModelSource
-    ) -> tuple[str | None, bool]:
-        """Return the name of the tensor with the class scores, and whether they are probabilities.
+    ) -> OutputFormat:
+        """Return which tensor is the model's output, and what it holds.
 
         `outputs` and `output` are what the user stated, and whichever is None is inferred from the model.
-        `labels` is the number of class names that were given. The name is None if the model returns a bare
-        tensor.
+        `labels` is the number of class names that were given.
         """
-        if source.kind != "code":
-            _refuse_headless(self._network)
-        name = self._choose_output() if output is None else self._find_output(output)
+        if source.kind != "code" and is_headless(self._network):
+            if outputs not in (None, "embedding"):
+                raise ToposentryError(f"'{source.name}' has no classifier head, so gives no {outputs}")
+            outputs = "embedding"
+        name = self._choose_output(outputs) if output is None else self._find_output(output)
         scores = class_scores(self.result, name, self._batch_size)
-        kind = outputs or self.kind(name, labels)
-        if kind is None:
+        if (kind := outputs or self.kind(name, labels)) == "regression":
             raise ToposentryError(
-                f"cannot tell what the model's {scores.shape[1]} output(s) mean; say so with --outputs, or "
-                f"outputs= in Python, as one of {', '.join(get_args(Outputs))}"
+                "the model returns quantities and no classes (regression), which is not supported; "
+                "give --outputs (outputs= in Python) if they are class scores or an embedding"
             )
-        refuse_unsupported(kind, is_stated=outputs is not None)
-        if kind == "probabilities":
-            check_probabilities(scores)
-        return name or None, kind == "probabilities"
+        if kind is None:
+            raise unknown_outputs(f"the model's {scores.shape[1]} output(s)")
+        return OutputFormat(cast(Outputs, kind), name or None, self._kind_from_values(scores) == "logits")
 
     def kind(self, name: str, labels: int = 0) -> str | None:
         """Return what the named tensor holds, such as "logits", or None if that is in doubt."""
@@ -110,9 +121,17 @@ class OutputProbe:
         is_scaled = any(equals(values, layer * (values.norm() / layer.norm())) for layer in layer_outputs)
         return "logits" if is_scaled else None
 
-    def _choose_output(self) -> str:
-        """Return the name of the only tensor that could hold the class scores, or raise an error."""
+    def _choose_output(self, outputs: Outputs | None) -> str:
+        """Return the name of the only tensor that could be the model's output, or raise an error."""
         tensors = named_tensors(self.result)
+        vectors = [name for name, tensor in tensors.items() if _is_scores(tensor, self._batch_size)]
+        if outputs == "embedding" and len(tensors) > 1:
+            if len(vectors) == 1:
+                return vectors[0]
+            raise ToposentryError(
+                f"the model returns {_describe(tensors)}; name the embedding with output=, or with --output "
+                "KEY_OR_INDEX (and -o for the file to write)"
+            )
         if len(tensors) < 2 or "logits" in tensors:
             return "logits" if "logits" in tensors else next(iter(tensors), "")
         names = [name for name, tensor in tensors.items() if self.may_be_scores(name, tensor)]
@@ -120,7 +139,7 @@ class OutputProbe:
         if names and set(kinds.values()) <= {"logits", "probabilities"}:
             # A model may return both its logits and their softmax. Either one will then do.
             first, *others = (
-                as_logits(class_scores(self.result, name), probabilities=kind == "probabilities").softmax(1)
+                as_logits(class_scores(self.result, name), kind == "probabilities").softmax(1)
                 for name, kind in kinds.items()
             )
             if all(other.shape == first.shape and other.allclose(first, atol=1e-5) for other in others):
@@ -157,7 +176,6 @@ def check_outputs_kind(outputs: object) -> None:
     """Raise an error unless `outputs` is None or a supported kind of output."""
     if outputs is not None:
         check_choice("outputs", outputs, get_args(Outputs))
-        refuse_unsupported(str(outputs), is_stated=True)
 
 
 def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecipe) -> None:
@@ -166,8 +184,6 @@ def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecip
     Sentries that were saved in file format 1 guessed which tensor held the class scores, and whether they
     were logits or probabilities.
     """
-    if recipe.source.kind != "code":
-        _refuse_headless(network)
     probe = OutputProbe(network, inputs)
     tensors, guessed = named_tensors(probe.result), first_tensor(probe.result)
     name = next(name for name, tensor in tensors.items() if tensor is guessed)
@@ -175,8 +191,7 @@ def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecip
     if kind is None and probe.may_be_scores(name, tensors[name]):
         # Sigmoids and rectified features are never negative, and logits nearly always are somewhere.
         kind = assumed if recipe.probabilities or (tensors[name] < 0).any() else None
-    if kind != assumed:
-        refuse_unsupported(str(kind), is_stated=False)
+    if kind != assumed or (recipe.source.kind != "code" and is_headless(network)):
         raise ToposentryError(
             f"this sentry was fitted with the model's first output read as {assumed}, which it does not seem "
             f"to be; fit again with --outputs or --output, or give wrap(module, outputs='{assumed}', ...) "
@@ -184,16 +199,27 @@ def check_guessed_reading(network: nn.Module, inputs: Tensor, recipe: ModelRecip
         )
 
 
-def as_logits(scores: Tensor, *, probabilities: bool) -> Tensor:
-    """Return a classifier's (N, outputs) `scores` as logits.
+def as_logits(
+    scores: Tensor, are_probabilities: bool, task: Task = "single-label", thresholds: Sequence[float] = ()
+) -> Tensor:
+    """Return a model's (N, outputs) `scores` as logits.
 
-    A single output is taken as the score of the second of two classes.
+    A classifier's single output is taken as the score of the second of two classes. With `thresholds`, each
+    logit is measured from that of its threshold.
     """
     scores = scores.float()
-    if probabilities:
-        scores = torch.cat([1 - scores, scores], dim=1) if scores.shape[1] == 1 else scores
-        return (scores + 1e-30).log()
-    return torch.cat([torch.zeros_like(scores), scores], dim=1) if scores.shape[1] == 1 else scores
+    if task == "embedding":
+        return scores[:, :0]
+    if task == "multi-label":
+        if are_probabilities:
+            # A float32 sigmoid cannot come closer to 1 than this. Values outside 0 to 1 become NaN.
+            scores = (scores + _SIGMOID_RESOLUTION).log() - (1 - scores + _SIGMOID_RESOLUTION).log()
+        return scores - scores.new_tensor(thresholds or 0.5).logit()
+    if scores.shape[1] > 1:
+        return (scores + 1e-30).log() if are_probabilities else scores
+    pair = torch.cat([1 - scores if are_probabilities else torch.zeros_like(scores), scores], dim=1)
+    logits = (pair + 1e-30).log() if are_probabilities else pair
+    return logits - scores.new_tensor([0.5, *thresholds]).logit() if thresholds else logits
 
 
 def named_tensors(result: Any) -> dict[str, Tensor]:
@@ -236,7 +262,7 @@ def class_scores(result: Any, output: str | None, batch_size: int | None = None)
     scores = named_tensors(result).get(output) if output else first_tensor(result)
     if scores is None or not _is_scores(scores, batch_size):
         found = type(result).__name__ if scores is None else f"{scores.dtype} of shape {tuple(scores.shape)}"
-        raise ToposentryError(f"the model returned {found}; give a classifier that returns (n, classes)")
+        raise ToposentryError(f"the model returned {found}; give one that returns a vector per image")
     return scores.reshape(len(scores), -1)
 
 
@@ -246,23 +272,20 @@ def check_probabilities(scores: Tensor) -> None:
         raise ToposentryError("the model's outputs leave 0 to 1, so are no probabilities; check outputs")
     if scores.shape[1] > 1 and ((scores.float().sum(dim=1) - 1).abs() > 0.02).any():
         raise ToposentryError(
-            "the model's probabilities do not add up to 1, and multi-label models are not supported yet; "
-            "give a model that chooses one class"
+            "the model's probabilities do not add up to 1; if each label has its own, give --outputs "
+            "multi-label, or outputs='multi-label' in Python"
         )
 
 
-def _refuse_headless(network: nn.Module) -> None:
-    """Refuse a checkpoint without a classifier head, which timm and transformers give zero classes."""
+def is_headless(network: nn.Module) -> bool:
+    """Return whether a checkpoint has no classifier head, in which case it has zero classes."""
     config = getattr(network, "config", None)
-    if 0 in (getattr(network, "num_classes", None), getattr(config, "num_labels", None)):
-        refuse_unsupported("embedding", is_stated=True)
+    return 0 in (getattr(network, "num_classes", None), getattr(config, "num_labels", None))
 
 
-def refuse_unsupported(kind: str, *, is_stated: bool) -> None:
-    """Raise an error if `kind` is not supported. If it was inferred, say how to override it."""
-    if kind in _UNSUPPORTED:
-        other = "" if is_stated else ", or --outputs logits (outputs= in Python) if this one does"
-        raise ToposentryError(
-            f"the model {_UNSUPPORTED[kind]}, which toposentry does not support yet; "
-            f"give a model that chooses one class{other}"
-        )
+def unknown_outputs(what: str) -> ToposentryError:
+    """Return the error for outputs whose meaning is in doubt. `what` names them."""
+    return ToposentryError(
+        f"cannot tell what {what} mean; say so with --outputs, or outputs= in Python, as one of "
+        f"{', '.join(get_args(Outputs))}"
+    )

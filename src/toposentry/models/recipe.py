@@ -6,6 +6,8 @@ from typing import Literal
 from toposentry.compute.hardware import Precision
 from toposentry.models.preprocess import Preprocess
 
+Task = Literal["single-label", "multi-label", "embedding"]
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -48,7 +50,7 @@ class ModelRecipe:
         source: Where the model came from.
         preprocess: How images are resized, cropped and normalised.
         layers: The layers that give the embedding and the hidden features.
-        labels: The class names, in the order of the logits.
+        labels: The class names, in the order of the logits. An embedding model has none.
         template: A zero-shot model's prompt, with `{}` in place of the class name. It is None for a
             classifier.
         precision: The dtype that the model computes in, `float32` or `bfloat16`.
@@ -59,6 +61,11 @@ class ModelRecipe:
         is_settled: Whether `probabilities`, `output` and `labels` were checked when the model was loaded. It
             is false in an old `.sentry` file, of format 1. Such sentries guessed the first two, and took each
             line of a labels file as a class name.
+        task: Whether the model chooses one class, decides on each label by itself, or gives only an
+            embedding.
+        thresholds: The probability at which each label of a multi-label model is on. A classifier with a
+            single output may have one too. For an embedding model it is the cosine similarity below which an
+            attack has moved the embedding away.
     """
 
     source: ModelSource
@@ -72,3 +79,17 @@ class ModelRecipe:
     int8_views: bool = False
     output: str | None = None
     is_settled: bool = False
+    task: Task = "single-label"
+    thresholds: tuple[float, ...] = ()
+
+    @property
+    def output_summary(self) -> str:
+        """A phrase that says what the model gives, such as "10 classes"."""
+        count = f"{len(self.labels):,}"
+        phrases = {"single-label": f"{count} classes", "multi-label": f"{count} independent labels"}
+        return phrases.get(self.task, "an embedding")
+
+    @property
+    def has_sigmoids(self) -> bool:
+        """Whether the model's outputs come from sigmoids that are compared with thresholds."""
+        return self.probabilities and bool(self.thresholds)

@@ -1,7 +1,6 @@
-"""Wrapping a user's own classifier as a `Model`."""
+"""Wrapping a user's own model as a `Model`."""
 
 import operator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,15 +10,15 @@ from torch import nn
 from toposentry.compute.hardware import choose_precision
 from toposentry.errors import ToposentryError, first_line
 from toposentry.models.backends.layers import find_layers
-from toposentry.models.backends.protocol import Backend, PassRequest
+from toposentry.models.backends.protocol import Backend
 from toposentry.models.backends.pytorch import first_weight
 from toposentry.models.labels import Labels, read_labels
 from toposentry.models.model import Model
-from toposentry.models.outputs import OutputProbe, Outputs, check_outputs_kind, check_probabilities
+from toposentry.models.outputs import OutputFormat, OutputProbe, Outputs, is_headless, unknown_outputs
 from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
 from toposentry.models.recipe import Layers, ModelRecipe, ModelSource
-
-ClassNames = tuple[str, ...] | None
+from toposentry.models.settling import Stated, settle
+from toposentry.models.thresholds import Threshold
 
 
 def wrap(
@@ -30,6 +29,7 @@ def wrap(
     std: ArrayLike,
     outputs: Outputs | None = None,
     output: str | int | None = None,
+    threshold: Threshold | None = None,
     embedding: str | None = None,
     hidden: str | None = None,
     labels: Labels | None = None,
@@ -38,7 +38,7 @@ def wrap(
     crop_fraction: float = 1.0,
     precision: str = "auto",
 ) -> Model:
-    """Wrap a classifier that takes normalised images of shape (N, C, H, W).
+    """Wrap a model that takes normalised images of shape (N, C, H, W).
 
     The module stays on its device, and is not changed. For an ordinary classifier, leave out `outputs` and
     `output`. If one of them is needed, the error says so.
@@ -51,8 +51,13 @@ def wrap(
             module takes such pixels as they are.
         std: The standard deviation that they are then divided by, with one value per channel. Give 1 if the
             module takes such pixels as they are.
-        outputs: Whether the module returns `"logits"` or `"probabilities"`.
-        output: The key or index of the class scores, if the module returns several tensors.
+        outputs: What the module returns. `"logits"` and `"probabilities"` mean that it chooses one class.
+            `"multi-label"` means a logit or a sigmoid for each label, and `"embedding"` a vector of features.
+        output: The key or index of that output, if the module returns several tensors.
+        threshold: The probability from which your service takes a label to be on, for a multi-label model or
+            a single sigmoid. Give one number, one per label, or a mapping from some labels. The default is
+            0.5. For an embedding model it is the cosine similarity below which `attack` has succeeded, by
+            default 0.8.
         embedding: The layer that gives the embedding, by its name in `module.named_modules()`. The default is
             the input of the last Linear or Conv2d layer.
         hidden: The layer whose pooled activations are returned as `Features.hidden`. The default is a third
@@ -73,7 +78,9 @@ def wrap(
         >>> model(torch.rand(5, 1, 20, 30)).logits.shape
         torch.Size([5, 2])
     """
-    check_outputs_kind(outputs)
+    stated = Stated(
+        None if labels is None else read_labels(labels), outputs, output, threshold, embedding, hidden
+    )
     if not isinstance(module, nn.Module | Backend) or isinstance(module, torch.jit.ScriptModule):
         raise ToposentryError(f"cannot read the layers of a {type(module).__name__}; give a torch.nn.Module")
     try:
@@ -91,24 +98,15 @@ def wrap(
         (sides[0], sides[-1]), tuple(means), tuple(stds), interpolation, resize_mode, crop_fraction
     )
     source = ModelSource("code", type(module).__name__)
-    names = None if labels is None else read_labels(labels)
     if isinstance(module, Backend):
-        return _from_backend(module, source, preprocess, names, outputs)
-    return wrap_classifier(module, source, preprocess, names, embedding, hidden, precision, outputs, output)
+        return _from_backend(module, source, preprocess, stated)
+    return wrap_network(module, source, preprocess, stated, precision)
 
 
-def wrap_classifier(
-    network: nn.Module,
-    source: ModelSource,
-    preprocess: Preprocess,
-    labels: ClassNames,
-    embedding: str | None,
-    hidden: str | None,
-    precision: str,
-    outputs: Outputs | None,
-    output: str | int | None,
+def wrap_network(
+    network: nn.Module, source: ModelSource, preprocess: Preprocess, stated: Stated, precision: str
 ) -> Model:
-    """Run `network` on two test images to find its class scores and layers, and return it as a `Model`."""
+    """Run `network` on two test images to find its output and its layers, and return it as a `Model`."""
     weight = first_weight(network)
     inputs = preprocess.normalise(preprocess.probe_images()).to(weight)
     try:
@@ -118,37 +116,17 @@ def wrap_classifier(
             f"the model failed on images of shape {tuple(inputs.shape[1:])} ({first_line(error)}); "
             "check size, and give mean and std one value per channel"
         ) from error
-    key, are_probabilities = probe.output_format(outputs, output, len(labels or ()), source)
-    layers = find_layers(network, inputs, embedding, hidden)
-    chosen = choose_precision(precision, weight.device)
-    recipe = ModelRecipe(source, preprocess, layers, (), None, chosen, are_probabilities, output=key)
-    return _with_labels(Model(network, recipe), labels)
+    found = probe.output_format(stated.outputs, stated.output, len(stated.labels or ()), source)
+    # The output of a classifier checkpoint is no embedding, so there the input of its head is taken.
+    is_output = found.kind == "embedding" and (source.kind == "code" or is_headless(network))
+    layers = find_layers(network, inputs, stated.embedding or ("" if is_output else None), stated.hidden)
+    recipe = ModelRecipe(source, preprocess, layers, (), None, choose_precision(precision, weight.device))
+    return settle(Model(network, recipe), found, stated)
 
 
-def _from_backend(
-    backend: Backend, source: ModelSource, preprocess: Preprocess, labels: ClassNames, outputs: Outputs | None
-) -> Model:
+def _from_backend(backend: Backend, source: ModelSource, preprocess: Preprocess, stated: Stated) -> Model:
     """Wrap a backend. Its layers cannot be inspected, so `outputs` must say what it returns."""
-    if outputs is None:
-        raise ToposentryError(
-            f"cannot tell what {source.name} returns; give outputs='logits' or 'probabilities'"
-        )
-    recipe = ModelRecipe(source, preprocess, Layers("", ""), (), None, "float32", outputs == "probabilities")
-    if recipe.probabilities:
-        check_probabilities(backend.run(preprocess.probe_images(), PassRequest(recipe))["output"])
-    return _with_labels(Model(backend, recipe), labels)
-
-
-@torch.no_grad()
-def _with_labels(model: Model, labels: ClassNames) -> Model:
-    """Return `model` with one name per class, using the indices if `labels` is None.
-
-    This runs the model, so a wrong layer name fails here and not at the first real image.
-    """
-    classes = model(model.preprocess.probe_images()).logits.shape[1]
-    if labels is not None and len(labels) != classes:
-        raise ToposentryError(
-            f"got {len(labels)} labels for a model with {classes} classes; give one per class, in its order"
-        )
-    labels = labels or tuple(map(str, range(classes)))
-    return Model(model.backend, replace(model.recipe, labels=labels, is_settled=True))
+    if stated.outputs is None:
+        raise unknown_outputs(f"the outputs of {source.name}")
+    recipe = ModelRecipe(source, preprocess, Layers("", ""), (), None, "float32")
+    return settle(Model(backend, recipe), OutputFormat(stated.outputs), stated)

@@ -40,8 +40,10 @@ def compare(
     _check_limit(stream.total or 0, limit)
     images, digests, sketches, parts = list[ImageResult](), list[bytes](), list[Floats](), []
     for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", progress=progress):
-        pairs = zip(measured.frames, measured.arrays["predictions"][measured.starts, 0], strict=True)
-        images += [ImageResult(frame.path, model.labels[index], frame=frame.frame) for frame, index in pairs]
+        pairs = zip(measured.frames, measured.starts, strict=True)
+        images += [
+            ImageResult(frame.path, measured.predictions[row], frame=frame.frame) for frame, row in pairs
+        ]
         digests += measured.digests
         sketches += list(measured.sketches[readings := measured.secret_readings()])
         parts.append(take(measured.arrays, readings))

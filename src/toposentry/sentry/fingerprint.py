@@ -85,9 +85,11 @@ class Fingerprint:
         # A classifier's class names do not affect its outputs, so they are compared only if both have them.
         unnamed = tuple(map(str, range(len(self.recipe.labels)))) in (model.labels, self.recipe.labels)
         unnamed &= self.recipe.template is None
-        for field in ("preprocess", "layers", "template", *(() if unnamed else ("labels",))):
+        for field in ("preprocess", "task", "layers", "template", *(() if unnamed else ("labels",))):
             if getattr(model.recipe, field) != getattr(self.recipe, field):
                 return f"it differs in its {field.replace('preprocess', 'preprocessing')}"
+        if self.recipe.task != "embedding" and model.recipe.thresholds != self.recipe.thresholds:
+            return "it differs in its thresholds"
         if model.recipe.probabilities != self.recipe.probabilities:
             return "one has its outputs read as probabilities, and the other as logits"
         try:

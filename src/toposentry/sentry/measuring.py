@@ -21,7 +21,8 @@ from toposentry.detectors import Detector
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import to_unit_range
-from toposentry.models import Model
+from toposentry.models import Features, Model
+from toposentry.models.model import Watch
 from toposentry.progress import progress_bar
 from toposentry.results import Unreadable
 from toposentry.sentry.calibration import Policy
@@ -39,6 +40,8 @@ class Measured:
         starts: The row at which each frame's readings begin. The usual reading comes first.
         sketches: An 8 x 8 thumbnail of each reading, for finding near copies.
         arrays: What the detector's `measure` gave, with one row per reading.
+        predictions: The model's prediction for each reading, as text.
+        features: The model's `embedding` and `outputs` for each reading, if they were asked for.
     """
 
     frames: list[Frame]
@@ -46,6 +49,8 @@ class Measured:
     starts: Integers
     sketches: Floats
     arrays: Arrays
+    predictions: list[str]
+    features: Arrays
 
     def secret_readings(self) -> Integers:
         """Return the row of one reading per frame, chosen by the secret key.
@@ -59,7 +64,14 @@ class Measured:
 
 
 def measure_stream(
-    model: Model, detector: Detector, key: bytes, stream: ImageStream, *, title: str, progress: bool
+    model: Model,
+    detector: Detector,
+    key: bytes,
+    stream: ImageStream,
+    *,
+    title: str,
+    progress: bool,
+    with_outputs: bool = False,
 ) -> Iterator[Measured]:
     """Decode a stream, and yield the measurements of its images one batch at a time.
 
@@ -67,14 +79,20 @@ def measure_stream(
     """
     frames = stream.resized_frames(model.preprocess, ahead=2 * model.inference_batch_size)
     with progress_bar(title, stream.total, shown=progress) as show:
-        for measured in measure(model, detector, key, frames, stream.unreadable):
+        for measured in measure(model, detector, key, frames, stream.unreadable, with_outputs=with_outputs):
             yield measured
             show(stream.done)
         show(stream.done)
 
 
 def measure(
-    model: Model, detector: Detector, key: bytes, frames: Iterable[Frame], unscored: list[Unreadable]
+    model: Model,
+    detector: Detector,
+    key: bytes,
+    frames: Iterable[Frame],
+    unscored: list[Unreadable],
+    *,
+    with_outputs: bool = False,
 ) -> Iterator[Measured]:
     """Call the detector's `measure`, one batch at a time. Fits, scans and evaluations all go through here.
 
@@ -84,6 +102,7 @@ def measure(
         key: The secret from which each image's seed is derived, so that an attacker cannot predict it.
         frames: Images at the model's input size.
         unscored: A list to which frames are added if the model gives NaN or infinity for them.
+        with_outputs: Whether to fill in `Measured.features`.
     """
     for batch in batched(frames, model.inference_batch_size, strict=False):
         images = [pixels for frame in batch for pixels in frame.readings]
@@ -91,11 +110,11 @@ def measure(
         if any(image.is_floating_point() for image in images):
             images = [to_unit_range(image) for image in images]
         pixels = torch.stack(images)
-        arrays = detector.measure(watched := model.watched(), pixels, seeds)
-        if watched.gave_nan and len(batch) > 1:
+        arrays = detector.measure(model.watched(watch := Watch(pixels)), pixels, seeds)
+        if watch.gave_nan and len(batch) > 1:
             # A detector may keep nothing that shows a NaN, so the frame that caused it is found by trial.
             for frame in batch:
-                yield from measure(model, detector, key, [frame], unscored)
+                yield from measure(model, detector, key, [frame], unscored, with_outputs=with_outputs)
             continue
         has_rows = all(np.shape(values)[:1] == (len(images),) for values in arrays.values())
         predictions = np.asarray(arrays.get("predictions"))
@@ -107,7 +126,7 @@ def measure(
         counts = np.array([len(frame.readings) for frame in batch])
         finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
         starts = counts.cumsum() - counts
-        is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts) & (not watched.gave_nan)
+        is_scored = np.logical_and.reduceat(np.all(finite, axis=0), starts) & (not watch.gave_nan)
         for frame in compress(batch, ~is_scored):
             unscored.append(Unreadable(frame.path, "the model gave NaN or infinity for it"))
         if is_scored.any():
@@ -115,7 +134,22 @@ def measure(
             pairs = zip(starts[is_scored], counts, strict=True)
             digests = [joined_digest(seeds[start : start + count]) for start, count in pairs]
             scored, starts = list(compress(batch, is_scored)), counts.cumsum() - counts
-            yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows))
+            if model.recipe.task == "single-label":
+                names = [model.labels[index] for index in predictions[rows, 0]]
+            else:
+                names = list(compress(model.rule.names(_features(model, watch).logits), rows))
+            features = take(_as_arrays(_features(model, watch)), rows) if with_outputs else {}
+            yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows), names, features)
+
+
+@torch.no_grad()
+def _features(model: Model, watch: Watch) -> Features:
+    """Return the model's results for the watched batch. They cost a pass only if the detector made none."""
+    return watch.features or model.watched(watch)(watch.pixels)
+
+
+def _as_arrays(features: Features) -> Arrays:
+    return {name: getattr(features, name).detach().cpu().numpy() for name in ("embedding", "outputs")}
 
 
 def worst_readings(

@@ -4,27 +4,21 @@ The two steps are separate so that a stream can use `judge` alone, and several w
 a part of one batch.
 """
 
-import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
-from toposentry.arrays import Array, Floats
-from toposentry.detectors import Scores
+from toposentry.arrays import Floats
 from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
-from toposentry.images.convert import rescale, to_levels
 from toposentry.models import Model
-from toposentry.results import ImageCard, ImageResult, Report, suspicion
+from toposentry.results import ImageCard, ImageResult, Report
 from toposentry.sentry.batch_test import Grouping, judge_batches
+from toposentry.sentry.cards import keep_cards, make_cards
 from toposentry.sentry.copies import find_scenes, first_frames
 from toposentry.sentry.file import FittedSentry
-from toposentry.sentry.measuring import Measured, measure_stream, worst_readings
-
-MAX_CARDS = 48
-_THUMBNAIL_SIDE = 224
+from toposentry.sentry.measuring import measure_stream, worst_readings
 
 
 @dataclass(frozen=True)
@@ -49,13 +43,23 @@ class ScoredImages:
 
 
 def judge(
-    model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool
+    model: Model,
+    fitted: FittedSentry,
+    stream: ImageStream,
+    alpha: float,
+    *,
+    progress: bool,
+    with_outputs: bool = False,
 ) -> Iterator[ScoredImages]:
-    """Score the images of `stream`, and yield their verdicts one model batch at a time."""
+    """Score the images of `stream`, and yield their verdicts one model batch at a time.
+
+    With `with_outputs`, each result also has the model's `outputs` and `embedding`.
+    """
     detector, calibration = fitted.per_image(alpha)
     policy = calibration.policy
     fitted.fingerprint.check_device(model)
-    for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", progress=progress):
+    options = {"progress": progress, "with_outputs": with_outputs}
+    for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", **options):
         scores = checked_scores(detector, measured.arrays)
         classes, starts = measured.arrays["predictions"][:, 0], measured.starts
         worst, rows = worst_readings(scores.both(), starts, (one.storage for one in measured.frames), policy)
@@ -75,7 +79,7 @@ def judge(
         images = [
             ImageResult(
                 path=frame.path,
-                prediction=model.labels[classes[row]],
+                prediction=measured.predictions[row],
                 verdict=own.verdict(alpha),
                 p_value=own.p_value,
                 score=float(worst[int(calibration.main_verdict == "altered"), index]),
@@ -85,15 +89,11 @@ def judge(
                 evidence={name: float(values[row]) for name, values in scores.evidence.items()},
                 reading=[None, *frame.other_readings][row - starts[index]],
                 trusted=bool(is_trusted[index]),
+                **{name: values[row].copy() for name, values in measured.features.items()},
             )
             for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
         ]
-        most_suspicious = min(images, key=suspicion)
-        cards = [
-            _card(model, measured, scores, index, shown[index])
-            for index, image in enumerate(images)
-            if image.verdict != "clean" or image is most_suspicious
-        ]
+        cards = make_cards(images, measured, scores, shown)
         yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards)
 
 
@@ -116,7 +116,7 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
         digests += part.digests
         scores.append(part.scores)
         sketches.append(part.sketches)
-        cards = heapq.nsmallest(MAX_CARDS, cards, key=lambda card: suspicion(images[card.index]))
+        cards = keep_cards(cards, images)
 
     is_first = first_frames([image.path for image in images], [image.frame for image in images])
     files = np.flatnonzero(is_first)
@@ -149,19 +149,3 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
         clean_scores=calibration.main_scores,
         cards=tuple(cards),
     )
-
-
-def _card(model: Model, measured: Measured, scores: Scores, index: int, row: int) -> ImageCard:
-    """Return what the HTML report shows of frame `index`, decoded as it was for `row` of `measured`."""
-    view_labels = tuple(model.labels[label] for label in measured.arrays["predictions"][row, 1:])
-    cloud = None if scores.clouds is None else scores.clouds[row].copy()
-    pixels = measured.frames[index].readings[row - measured.starts[index]]
-    return ImageCard(index, _thumbnail(pixels), cloud, view_labels)
-
-
-def _thumbnail(pixels: Tensor) -> Array:
-    pixels = to_levels(pixels)
-    if (scale := _THUMBNAIL_SIDE / max(pixels.shape[1:])) < 1:
-        size = [max(1, round(side * scale)) for side in pixels.shape[1:]]
-        pixels = rescale(pixels, *size)
-    return pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()

@@ -23,7 +23,7 @@ from toposentry.sentry.file import FittedSentry, read_sentry, write_sentry
 from toposentry.sentry.fitting import fit
 from toposentry.sentry.own_detector import check_restored
 from toposentry.sentry.reference import MIN_BATCH_SIZE, Reference
-from toposentry.sentry.scanning import scan
+from toposentry.sentry.scanning import judge, scan
 
 
 class Sentry:
@@ -155,18 +155,19 @@ class Sentry:
         """
         fitted = self.fitted
         check_rate(alpha)
-        judge = scan if self.judges_images else compare
-        return judge(self.model, fitted, as_stream(images), float(alpha), progress=progress)
+        run = scan if self.judges_images else compare
+        return run(self.model, fitted, as_stream(images), float(alpha), progress=progress)
 
     def check(self, image: Images, *, alpha: float = DEFAULT_ALPHA) -> ImageResult:
-        """Give a verdict on one image.
+        """Give a verdict on one image, together with the model's own output for it.
 
         Args:
-            image: A path, a PIL image, an array or a tensor.
+            image: The bytes of an image file, a binary file, a path, a PIL image, an array or a tensor.
             alpha: The false positive rate, as for `scan`.
 
         Returns:
-            The image's result. For an animated file it is that of the most suspicious frame.
+            The image's result. It has the model's `outputs` and `embedding`, so a service needs no forward
+            pass of its own. For an animated file it is that of the most suspicious frame.
 
         Raises:
             ToposentryError: If the image cannot be read.
@@ -178,13 +179,14 @@ class Sentry:
             >>> (result.verdict == "clean") == (result.p_value > 0.05)
             True
         """
-        self.fitted.per_image()
-        report = self.scan(image, alpha=alpha)
-        if report.unreadable:
-            raise ToposentryError(f"cannot read {report.unreadable[0].path}: {report.unreadable[0].reason}")
-        if (count := sum(result.frame == 0 for result in report.images)) != 1:
+        stream = as_stream(image)
+        parts = judge(self.model, self.fitted, stream, alpha, progress=False, with_outputs=True)
+        results = [result for part in parts for result in part.images]
+        if stream.unreadable:
+            raise ToposentryError(f"cannot read {stream.unreadable[0].path}: {stream.unreadable[0].reason}")
+        if (count := sum(result.frame == 0 for result in results)) != 1:
             raise ToposentryError(f"check takes one image and got {count}; use scan for several")
-        return min(report.images, key=suspicion)
+        return min(results, key=suspicion)
 
     @property
     def judges_images(self) -> bool:

@@ -3,11 +3,13 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from toposentry.compute.hardware import without_tf32
 from toposentry.errors import ToposentryError
@@ -131,11 +133,21 @@ class TorchBackend(Backend):
         with (
             hooking_layers(self.network, list(set(wanted.values())), len(inputs), keep),
             torch.autocast(inputs.device.type, torch.bfloat16, enabled=in_bfloat16),
+            _ExactSigmoid() if in_bfloat16 and request.recipe.has_sigmoids else nullcontext(),
         ):
             output = self.network(inputs)
         for key in wanted.keys() - found.keys():
             raise ToposentryError(f"layer '{wanted[key]}' gave no tensor with a row per image; name another")
         return found | {"output": class_scores(output, request.recipe.output)}
+
+
+class _ExactSigmoid(TorchFunctionMode):
+    """Computes a head's sigmoids in float32. In bfloat16, every logit above 6 would give exactly 1."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.sigmoid, Tensor.sigmoid, nn.functional.sigmoid) and args and args[0].ndim <= 2:
+            return args[0].float().sigmoid()
+        return func(*args, **kwargs or {})
 
 
 def first_weight(network: nn.Module) -> Tensor:

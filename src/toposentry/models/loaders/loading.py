@@ -23,9 +23,11 @@ from toposentry.models.backends.sharing import shallow_copy
 from toposentry.models.labels import Labels, read_labels
 from toposentry.models.loaders.checkpoints import Checkpoint, Library, find_checkpoint
 from toposentry.models.model import Model
-from toposentry.models.outputs import Outputs, check_outputs_kind
+from toposentry.models.outputs import OutputFormat, Outputs
 from toposentry.models.recipe import ModelRecipe, ModelSource
-from toposentry.models.wrapping import wrap, wrap_classifier
+from toposentry.models.settling import Stated, settle
+from toposentry.models.thresholds import Threshold
+from toposentry.models.wrapping import wrap, wrap_network
 
 DEFAULT_TEMPLATE = "a photo of a {}"
 _MAX_INT8_ERROR = 0.1
@@ -43,6 +45,7 @@ def load_model(
     precision: str = "auto",
     outputs: Outputs | None = None,
     output: str | int | None = None,
+    threshold: Threshold | None = None,
     embedding: str | None = None,
     hidden: str | None = None,
     **preprocessing: Any,
@@ -57,7 +60,8 @@ def load_model(
             `package.module:function`. The function takes no arguments, and returns a `Model` or a
             `torch.nn.Module`.
         labels: The class names, as a list, a mapping, or the path of a text, JSON or CSV file. A zero-shot
-            model such as CLIP needs them. For a classifier they replace its own names.
+            model such as CLIP classifies by them, and without them gives only its embedding. For a classifier
+            they replace its own names.
         default_labels: The class names for a zero-shot model that is given no `labels`. Other models ignore
             them.
         template: A zero-shot model's prompt, in which each class name replaces `{}`. The default is `"a photo
@@ -68,8 +72,10 @@ def load_model(
         precision: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 only where the hardware supports it. On
             a CPU that supports bfloat16, `"auto"` also lets a transformer checkpoint run `Model.embed_views`
             in int8.
-        outputs: Whether a classifier returns `"logits"` or `"probabilities"`, as for `wrap`.
-        output: The key or index of the class scores, if a classifier returns several tensors.
+        outputs: What the model returns, as for `wrap`. With `"embedding"`, a classifier checkpoint gives the
+            input of its head.
+        output: The key or index of that output, if the model returns several tensors.
+        threshold: The thresholds of a multi-label model, as for `wrap`.
         embedding: The name of the layer that gives a classifier's embedding, as for `wrap`.
         hidden: The name of the layer that gives the hidden features, as for `wrap`.
         **preprocessing: The preprocessing arguments of `wrap`, for a function that returns a plain module.
@@ -83,14 +89,13 @@ def load_model(
         >>> model(torch.rand(5, 1, 32, 32)).logits.shape
         torch.Size([5, 10])
     """
-    check_outputs_kind(outputs)
+    names = None if labels is None else read_labels(labels)
+    stated = Stated(names, outputs, output, threshold, embedding, hidden)
     source, target = _parse_source(name, revision), choose_device(device)
     choose_precision(precision, target)
-    names = None if labels is None else read_labels(labels)
     if source.kind == "code":
         built = _call_function(source.name)
-        options = {"labels": names, "embedding": embedding, "hidden": hidden, **preprocessing}
-        options |= {"outputs": outputs, "output": output}
+        options = vars(stated) | preprocessing
         _refuse_options("a model made by a function", template=template, revision=revision)
         if isinstance(built, Model):
             _refuse_options("a model that is already wrapped", **options)
@@ -109,17 +114,17 @@ def load_model(
     _refuse_options("a checkpoint, which brings its own preprocessing", **preprocessing)
     checkpoint = find_checkpoint(source)
     if checkpoint.is_zero_shot:
-        _refuse_options("a zero-shot model", embedding=embedding, outputs=outputs, output=output)
-        names = read_labels(default_labels) if names is None and default_labels else names
-        model = _load_zero_shot(checkpoint, names, template or DEFAULT_TEMPLATE, hidden, target, precision)
+        _refuse_options("a zero-shot model", embedding=embedding, output=output)
+        if names is None and default_labels and outputs != "embedding":
+            stated = replace(stated, labels=read_labels(default_labels))
+        model = _load_zero_shot(checkpoint, stated, template, target, precision)
     else:
         _refuse_options("a classifier", template=template)
         network = _load_network(checkpoint, target)
         preprocess, own_names = _loader(checkpoint.library).describe(checkpoint, network)
-        names = names or own_names
-        model = wrap_classifier(
-            network, checkpoint.source, preprocess, names, embedding, hidden, precision, outputs, output
-        )
+        if names is None and outputs != "embedding":
+            stated = replace(stated, labels=own_names)
+        model = wrap_network(network, checkpoint.source, preprocess, stated, precision)
     return _with_int8_views(model) if precision == "auto" else model
 
 
@@ -240,25 +245,28 @@ def _loader(library: Library) -> ModuleType:
 
 
 def _load_zero_shot(
-    checkpoint: Checkpoint,
-    labels: tuple[str, ...] | None,
-    template: str,
-    hidden: str | None,
-    device: torch.device,
-    precision: str,
+    checkpoint: Checkpoint, stated: Stated, template: str | None, device: torch.device, precision: str
 ) -> Model:
-    """Load an image-text model, and embed one prompt per class name to make it a classifier."""
-    if labels is None:
+    """Load an image-text model. One prompt per class name, if there are any, makes it a classifier."""
+    kind = stated.outputs or ("embedding" if stated.labels is None and template is None else "logits")
+    if kind == "probabilities":
+        raise ToposentryError("a zero-shot model gives logits, not probabilities; leave outputs out")
+    if kind == "embedding":
+        _refuse_options("a model that gives only an embedding", labels=stated.labels, template=template)
+    elif stated.labels is None:
         raise ToposentryError(
             f"'{checkpoint.source.name}' is a zero-shot model and needs class names; "
             "give --labels FILE with one a line, or labels=[...] in Python"
         )
-    if "{}" not in template:
+    elif "{}" not in (template := template or DEFAULT_TEMPLATE):
         raise ToposentryError(f"the template '{template}' has no {{}}; put one where the class name goes")
     clip = _loader(checkpoint.library).ZeroShot(checkpoint)
-    preprocess, network = clip.preprocess(), clip.network.to(device)
-    layers = find_layers(network, preprocess.probe_images().to(device), "", hidden)
-    chosen = choose_precision(precision, device)
-    recipe = ModelRecipe(checkpoint.source, preprocess, layers, labels, template, chosen, is_settled=True)
-    vectors = clip.class_vectors([template.replace("{}", label) for label in labels], device)
-    return Model(network, replace(recipe, logit_bias=clip.logit_bias), vectors)
+    preprocess, network, vectors = clip.preprocess(), clip.network.to(device), None
+    layers = find_layers(network, preprocess.probe_images().to(device), "", stated.hidden)
+    recipe = ModelRecipe(
+        checkpoint.source, preprocess, layers, (), template, choose_precision(precision, device)
+    )
+    if template and stated.labels:
+        vectors = clip.class_vectors([template.replace("{}", label) for label in stated.labels], device)
+        recipe = replace(recipe, logit_bias=clip.logit_bias)
+    return settle(Model(network, recipe, vectors), OutputFormat(kind, is_raw=True), stated)

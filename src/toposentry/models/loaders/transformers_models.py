@@ -1,9 +1,9 @@
-"""CLIP, SigLIP, BLIP and image classifiers from transformers."""
+"""CLIP, SigLIP, BLIP, image classifiers and backbones from transformers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -86,14 +86,37 @@ class ZeroShot:
         return model.get_text_features(input_ids=ids, attention_mask=mask).pooler_output
 
 
+class _Backbone(nn.Module):
+    """A checkpoint without a head, such as DINOv2. It returns the embedding that the checkpoint pools."""
+
+    num_classes = 0
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        output = self.model(pixel_values=pixels)
+        for name in ("image_embeds", "pooler_output"):
+            if (embedding := output.get(name)) is not None:
+                return cast(Tensor, embedding)
+        return cast(Tensor, output.last_hidden_state[:, 0])
+
+
 def load_network(checkpoint: Checkpoint) -> nn.Module:
-    """Return the checkpoint's classifier, frozen and in evaluation mode."""
-    network: nn.Module = _load(transformers.AutoModelForImageClassification, checkpoint)
-    return network
+    """Return the checkpoint's classifier, or else its backbone, frozen and in evaluation mode."""
+    saved_as = next(iter(checkpoint.config.get("architectures") or ()), "")
+    if not saved_as.endswith(("Model", "ModelWithProjection")):
+        return cast(nn.Module, _load(transformers.AutoModelForImageClassification, checkpoint))
+    is_projected = saved_as == "CLIPVisionModelWithProjection"
+    model_class = transformers.CLIPVisionModelWithProjection if is_projected else transformers.AutoModel
+    return _Backbone(_load(model_class, checkpoint)).eval()
 
 
 def describe(checkpoint: Checkpoint, network: Any) -> tuple[Preprocess, tuple[str, ...] | None]:
-    """Return a classifier's own preprocessing and class names. Only the first ImageNet synonym is kept."""
+    """Return a model's own preprocessing and class names. Only the first ImageNet synonym is kept."""
+    if isinstance(network, _Backbone):
+        return _preprocess(checkpoint), None
     names = [str(name) for _, name in sorted(network.config.id2label.items())]
     if names[:1] == ["tench, Tinca tinca"]:
         names = [name.split(",")[0] for name in names]
@@ -132,7 +155,11 @@ def _load(model_class: Any, checkpoint: Checkpoint) -> Any:
             experts_implementation=None,
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):
+        # A backbone such as DINO is saved without a pooler, and its embedding is the class token.
+        model.pooler = None
+    elif missing:
         raise ToposentryError(
             f"'{checkpoint.source.name}' lacks {len(missing)} of the weights of {type(model).__name__}, "
             f"such as {missing[0]}; give a trained classifier, or an image-text model with both its heads"
