@@ -163,7 +163,6 @@ def test_a_records_boxes_masks_and_names_are_not_images(tmp_path, monkeypatch):
         ([IMAGES[0], IMAGES[1, :, :, 0].tolist()], "from int"),
         (Items([(IMAGES[0], {"other view": IMAGES[1]})]), "from dict"),
         (Items([(IMAGES[0], IMAGES[1].astype(int))]), "give uint8"),
-        (Items([(IMAGES[0], b"encoded image")]), "from bytes"),
     ],
 )
 def test_what_may_be_another_image_is_refused(images, message):

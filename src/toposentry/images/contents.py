@@ -4,15 +4,17 @@ Text and file managers' metadata are skipped. Anything else may hold an image, a
 """
 
 import codecs
+import io
 import mimetypes
 import re
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePath
 from xml.etree.ElementTree import ParseError, iterparse
 
 from PIL import Image
 
 from toposentry.errors import ToposentryError
+from toposentry.images.encoded import File, open_binary
 
 _CHUNK_SIZE = 1 << 20
 _CONVERT = "convert it to PNG as your service would, and scan that"
@@ -57,33 +59,40 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _POSTSCRIPT_LINE = re.compile(r"^%(!PS|%BoundingBox:)", re.MULTILINE)
 
 
-def require_no_image(path: Path) -> None:
-    """Raise an error that says what the file is and what to do, unless the file clearly holds no image."""
-    with path.open("rb") as file:
-        head = file.read(4096)
+def require_no_image(file: File, path: PurePath | None) -> None:
+    """Raise an error that says what the file is and what to do, unless the file clearly holds no image.
+
+    `path` is the file's name. It is None for content that was given as an image, which is never skipped.
+    """
+    with open_binary(file) as opened:
+        head = opened.read(4096)
     for signature, reason in _REFUSED_SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             raise ToposentryError(reason)
+    is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if path is None:
+        _require_text(file, is_utf16=is_utf16)
+        raise ToposentryError(f"it is {'text' if head else 'empty'}; give the bytes of an image file")
     for name, signature in _METADATA_FILES.items():
         if path.match(name, case_sensitive=False) and re.match(signature, head, re.DOTALL):
             return
     # An empty file may be an upload that has only begun, unless it is a marker such as .gitkeep.
     if not head and not path.name.startswith("."):
         raise ToposentryError("it is empty; remove it, or wait until it has been written")
-    _require_text(path, is_utf16=head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
+    _require_text(file, is_utf16=is_utf16)
     suffix = path.suffix.lower()
     if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
         raise ToposentryError("it is named as an image but holds none; replace or remove it")
 
 
-def _require_text(path: Path, *, is_utf16: bool) -> None:
+def _require_text(file: File, *, is_utf16: bool) -> None:
     """Raise an error unless the file is plain text, and is neither SVG nor PostScript.
 
     The whole file is read, because an image may follow any amount of comments.
     """
-    with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace") as file:
-        text = file.read(_CHUNK_SIZE) + file.readline(_CHUNK_SIZE)
-        if text.lstrip().startswith("<") and _is_svg(path, text):
+    with io.TextIOWrapper(open_binary(file), "utf-16" if is_utf16 else "utf-8-sig", "replace") as lines:
+        text = lines.read(_CHUNK_SIZE) + lines.readline(_CHUNK_SIZE)
+        if text.lstrip().startswith("<") and _is_svg(file, text):
             raise ToposentryError(_SVG)
         may_be_postscript = text.lstrip().startswith("%")
         while text:
@@ -91,13 +100,13 @@ def _require_text(path: Path, *, is_utf16: bool) -> None:
                 raise ToposentryError(POSTSCRIPT)
             if _CONTROL_CHARACTER.search(text):
                 raise ToposentryError(_DAMAGED)
-            text = file.read(_CHUNK_SIZE) + file.readline(_CHUNK_SIZE)
+            text = lines.read(_CHUNK_SIZE) + lines.readline(_CHUNK_SIZE)
 
 
-def _is_svg(path: Path, start: str) -> bool:
+def _is_svg(file: File, start: str) -> bool:
     """Return whether the file's root element is `svg`. A web page that contains a drawing does not count."""
-    with path.open("rb") as file, suppress(ParseError, ValueError, LookupError):
-        for _, root in iterparse(file, ["start"]):
+    with open_binary(file) as opened, suppress(ParseError, ValueError, LookupError):
+        for _, root in iterparse(opened, ["start"]):
             return str(root.tag).rpartition("}")[2] == "svg"
     # Some programs draw markup that is not valid XML.
     first = re.search(r"<(!doctype html|html|([\w.-]+:)?svg)\b", start, re.IGNORECASE)

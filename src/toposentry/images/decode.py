@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import PurePath
 from typing import Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError
+from toposentry.images.encoded import File
 from toposentry.images.files import open_frames, open_image
 from toposentry.images.frames import check_size
 from toposentry.images.tensors import is_float, to_pixels
@@ -76,14 +77,14 @@ def copy_image(
     return DecodedImage(path, picture, class_index, class_name)
 
 
-def decode_file(path: Path) -> Iterator[Picture]:
-    """Yield each frame of a file. A picture is valid only until the next one is requested."""
-    for image in open_frames(path):
+def decode_file(file: File, path: PurePath | None) -> Iterator[Picture]:
+    """Yield the frames that `open_frames` finds. A picture is valid only until the next one is requested."""
+    for image in open_frames(file, path):
         is_16_bit = any(_RAW_MODE_16_BIT.search(str(tile.args)) for tile in getattr(image, "tile", ()))
         picture = _decode(image, copy=False)
         # Values of 12 bits or fewer lie mostly in the low bytes, so those must be decoded as well.
         if is_16_bit and (high := np.asarray(image)[:, :, :3]).max() < 16:
-            values = high.astype(np.uint16) << 8 | _low_bytes(path, image.tell())
+            values = high.astype(np.uint16) << 8 | _low_bytes(file, image.tell())
             picture = replace(picture, deep_values=values)
         yield picture
 
@@ -100,7 +101,7 @@ def _decode(image: Image.Image, *, copy: bool) -> Picture:
     return Picture(image.copy() if copy else image, orientation, is_upright, values)
 
 
-def _low_bytes(path: Path, frame: int) -> Array:
+def _low_bytes(file: File, frame: int) -> Array:
     """Return the low bytes of a 16-bit colour frame, by having Pillow decode it in the wrong byte order."""
 
     def swapped(value: object) -> object:
@@ -111,7 +112,7 @@ def _low_bytes(path: Path, frame: int) -> Array:
         is_little = match[2] == "L" or (match[2] == "N" and sys.byteorder == "little")
         return match[1] + ("B" if is_little else "L")
 
-    with open_image(path) as image:
+    with open_image(file) as image:
         image.seek(frame)
         tiles = [tile._replace(args=swapped(tile.args)) for tile in image.tile]  # type: ignore[attr-defined]
         image.tile = tiles  # type: ignore[attr-defined]

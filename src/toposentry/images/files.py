@@ -1,13 +1,15 @@
 """Opening image files with Pillow, within size limits and without starting any external program."""
 
+import io
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from PIL import Image, ImageSequence
 
 from toposentry.errors import ToposentryError
 from toposentry.images.contents import require_no_image
+from toposentry.images.encoded import File
 from toposentry.images.frames import MAX_PIXELS
 
 Image.init()
@@ -20,16 +22,16 @@ _EXCLUDED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
 _UNMARKED_FORMATS = ["IM", "IMT", "PCD"]
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(file: File) -> Image.Image:
     """Open an image file without decoding it. A file that is valid in two formats is refused.
 
     Another program could decode such a file as a different image from the one that was scanned.
     """
     formats = [name for name in Image.ID if name not in _EXCLUDED_FORMATS and name not in _UNMARKED_FORMATS]
-    if (unmarked := _open_unmarked(path)) is None:
-        return Image.open(path, formats=formats)
+    if (unmarked := _open_unmarked(file)) is None:
+        return _open_as(file, formats)
     try:
-        other = Image.open(path, formats=formats)
+        other = _open_as(file, formats)
     except Exception:  # Pillow's readers raise many types on a file of another format.
         return unmarked
     with unmarked, other:
@@ -38,30 +40,35 @@ def open_image(path: Path) -> Image.Image:
         )
 
 
-def _open_unmarked(path: Path) -> Image.Image | None:
+def _open_as(file: File, formats: list[str]) -> Image.Image:
+    return Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=formats)
+
+
+def _open_unmarked(file: File) -> Image.Image | None:
     """Open the file in one of the formats that have no signature, or return None if it is in none."""
     for name in _UNMARKED_FORMATS:
         # Ordinary text can begin like these formats. Pillow then raises an error, or finds no pixels.
         with suppress(OSError, ValueError):
-            if (image := Image.open(path, formats=[name])).tile:
+            if (image := _open_as(file, [name])).tile:
                 return image
             image.close()
     return None
 
 
-def open_frames(path: Path) -> Iterator[Image.Image]:
+def open_frames(file: File, path: PurePath | None) -> Iterator[Image.Image]:
     """Yield the file's image once per frame, after seeking to that frame.
 
-    A file that clearly holds no image, such as text, yields nothing.
+    A file that clearly holds no image, such as text, yields nothing. `path` is the file's name, or None if
+    such a file is an error.
     """
-    if not path.is_file():
+    if isinstance(file, Path) and not file.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
-        image = open_image(path)
+        image = open_image(file)
     except ToposentryError, Image.DecompressionBombError:
         raise
     except Exception:  # Pillow's readers raise many types on a file that only begins like theirs.
-        require_no_image(path)
+        require_no_image(file, path)
         return
     with image:
         # A camera's JPEG may carry a preview, depth map or gain map, which no model is shown.

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from toposentry.errors import ToposentryError
+from toposentry.images.encoded import EncodedImage, is_file_object
 from toposentry.images.tensors import ArrayOrTensor, as_batch, is_float
 
 _PATH = str, os.PathLike
@@ -141,7 +142,7 @@ def _is_annotation(part: Any, first: Any) -> bool:
             # Integers wider than uint8 are class indices, unless they have a colour image's shape and range.
             return not (shape and shape[0] > 1 and part.max() > 1)
     elif not isinstance(part, Image.Image):
-        return not isinstance(part, Iterable | Dataset)
+        return not (isinstance(part, Iterable | Dataset | EncodedImage) or is_file_object(part))
     # A single channel with the height and width of a colour image is that image's mask.
     own, images = _image_shape(part), _image_shape(image)
     return bool(own and images and own[0] == 1 < images[0] and own[1:] == images[1:])

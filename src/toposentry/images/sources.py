@@ -4,11 +4,12 @@ A source is a file, a Pillow image, a batch or an unread iterator. An entry is o
 from a batch, ready for a decoding thread.
 """
 
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
@@ -19,6 +20,7 @@ from toposentry.files import PathLike
 from toposentry.images.array_files import ImageArray, is_array_file, read_array_file
 from toposentry.images.contents import POSTSCRIPT
 from toposentry.images.decode import DecodedImage, copy_image
+from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory, is_file_object
 from toposentry.images.folders import walk
 from toposentry.images.records import is_labelled, records, require_clear_count
 from toposentry.images.tensors import ArrayOrTensor, as_batch
@@ -29,7 +31,7 @@ from toposentry.results import Unreadable
 class SingleImage:
     """One image file or Pillow image, with the index of its true class if that is known."""
 
-    image: Path | Image.Image
+    image: Path | Image.Image | Bytes | EncodedImage | IO[bytes]
     class_index: int | None = None
 
 
@@ -47,14 +49,16 @@ class _ArrayFile:
 
 
 ImageSource = SingleImage | ImageArray | _ArrayFile | Unreadable | Iterable[Any]
-Entry = SingleImage | DecodedImage | Unreadable
+Entry = SingleImage | FileInMemory | DecodedImage | Unreadable
 
 
 def find_sources(images: Any, labels: Any = None) -> Iterator[ImageSource]:
     """Yield the sources in `images`, flattening lists and folders. Iterators and loaders are left unread."""
     if isinstance(images, str | os.PathLike):
         yield from _sources_at(images, _class_indices(labels, 1)[0])
-    elif isinstance(images, Image.Image):
+    elif isinstance(images, io.TextIOBase):
+        raise ToposentryError('the file is open in text mode; open it with "rb"')
+    elif isinstance(images, Image.Image | Bytes | EncodedImage) or is_file_object(images):
         yield SingleImage(images, _class_indices(labels, 1)[0])
     elif isinstance(images, np.ndarray) and images.dtype.kind in "OU":
         yield from find_sources(images.tolist(), labels)
@@ -69,7 +73,7 @@ def find_sources(images: Any, labels: Any = None) -> Iterator[ImageSource]:
             yield from find_sources(item, label)
     elif isinstance(images, Dataset | DataLoader):
         yield (source for record in records(images) for source in find_sources(*record))
-    elif isinstance(images, Iterable) and not isinstance(images, bytes | bytearray | Mapping):
+    elif isinstance(images, Iterable) and not isinstance(images, Mapping):
         yield (source for item in images for source in find_sources(item))
     else:
         raise ToposentryError(
@@ -119,6 +123,10 @@ def entries(sources: Iterable[ImageSource], numbers: Iterator[int]) -> Iterator[
                 yield copy_image(name, source.image, source.class_index)
             except Exception as error:  # PIL images are lazy, so a damaged file first fails here.
                 yield Unreadable(name, first_line(error))
+        elif isinstance(source, SingleImage) and isinstance(source.image, EncodedImage):
+            yield FileInMemory(source.image.name, source.image.content, source.class_index)
+        elif isinstance(source, SingleImage) and not isinstance(source.image, Path):
+            yield FileInMemory(f"images[{next(numbers)}]", _content(source.image), source.class_index)
         elif isinstance(source, SingleImage | Unreadable):
             yield source
         elif isinstance(source, _ArrayFile):
@@ -127,6 +135,15 @@ def entries(sources: Iterable[ImageSource], numbers: Iterator[int]) -> Iterator[
             yield from _rows(source, range(len(source.images)), "images", numbers, in_folder=False)
         else:
             yield from entries(source, numbers)
+
+
+def _content(given: Any) -> bytes:
+    """Return a copy of some bytes, or all that a binary file holds."""
+    if isinstance(given, Bytes):
+        return bytes(given)
+    if getattr(given, "seekable", bool)():
+        given.seek(0)
+    return bytes(given.read())
 
 
 def _sources_at(given: PathLike, class_index: int | None) -> Iterator[ImageSource]:

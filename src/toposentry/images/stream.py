@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
-from pathlib import Path
-from typing import Any, Self
+from pathlib import Path, PurePath
+from typing import IO, Any, Self
 
 from PIL import Image
 from torch import Tensor
@@ -20,12 +20,15 @@ from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
+from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory
 from toposentry.images.frames import Frame
 from toposentry.images.readings import Resizer, distinct_readings, hides_a_picture, usual_reading
 from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
 from toposentry.results import Unreadable
 
-Images = PathLike | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
+Images = (
+    PathLike | Bytes | IO[bytes] | EncodedImage | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
+)
 _Read = Callable[[Picture], list[tuple[str, Tensor]]]
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -99,7 +102,7 @@ class ImageStream:
 
     def _read(self, read: _Read, ahead: int) -> Iterator[Frame]:
         """Yield the frames in order, while threads decode up to `ahead` later entries."""
-        pending: deque[Future[list[Frame] | Path | Unreadable]] = deque()
+        pending: deque[Future[list[Frame] | str | Unreadable]] = deque()
         with ThreadPoolExecutor(_THREADS) as pool:
             try:
                 for entry in entries(self.sources, count()):
@@ -119,27 +122,34 @@ class ImageStream:
             among = f" among {self.done} other file(s)" if self.done else ""
             raise ToposentryError(f"found no images{among}; give files, folders or arrays that hold some")
 
-    def _collect(self, loaded: list[Frame] | Path | Unreadable) -> list[Frame]:
+    def _collect(self, loaded: list[Frame] | str | Unreadable) -> list[Frame]:
         """Count one finished entry, record it if it was skipped or unreadable, and return its frames."""
         self.done += 1
         if isinstance(loaded, list):
             return loaded
-        if isinstance(loaded, Path):
-            self.skipped.append(str(loaded))
+        if isinstance(loaded, str):
+            self.skipped.append(loaded)
         else:
             self.unreadable.append(loaded)
         return []
 
 
-def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
+def _load(entry: Entry, read: _Read) -> list[Frame] | str | Unreadable:
     """Decode one entry, and return its frames, its path if it is skipped, or why it is unreadable."""
     if isinstance(entry, Unreadable):
         return entry
     if isinstance(entry, DecodedImage):
         name, pictures, class_name = entry.path, iter([entry.picture]), entry.class_name
+    elif isinstance(entry, FileInMemory):
+        path = PurePath(entry.name) if entry.may_skip else None
+        name, pictures, class_name = entry.name, decode_file(entry.content, path), entry.class_name
     else:
         assert isinstance(entry.image, Path)
-        name, pictures, class_name = str(entry.image), decode_file(entry.image), entry.image.parent.name
+        name, pictures, class_name = (
+            str(entry.image),
+            decode_file(entry.image, entry.image),
+            entry.image.parent.name,
+        )
     frames = []
     try:
         for number, picture in enumerate(pictures):
@@ -150,7 +160,7 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Path | Unreadable:
             frames.append(Frame(name, pixels, number, entry.class_index, class_name, dict(others), storage))
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(name, first_line(error))
-    return frames or Path(name)
+    return frames or name
 
 
 def as_stream(images: Images | ImageStream) -> ImageStream:
