@@ -16,6 +16,8 @@ from toposentry.demo.photographs import MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+# Some tests start ONNX Runtime themselves, and its official builds would report to Microsoft.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell ignores SIGINT in its background jobs, and some tests stop a command with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Workers that each took every core would spend their time waiting for one another.

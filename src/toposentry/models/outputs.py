@@ -5,7 +5,7 @@ refused.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, cast, get_args
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from toposentry.errors import ToposentryError, check_choice
 from toposentry.models.backends.layers import eval_mode, first_tensor
-from toposentry.models.backends.layouts import OperationRecorder
+from toposentry.models.backends.layouts import Operation, OperationRecorder
 from toposentry.models.recipe import ModelRecipe, ModelSource, Task
 
 Outputs = Literal["logits", "probabilities", "multi-label", "embedding"]
@@ -44,13 +44,16 @@ class OutputFormat:
 
 
 class OutputProbe:
-    """A probe runs `network` on a few `inputs`, and records its linear and convolutional layers' outputs."""
+    """A probe runs `network` on a few `inputs`, and records its linear and convolutional layers' outputs.
 
-    def __init__(self, network: nn.Module, inputs: Tensor) -> None:
+    `known` holds those operations of the network that do not run in PyTorch, and so cannot be recorded.
+    """
+
+    def __init__(self, network: Callable[..., Any], inputs: Tensor, known: Sequence[Operation] = ()) -> None:
         with torch.no_grad(), eval_mode(network), OperationRecorder(len(inputs)) as recorder:
             self.result = network(inputs.clone())
         self._network, self._batch_size = network, len(inputs)
-        self._operations = [op for op in recorder.operations if op.is_weighted]
+        self._operations = [op for op in (*recorder.operations, *known) if op.is_weighted]
 
     def output_format(
         self, outputs: Outputs | None, output: str | int | None, labels: int, source: ModelSource
@@ -277,7 +280,7 @@ def check_probabilities(scores: Tensor) -> None:
         )
 
 
-def is_headless(network: nn.Module) -> bool:
+def is_headless(network: object) -> bool:
     """Return whether a checkpoint has no classifier head, in which case it has zero classes."""
     config = getattr(network, "config", None)
     return 0 in (getattr(network, "num_classes", None), getattr(config, "num_labels", None))

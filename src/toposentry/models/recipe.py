@@ -14,15 +14,15 @@ class ModelSource:
     """A record of where a model came from.
 
     Attributes:
-        kind: `hub` for the Hugging Face Hub, `folder` for a local checkpoint, or `code` for the user's own
-            model.
-        name: The Hub id, the folder's path, or the name of the user's function or class. The name of a
-            function or class in a `.sentry` file is only shown. It is never imported, so that opening the
-            file cannot run code.
+        kind: `hub` for the Hugging Face Hub, `folder` for a local checkpoint, `file` for an `.onnx` or
+            `.pt2` file, or `code` for the user's own model.
+        name: The Hub id, the folder's or the file's path, or the name of the user's function or class. The
+            name of a function or class in a `.sentry` file is only shown. It is never imported, so that
+            opening the file cannot run code.
         revision: The commit of a model on the Hub.
     """
 
-    kind: Literal["hub", "folder", "code"]
+    kind: Literal["hub", "folder", "file", "code"]
     name: str
     revision: str | None = None
 
@@ -31,7 +31,9 @@ class ModelSource:
 class Layers:
     """The layers that features are read from, by their names in `named_modules()`.
 
-    The name "" means the network's output, and "NAME:input" means the input of the layer NAME.
+    The name "" means the network's output, and "NAME:input" means the input of the layer NAME. In an
+    exported model the names are those of values in its graph, and for a callable they are keys of its result.
+    For both, "" means that there is no such layer.
 
     Attributes:
         embedding: The layer that gives the embedding.

@@ -23,8 +23,8 @@ class Fingerprint:
 
     Attributes:
         recipe: How the model was loaded, and how it preprocesses images.
-        weights: The SHA-256 digest of its weights.
-        probe: Its features for two fixed test images. Unlike the digest, these depend on the model's code.
+        weights: The SHA-256 digest of its weights, or "" for a callable, whose weights cannot be read.
+        probe: Its features for a few fixed test images. Unlike the digest, these depend on the model's code.
         device: The kind of device that the fit ran on.
     """
 
@@ -37,12 +37,13 @@ class Fingerprint:
     def of(cls, model: Model) -> Self:
         """Take the fingerprint of `model`, and refuse a model whose outputs vary from run to run."""
         model.backend.clear_caches()
-        probe = _probe(model)
-        if np.abs(_probe(model) - probe).max() > _TOLERANCE:
+        weights = model.backend.weights_digest()
+        probe = _probe(model, has_digest=bool(weights))
+        if np.abs(_probe(model, has_digest=bool(weights)) - probe).max() > _TOLERANCE:
             raise ToposentryError(
                 "the model gives other outputs each time; make its dropout or noise depend on self.training"
             )
-        return cls(model.recipe, model.backend.weights_digest(), probe, device_kind(model.device))
+        return cls(model.recipe, weights, probe, device_kind(model.device))
 
     def default_device(self) -> str:
         """Return the device to load onto: `cpu` after a fit in bfloat16 on a CPU, and otherwise `auto`."""
@@ -93,22 +94,27 @@ class Fingerprint:
         if model.recipe.probabilities != self.recipe.probabilities:
             return "one has its outputs read as probabilities, and the other as logits"
         try:
-            probe = _probe(model)
+            probe = _probe(model, has_digest=bool(self.weights))
         except Exception as error:
             return f"it fails on the saved preprocessing ({first_line(error)})"
         if probe.shape != self.probe.shape or not np.abs(probe - self.probe).max() <= _TOLERANCE:
-            return "the same weights give other outputs"
+            return "the same weights give other outputs" if self.weights else "it gives other outputs"
         return None
 
 
 @torch.no_grad()
-def _probe(model: Model) -> Floats:
+def _probe(model: Model, *, has_digest: bool) -> Floats:
     """Return the model's float32 logits, embedding and hidden features for two fixed test images.
 
-    Each of the three is divided by its largest absolute value.
+    Each of the three is divided by its largest absolute value. A model without a digest of its weights is
+    known by these values alone, so it gets 16 images.
     """
     exact = Model(model.backend, replace(model.recipe, precision="float32"), model.class_vectors)
-    features = exact(model.preprocess.probe_images())
+    images = model.preprocess.probe_images()
+    if not has_digest:
+        for change in (lambda one: 1 - one, lambda one: one.flip(2, 3) ** 4, lambda one: (one * 5) % 1):
+            images = torch.cat([images, change(images)])
+    features = exact(images)
     parts = (part.nan_to_num(0, 0, 0) for part in (features.logits, features.embedding, features.hidden))
     scaled = [part / (part.abs().max() + 1e-12) for part in parts if part.numel()]
     return torch.cat(scaled, dim=1).cpu().numpy()

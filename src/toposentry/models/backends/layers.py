@@ -30,9 +30,10 @@ _MAX_STAGE_VALUES = 2_048
 
 
 @contextmanager
-def eval_mode(network: nn.Module) -> Iterator[None]:
-    """Put `network` in evaluation mode, and afterwards give each of its modules its own mode back."""
-    training = [module for module in network.modules() if module.training]
+def eval_mode(network: object) -> Iterator[None]:
+    """Put `network`, if it is a module, in evaluation mode. Afterwards each part gets its own mode back."""
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    training = [module for module in modules if module.training]
     for module in training:
         module.training = False
     try:
@@ -123,11 +124,15 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
     weighted, stages = _weighted_layers_and_stages(network, probe)
     if not weighted:
         raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
-    third = max(0, round(len(stages) / 3) - 1, int(stages == weighted and len(stages) > 2))
     return Layers(
         weighted[-1] + INPUT if embedding is None else embedding,
-        stages[third] if hidden is None else hidden,
+        a_third_in(stages, are_blocks=stages != weighted) if hidden is None else hidden,
     )
+
+
+def a_third_in(stages: list[str], *, are_blocks: bool) -> str:
+    """Return the stage a third of the way in, but never the first of three or more weighted layers."""
+    return stages[max(0, round(len(stages) / 3) - 1, int(not are_blocks and len(stages) > 2))]
 
 
 def find_stages(network: nn.Module, probe: Tensor) -> tuple[str, ...]:

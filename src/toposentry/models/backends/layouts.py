@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,11 @@ class Operation:
     output_means: Tensor
     is_weighted: bool
 
+    @classmethod
+    def of(cls, inputs: Tensor, outputs: Tensor, axis: int, is_weighted: bool) -> Self:
+        """Return the operation that turned `inputs` into `outputs`, with the channels along `axis`."""
+        return cls(_channel_means(inputs, axis), _channel_means(outputs, axis), is_weighted)
+
 
 class OperationRecorder(TorchFunctionMode):
     """A context manager that records the linear, convolution and normalisation calls of a forward pass.
@@ -48,8 +53,7 @@ class OperationRecorder(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         axis = (_WEIGHTED | _NORMS).get(func)
         if axis is not None and args and result.ndim > 1 and len(result) == self._batch_size:
-            means = _channel_means(args[0], axis), _channel_means(result, axis)
-            self.operations.append(Operation(*means, func in _WEIGHTED))
+            self.operations.append(Operation.of(args[0], result, axis, func in _WEIGHTED))
             if func is functional.conv2d:
                 self.grids.add(tuple(result.shape[2:]))
         return result
@@ -57,38 +61,41 @@ class OperationRecorder(TorchFunctionMode):
 
 @torch.no_grad()
 def find_layouts(network: nn.Module, probe: Tensor, names: Sequence[str]) -> dict[str, Layout]:
-    """Return which axis is the channels in each named layer's activations, by running `network` on `probe`.
-
-    A shape alone does not show which axis holds the channels. An operation such as a convolution does define
-    its channel axis, and a layer's activations are close to the input or output of some nearby operation. So
-    the channel axis is the one along which the layer's means best match those of an operation.
-    """
-    seen: dict[str, tuple[torch.Size, Tensor, Tensor]] = {}
+    """Return the channel axis of each named layer's activations, by running `network` on `probe`."""
+    seen: dict[str, Tensor] = {}
 
     def keep(name: str, activations: Tensor) -> None:
-        if activations.ndim in (3, 4):
-            seen[name] = activations.shape, _channel_means(activations, 1), _channel_means(activations, -1)
+        # An in-place activation function may come next.
+        seen[name] = activations.clone()
 
     with hooking_layers(network, list(names), len(probe), keep), OperationRecorder(len(probe)) as recorder:
         network(probe)
-    known = [means for op in recorder.operations for means in (op.input_means, op.output_means)]
+    layouts = {name: choose_layout(seen[name], recorder.operations, recorder.grids) for name in seen}
+    return {name: layouts.get(name, "channels_first") for name in names}
 
+
+def choose_layout(activations: Tensor, operations: list[Operation], grids: set[tuple[int, ...]]) -> Layout:
+    """Return which axis of `activations` is the channels. `grids` holds the sizes of the feature maps.
+
+    A shape alone does not show which axis holds the channels. An operation such as a convolution does define
+    its channel axis, and a layer's activations are close to the input or output of some nearby operation. So
+    the channel axis is the one along which the layer's means best match those of one of the `operations`.
+    """
+    if activations.ndim not in (3, 4):
+        return "channels_first"
+    known = [means for op in operations for means in (op.input_means, op.output_means)]
+    first, last = (_distance(_channel_means(activations, axis), known) for axis in (1, -1))
+    if len(shape := activations.shape) == 4:
+        return "channels_last" if last < first else "channels_first"
     # Each later stage of a network may halve the grid of patches.
-    halved = ([math.ceil(side / 2**stage) for side in grid] for grid in recorder.grids for stage in range(5))
+    halved = ([math.ceil(side / 2**stage) for side in grid] for grid in grids for stage in range(5))
     patch_counts = set(map(math.prod, halved))
-
-    def layout(shape: torch.Size, *means: Tensor) -> Layout:
-        first, last = (_distance(each, known) for each in means)
-        if len(shape) == 4:
-            return "channels_last" if last < first else "channels_first"
-        # An MLP-Mixer's linear layers also run along the tokens, so an axis that is as long as the number of
-        # patches is not taken for the channels.
-        if first < last and (shape[1] not in patch_counts or shape[2] in patch_counts):
-            return "channels_first"
-        has_token = shape[1] not in patch_counts and _has_class_token(shape[1], recorder.grids)
-        return "class_token" if has_token else "channels_last"
-
-    return {name: layout(*seen[name]) if name in seen else "channels_first" for name in names}
+    # An MLP-Mixer's linear layers also run along the tokens, so an axis that is as long as the number of
+    # patches is not taken for the channels.
+    if first < last and (shape[1] not in patch_counts or shape[2] in patch_counts):
+        return "channels_first"
+    has_token = shape[1] not in patch_counts and _has_class_token(shape[1], grids)
+    return "class_token" if has_token else "channels_last"
 
 
 def _channel_means(activations: Tensor, axis: int) -> Tensor:

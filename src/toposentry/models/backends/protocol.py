@@ -42,13 +42,15 @@ class PassRequest:
 
 
 class Backend(ABC):
-    """A backend runs a model. Subclass it to guard a model that is not a `torch.nn.Module`.
+    """A backend runs a model. Subclass it to guard a model that `wrap` and `load_model` cannot run.
 
     Write `forward` and `weights_digest`, and give an instance to `wrap`. The attributes below say what the
     backend can do. Without `has_hidden_layers`, the default detector leaves out its check of hidden features.
 
     Attributes:
         has_gradients: Whether gradients flow from the activations back to the pixels. Most attacks need that.
+        has_embedding: Whether `forward` returns an `embedding` apart from the output, such as the input of
+            the last layer. It becomes true once `forward` has returned one.
         has_hidden_layers: Whether `forward` returns `hidden` features, the pooled activations of an early
             layer.
         skips_patches: Whether a forward pass can save time by running only the top left corner of the image,
@@ -67,6 +69,7 @@ class Backend(ABC):
     """
 
     has_gradients = False
+    has_embedding = False
     has_hidden_layers = False
     skips_patches = False
 
@@ -96,7 +99,10 @@ class Backend(ABC):
 
     @abstractmethod
     def weights_digest(self) -> str:
-        """Return a text that changes whenever the weights do, such as their SHA-256."""
+        """Return a text that changes whenever the weights do, such as their SHA-256.
+
+        Return "" if the weights cannot be read. The model is then recognised by its outputs alone.
+        """
 
     def run(self, pixels: Tensor, request: PassRequest) -> Activations:
         """Preprocess any number of images, and run `forward` on them in batches.
@@ -114,7 +120,10 @@ class Backend(ABC):
             for batch in pixels.split(self.batch_size(preprocess)):
                 found = self.forward(self.inputs(batch, preprocess), request)
                 parts.append({name: torch.as_tensor(values).clone() for name, values in found.items()})
-        needed = ("output", "hidden") if self.has_hidden_layers and not request.is_view else ("output",)
+        self.has_embedding |= "embedding" in parts[0]
+        needed = ["output", *(f"tap:{name}" for name in request.taps)]
+        needed += ["embedding"] * self.has_embedding
+        needed += ["hidden"] * (self.has_hidden_layers and not request.is_view)
         for name in needed:
             if any(name not in part or part[name].ndim != 2 for part in parts):
                 raise ToposentryError(

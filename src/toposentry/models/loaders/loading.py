@@ -1,4 +1,4 @@
-"""Loading a model from a Hugging Face id, a folder or the name of a function."""
+"""Loading a model from a Hugging Face id, a folder, an exported file or the name of a function."""
 
 import importlib
 import os
@@ -15,9 +15,9 @@ from toposentry.compute.hardware import choose_device, choose_precision
 from toposentry.errors import ToposentryError
 from toposentry.files import PathLike
 from toposentry.importing import import_named
+from toposentry.models.backends.exported.files import SUFFIXES, open_graph
 from toposentry.models.backends.fast_cpu.backend import CheckpointBackend
 from toposentry.models.backends.layers import find_layers
-from toposentry.models.backends.protocol import Backend
 from toposentry.models.backends.pytorch import TorchBackend, first_weight
 from toposentry.models.backends.sharing import shallow_copy
 from toposentry.models.labels import Labels, read_labels
@@ -27,7 +27,14 @@ from toposentry.models.outputs import OutputFormat, Outputs
 from toposentry.models.recipe import ModelRecipe, ModelSource
 from toposentry.models.settling import Stated, settle
 from toposentry.models.thresholds import Threshold
-from toposentry.models.wrapping import wrap, wrap_network
+from toposentry.models.wrapping import (
+    Wrappable,
+    as_runnable,
+    backend_for,
+    is_plain_module,
+    wrap,
+    wrap_network,
+)
 
 DEFAULT_TEMPLATE = "a photo of a {}"
 _MAX_INT8_ERROR = 0.1
@@ -50,15 +57,15 @@ def load_model(
     hidden: str | None = None,
     **preprocessing: Any,
 ) -> Model:
-    """Load a checkpoint from open_clip, timm or transformers, or call a function that builds a model.
+    """Load an open_clip, timm or transformers checkpoint or an exported file, or build a model by a function.
 
     An option that does not apply to the loaded model, such as `template` for a classifier, is an error. Code
-    in a checkpoint is never run.
+    in a checkpoint or an exported file is never run.
 
     Args:
-        name: A Hugging Face id such as `timm/resnet18.a1_in1k`, a checkpoint's folder, or
-            `package.module:function`. The function takes no arguments, and returns a `Model` or a
-            `torch.nn.Module`.
+        name: A Hugging Face id such as `timm/resnet18.a1_in1k`, a checkpoint's folder, an `.onnx` or `.pt2`
+            file, or `package.module:function`. The function takes no arguments, and returns a `Model` or
+            anything that `wrap` takes.
         labels: The class names, as a list, a mapping, or the path of a text, JSON or CSV file. A zero-shot
             model such as CLIP classifies by them, and without them gives only its embedding. For a classifier
             they replace its own names.
@@ -68,7 +75,7 @@ def load_model(
             of a {}"`.
         revision: The branch, tag or commit of a model on the Hub.
         device: A PyTorch device, or `"auto"` for CUDA if it is available. With `"auto"`, a `Model` that a
-            function returns stays on its device.
+            function returns stays on its device. An ONNX file runs on the CPU.
         precision: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 only where the hardware supports it. On
             a CPU that supports bfloat16, `"auto"` also lets a transformer checkpoint run `Model.embed_views`
             in int8.
@@ -78,8 +85,9 @@ def load_model(
         threshold: The thresholds of a multi-label model, as for `wrap`.
         embedding: The name of the layer that gives a classifier's embedding, as for `wrap`.
         hidden: The name of the layer that gives the hidden features, as for `wrap`.
-        **preprocessing: The preprocessing arguments of `wrap`, for a function that returns a plain module.
-            `size`, `mean` and `std` are then required.
+        **preprocessing: The preprocessing arguments of `wrap`, for an exported file or a function that
+            returns no `Model`. `mean` and `std` are then required, and so is `size` unless the file declares
+            it.
 
     Returns:
         The model, with its preprocessing and labels.
@@ -93,22 +101,20 @@ def load_model(
     stated = Stated(names, outputs, output, threshold, embedding, hidden)
     source, target = _parse_source(name, revision), choose_device(device)
     choose_precision(precision, target)
-    if source.kind == "code":
-        built = _call_function(source.name)
-        options = vars(stated) | preprocessing
-        _refuse_options("a model made by a function", template=template, revision=revision)
+    if source.kind in ("code", "file"):
+        what = "a model made by a function" if source.kind == "code" else "an exported model"
+        _refuse_options(what, template=template, revision=revision)
+        built, options = _build(source, target), vars(stated) | preprocessing
         if isinstance(built, Model):
             _refuse_options("a model that is already wrapped", **options)
             built = _model_to_device(built, device)
-        elif not {"size", "mean", "std"} <= preprocessing.keys():
-            raise ToposentryError(
-                f"{name} returns a plain module, whose preprocessing cannot be guessed; "
-                "give --size, --mean and --std, or return toposentry.wrap(module, ...)"
-            )
         else:
-            built = wrap(built.to(target), precision=precision, **options)
-        chosen = built.recipe.precision if precision == "auto" else choose_precision(precision, target)
-        recipe = replace(built.recipe, source=source, precision=chosen)
+            built = wrap(built, precision=precision, **options)
+        recipe = replace(built.recipe, source=source)
+        if precision != "auto" and isinstance(built.backend, TorchBackend):
+            recipe = replace(recipe, precision=choose_precision(precision, target))
+        if source.kind == "file":
+            _check_file_options(built, device, precision)
         return Model(built.backend, recipe, built.class_vectors)
 
     _refuse_options("a checkpoint, which brings its own preprocessing", **preprocessing)
@@ -147,7 +153,7 @@ def _with_int8_views(model: Model) -> Model:
 def restore_model(
     recipe: ModelRecipe,
     class_vectors: Tensor | None,
-    given: Model | Backend | nn.Module | PathLike | None,
+    given: Model | Wrappable | PathLike | None,
     device: str | torch.device,
 ) -> Model:
     """Load the model that a saved `recipe` describes, or use the `given` one in its place.
@@ -164,9 +170,9 @@ def restore_model(
                 "give that model again with --model, or model= in Python"
             )
         target = choose_device(device)
-        if source.kind == "code":
-            given = _call_function(source.name)
-            given = _model_to_device(given, device) if isinstance(given, Model) else _to_device(given, target)
+        if source.kind in ("code", "file"):
+            given = _build(source, target)
+            given = _model_to_device(given, device) if isinstance(given, Model) else given
         elif source.kind == "folder" and not Path(source.name).is_dir():
             raise ToposentryError(
                 f"the model's folder {source.name} is gone; give its new place with --model"
@@ -178,12 +184,30 @@ def restore_model(
             return Model(network, recipe, class_vectors)
     if isinstance(given, Model):
         return given
-    if not isinstance(given, nn.Module | Backend):
-        raise ToposentryError(f"cannot use a {type(given).__name__} as the model; give a module or a name")
-    is_open_clip = isinstance(given, nn.Module) and given.__module__.startswith("open_clip.")
-    if is_open_clip and recipe.source.kind != "code":
-        given = _loader("open_clip").speed_up_copy(given)
-    return Model(given, recipe, class_vectors)
+    network = as_runnable(given)
+    if (
+        is_plain_module(network)
+        and network.__module__.startswith("open_clip.")
+        and recipe.source.kind != "code"
+    ):
+        network = _loader("open_clip").speed_up_copy(network)
+    try:
+        return Model(backend_for(network, recipe), recipe, class_vectors)
+    except ToposentryError as error:
+        raise ToposentryError(
+            f"this is another model than the fitted one ({recipe.source.name}), or cannot run here: {error}"
+        ) from error
+
+
+def _check_file_options(model: Model, device: str | torch.device, precision: str) -> None:
+    """Raise an error if the user asked for a device or a precision that an exported `model` cannot follow."""
+    if device != "auto" and model.device.type != choose_device(device).type:
+        raise ToposentryError(
+            f"an ONNX file runs on the CPU, not on {device}; leave device out, or wrap a function that calls "
+            "your own session"
+        )
+    if precision != "auto" and choose_precision(precision, model.device) != "float32":
+        raise ToposentryError("an exported model computes in its own dtypes; leave precision out")
 
 
 def _model_to_device(model: Model, device: str | torch.device) -> Model:
@@ -200,7 +224,7 @@ def _to_device(network: nn.Module, device: torch.device) -> nn.Module:
 
 
 def _parse_source(name: PathLike, revision: str | None) -> ModelSource:
-    """Decide whether `name` is a folder, a function or a Hugging Face id."""
+    """Decide whether `name` is a folder, an exported file, a function or a Hugging Face id."""
     if not isinstance(name, str | os.PathLike):
         raise ToposentryError(f"cannot load a {type(name).__name__}; give a name, or use toposentry.wrap")
     text, path = os.fspath(name), Path(name).expanduser()
@@ -208,8 +232,13 @@ def _parse_source(name: PathLike, revision: str | None) -> ModelSource:
         return ModelSource("folder", str(path.resolve()))
     if _FUNCTION_NAME.fullmatch(text):
         return ModelSource("code", text)
+    if path.suffix.lower() in SUFFIXES:
+        # A link to the file is kept, because in the Hugging Face cache only the link has the suffix.
+        return ModelSource("file", str(path.parent.resolve() / path.name))
     if path.is_file():
-        raise ToposentryError(f"the model {text} is a file; give its folder, or package.module:function")
+        raise ToposentryError(
+            f"the model {text} is a file, but no .onnx or .pt2; give its folder, or package.module:function"
+        )
     return ModelSource("hub", text.removeprefix("hf-hub:"), revision)
 
 
@@ -219,13 +248,17 @@ def _refuse_options(what: str, **options: object) -> None:
         raise ToposentryError(f"{', '.join(given)} cannot be set for {what}; leave that out")
 
 
-def _call_function(name: str) -> Model | nn.Module:
-    """Import and call `package.module:function`, which must return a `Model` or a module."""
-    if not isinstance(built := import_named(name, "a model"), Model | nn.Module):
-        raise ToposentryError(
-            f"{name} returned a {type(built).__name__}; make it return a torch.nn.Module or wrap(...)"
-        )
-    return built
+def _build(source: ModelSource, device: torch.device) -> Model | Wrappable:
+    """Read an exported file, or call `package.module:function`. All but a `Model` is then put on `device`."""
+    if source.kind == "file":
+        return open_graph(Path(source.name), device)
+    if isinstance(built := import_named(source.name, "a model"), Model):
+        return built
+    try:
+        network = as_runnable(built, device)
+    except ToposentryError as error:
+        raise ToposentryError(f"{source.name} returned a {type(built).__name__}: {error}") from error
+    return _to_device(network, device) if is_plain_module(network) else network
 
 
 def _load_network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:
