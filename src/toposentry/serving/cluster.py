@@ -1,11 +1,12 @@
 """Scanning on a Ray cluster. Workers judge the images, and the calling process tests the whole batch."""
 
 import logging
+import math
 import os
 import pickle
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from toposentry.errors import ToposentryError, first_line, import_extra
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
+from toposentry.images.containers import ContainerFile
 from toposentry.images.sources import in_groups
 from toposentry.images.stream import as_stream
 from toposentry.progress import progress_bar
@@ -26,6 +28,7 @@ from toposentry.sentry.scanning import ScoredImages, gather, judge
 from toposentry.sentry.sentry import Sentry
 
 _FILES_PER_TASK = 64, 512
+_PIECES_PER_WORKER = 4
 _MAX_CORES = 8
 _MAX_RESTARTS = 3
 
@@ -51,8 +54,8 @@ def scan_on_ray(
 
     Args:
         file: The saved sentry.
-        images: Paths of files or folders, which every worker must be able to open under the same names.
-            Images in memory are refused.
+        images: Paths of files, folders, archives or tables, which every worker must be able to open under the
+            same names. Images in memory are refused.
         address: The cluster's `host:port`, `auto` to find a running cluster, or `local` to start one on this
             machine for this scan alone.
         model: The model's folder if it has moved, or `package.module:function` if it is your own code.
@@ -75,18 +78,18 @@ def scan_on_ray(
     """
     (fitted, content), stream = _read_once(file, detector), as_stream(images)
     fitted.per_image(alpha)
-    with _connected(address) as ray:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    with connected(address) as ray:
         wanted = fitted.fingerprint.default_device() if device == "auto" else device
-        has_gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
-        on_gpus = wanted.startswith("cuda") or (wanted == "auto" and has_gpus)
-        workers, cores = _plan_workers(nodes, "GPU" if on_gpus else "CPU")
+        workers, cores, on_gpus = plan_workers(ray, wanted)
         # Ray makes only a worker's own GPU visible to it, so any index in `cuda:N` is dropped.
         options = {"model": model, "detector": detector, "device": "cuda" if device[:4] == "cuda" else device}
         # A task holds whole batches of the model, and is small enough for the workers to finish together.
         fewest, most = _FILES_PER_TASK
         size = min(most, max(1, (stream.total or 0) // (8 * workers * fewest)) * fewest)
-        tasks = [{"task": pickle.dumps(group)} for group in in_groups(stream.sources, size)]
+        # Archives and tables are cut into pieces only if there are too few of them to keep the workers busy.
+        containers = sum(isinstance(source, ContainerFile) for source in stream.sources)
+        groups = in_groups(stream.sources, size, math.ceil(_PIECES_PER_WORKER * workers / max(containers, 1)))
+        tasks = [{"task": pickle.dumps(group)} for group in groups]
         dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             _Worker,
             batch_size=1,
@@ -130,13 +133,16 @@ def _as_file(content: bytes) -> Iterator[Path]:
         yield path
 
 
-def _plan_workers(nodes: Sequence[Mapping[str, float]], unit: str) -> tuple[int, int]:
-    """Return the number of workers, one for each CPU or GPU as `unit` says, and the cores each can have."""
+def plan_workers(ray: Any, device: str) -> tuple[int, int, bool]:
+    """Return the number of workers, one for each CPU or GPU, the cores of each, and whether they use GPUs."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    has_gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
+    unit = "GPU" if device.startswith("cuda") or (device == "auto" and has_gpus) else "CPU"
     usable = [node for node in nodes if node.get(unit, 0) >= 1]
     if not usable:
         raise ToposentryError(f"the Ray cluster has no {unit}; add a worker node")
     cores = min(int(node.get("CPU", 0)) // int(node[unit]) for node in usable)
-    return sum(int(node[unit]) for node in usable), min(cores, _MAX_CORES)
+    return sum(int(node[unit]) for node in usable), min(cores, _MAX_CORES), unit == "GPU"
 
 
 def _collect(dataset: Any, stream: ImageStream, progress: bool) -> Iterator[ScoredImages]:
@@ -224,9 +230,9 @@ def local_settings() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _connected(address: str) -> Iterator[Any]:
+def connected(address: str, *, log_to_driver: bool = False) -> Iterator[Any]:
     """Yield the `ray` module, connected to `address`. A connection made here is closed afterwards."""
-    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": log_to_driver}
     if address.startswith("ray://"):
         raise ToposentryError(f"Ray Data cannot run through a client address; {_join_advice('HOST:6379')}")
     with ExitStack() as stack:

@@ -1,26 +1,20 @@
 """Judges images as they arrive, and raises an alarm when attacks begin."""
 
 import copy
-import math
 import threading
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from toposentry.arrays import Arrays, Floats, add_prefix, join, strip_prefix, take
+from toposentry.arrays import Arrays
 from toposentry.errors import ToposentryError
 from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
 from toposentry.results import Arrival, Unreadable
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
-from toposentry.sentry.copies import first_frames
 from toposentry.sentry.scanning import ScoredImages, judge
 from toposentry.sentry.sentry import Sentry
-from toposentry.serving.alarm import DEFAULT_RUN_LENGTH, Alarm
-
-_MAX_RECENT = 1_000
+from toposentry.serving.alarm import DEFAULT_RUN_LENGTH
+from toposentry.serving.history import StreamHistory, scored_frames
 
 
 class Monitor:
@@ -55,14 +49,13 @@ class Monitor:
         if not isinstance(sentry, Sentry):
             raise ToposentryError(f"cannot monitor with a {type(sentry).__name__}; give a fitted Sentry")
         check_rate(alpha)
-        self._alarm = Alarm(sentry.fitted.per_image(alpha)[1], run_length)
+        self._history = StreamHistory(sentry.fitted.per_image(alpha)[1], sentry.fitted.radius, run_length)
         self.model, self.fitted, self.alpha = sentry.model, sentry.fitted, float(alpha)
-        self._recent: Arrays = {}
-        self._count, self._lock = 0, threading.Lock()
+        self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return {**vars(self), "_alarm": copy.deepcopy(self._alarm), "_lock": None}
+            return {**vars(self), "_history": copy.deepcopy(self._history), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
@@ -100,35 +93,8 @@ class Monitor:
         Returns:
             An arrival for each image or frame, in order, and then one for each unreadable file.
         """
-        images = [image for part in parts for image in part.images]
-        scores = [pair for part in parts for pair in part.scores.T]
-        sketches = [sketch for part in parts for sketch in part.sketches]
-        is_first = first_frames([image.path for image in images], [image.frame for image in images])
-        arrivals = []
         with self._lock:
-            for row, image in enumerate(images):
-                counted = bool(is_first[row]) and self._is_new(sketches[row], image.prediction)
-                level, alarm = self._alarm.count(scores[row], is_copy=not counted)
-                self._count += 1
-                arrivals.append(Arrival(self._count, image, counted, level, alarm))
-            for file in unreadable:
-                self._count += 1
-                arrivals.append(Arrival(self._count, file, False, self._alarm.level, None))
-        return arrivals
-
-    def _is_new(self, sketch: Floats, prediction: str) -> bool:
-        """Remember an image. Return False if it is a near copy of a recent one with the same prediction.
-
-        Images are compared by their sketches, which are normalised 8 x 8 thumbnails. Copies are remembered
-        too, so a slowly changing video remains one group. An exact copy replaces its original.
-        """
-        class_hash = zlib.crc32(ascii(prediction).encode())
-        own: Arrays = {"sketches": sketch[None], "classes": np.array([class_hash])}
-        recent = self._recent or take(own, slice(0))
-        distances = np.linalg.norm(recent["sketches"] - sketch, axis=1)
-        distances[recent["classes"] != own["classes"]] = math.inf
-        self._recent = join([take(recent, np.flatnonzero(distances)[1 - _MAX_RECENT :]), own])
-        return bool(distances.min(initial=math.inf) > self.fitted.radius)
+            return self._history.record(scored_frames(parts), unreadable)
 
     def state(self) -> Arrays:
         """Return named arrays from which `restore` can continue the stream, also in another process.
@@ -137,8 +103,7 @@ class Monitor:
         1,000 images.
         """
         with self._lock:
-            recent = add_prefix("recent", self._recent)
-            return {"count": np.array([self._count]), **self._alarm.state(), **recent}
+            return self._history.state()
 
     def restore(self, state: Arrays) -> None:
         """Continue a stream from a saved state.
@@ -149,12 +114,4 @@ class Monitor:
                 restored.
         """
         with self._lock:
-            try:
-                count = int(state["count"][0])
-                if self._alarm.restore(state):
-                    self._recent = strip_prefix("recent", state)
-            except (KeyError, IndexError, TypeError, ValueError) as error:
-                raise ToposentryError(
-                    "this is not a monitor's state; give what Monitor.state returned"
-                ) from error
-            self._count = count
+            self._history.restore(state)
