@@ -1,8 +1,8 @@
 """The data sets of the benchmarks, each cut into the images that settings were chosen on and the rest.
 
 DATA is a folder with `cifar10-test.npz`, `cifar10-train-10k.npz`, `mnist-train.npz` and `mnist-test.npz`
-(keys `images`, `labels` and `classes`), `imagenet-val-3k.zip` and `imagenet-labels.txt`. Fashion-MNIST comes
-from Debian's package `dataset-fashion-mnist`.
+(keys `images`, `labels` and `classes`), `imagenet-val-3k.zip`, `imagenet-labels.txt`, `imagenette-val.zip`
+and `imagenette-labels.txt`. Fashion-MNIST comes from Debian's package `dataset-fashion-mnist`.
 """
 
 import gzip
@@ -20,7 +20,10 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 # LeNet trains on these, and the training set's other 5,000 are for tuning.
 TRAINED_ON = sized(55_000, 600)
 CIFAR_TUNING = sized(5_400, 250)
-IMAGENET_REPORTED = sized(slice(500, 2_950), slice(250, 600))
+REPORTED = {
+    "imagenet": sized(slice(500, 2_950), slice(250, 600)),
+    "imagenette": sized(slice(1_300, None), slice(250, 600)),
+}
 
 
 def _labelled(data: Path, name: str, part: str) -> tuple[np.ndarray, np.ndarray]:
@@ -40,8 +43,8 @@ def training_set(data: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def dataset(data: Path, name: str, *, tuning: bool = False) -> Dataset:
-    if name == "imagenet":
-        return _imagenet(data, tuning)
+    if name in REPORTED:
+        return _photographs(data, name, tuning)
     classes = None
     if name == "cifar10":
         part, rows = "test", slice(CIFAR_TUNING) if tuning else slice(CIFAR_TUNING, None)
@@ -52,12 +55,14 @@ def dataset(data: Path, name: str, *, tuning: bool = False) -> Dataset:
     return Dataset(name, len(images), lambda row: images[row : row + 1], classes, labels.tolist())
 
 
-def _imagenet(data: Path, tuning: bool) -> Dataset:
-    archive = zipfile.ZipFile(data / "imagenet-val-3k.zip")
-    names = sorted(name for name in archive.namelist() if not name.endswith("/"))
+def _photographs(data: Path, name: str, tuning: bool) -> Dataset:
+    archive = zipfile.ZipFile(next(data.glob(f"{name}-val*.zip")))
+    names = sorted(file for file in archive.namelist() if not file.endswith("/"))
     rows = np.random.default_rng(0).permutation(len(names))
-    rows = np.delete(rows, IMAGENET_REPORTED) if tuning else rows[IMAGENET_REPORTED]
-    classes = (data / "imagenet-labels.txt").read_text(encoding="utf-8").splitlines()
+    rows = np.delete(rows, REPORTED[name]) if tuning else rows[REPORTED[name]]
+    classes = (data / f"{name}-labels.txt").read_text(encoding="utf-8").splitlines()
+    # Each class has a folder, and the folders sort in the order of the classes.
+    labels = np.unique([Path(file).parent.name for file in names], return_inverse=True)[1][rows].tolist()
     return Dataset(
-        "imagenet", len(rows), lambda row: Image.open(io.BytesIO(archive.read(names[rows[row]]))), classes
+        name, len(rows), lambda row: Image.open(io.BytesIO(archive.read(names[rows[row]]))), classes, labels
     )

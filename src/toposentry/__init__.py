@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from toposentry.results import ImageResult as ImageResult
     from toposentry.results import Report as Report
     from toposentry.sentry import Sentry as Sentry
+    from toposentry.sentry.inspection import inspect as inspect
     from toposentry.serving.cluster import scan_on_ray as scan_on_ray
     from toposentry.serving.monitor import Monitor as Monitor
 
@@ -31,6 +32,7 @@ _EXPORTS = {
     "models": ["Model", "load_model", "wrap"],
     "results": ["Arrival", "ImageResult", "Report"],
     "sentry": ["Sentry"],
+    "sentry.inspection": ["inspect"],
     "serving.cluster": ["scan_on_ray"],
     "serving.monitor": ["Monitor"],
 }

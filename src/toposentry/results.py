@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 from unicodedata import category
 
-from toposentry.arrays import Array, Floats
+from toposentry.arrays import Floats
 from toposentry.errors import import_extra
 
 Verdict = Literal["clean", "attacked", "altered"]
@@ -166,14 +166,14 @@ class ImageCard:
 
     Attributes:
         index: The image's position in `Report.images`.
-        thumbnail: The image as the model sees it, in the shape (H, W, 3).
+        thumbnail: The image as the model sees it, as a small JPEG file. It is empty for a clean image.
         cloud: The image's embedding in the first row, and those of its views in the others. A view is a
-            harmless copy, such as a crop. This is None if the detector gives no such points. Of the built-in
-            detectors, only the default one gives them.
+            harmless copy, such as a crop. Only the card of the most suspicious image has this, and only if
+            the detector gives such points. Of the built-in detectors, only the default one does.
     """
 
     index: int
-    thumbnail: Array
+    thumbnail: bytes = field(repr=False)
     cloud: Floats | None
 
 
@@ -205,6 +205,8 @@ class Report:
         clean_scores: The scores of the clean images that the fit kept for computing p-values. For a batch
             detector, these are the values of its statistic under random permutations.
         cards: The material for the HTML page, on the most suspicious images only.
+        protect: The classes that the sentry alone watches over, so that it looks only for attacks that move
+            an image out of them. It is empty if the sentry watches over every class.
 
     Example:
         >>> from toposentry import Sentry, attack
@@ -235,6 +237,7 @@ class Report:
     images: tuple[ImageResult, ...] = field(repr=False)
     clean_scores: Floats = field(repr=False, compare=False)
     cards: tuple[ImageCard, ...] = field(repr=False, compare=False)
+    protect: tuple[str, ...] = ()
 
     @property
     def judges_images(self) -> bool:
@@ -312,6 +315,26 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Extension:
+    """What `Sentry.extend` changed.
+
+    Attributes:
+        added: The number of independent images that joined the calibration.
+        were_flagged: How many of them the sentry flagged before, at `alpha`.
+        alpha: The false positive rate that these figures are for. It is 0.05 if the old sentry supported
+            that.
+        old_alpha: The false positive rate at which the old sentry had the threshold that `alpha` now gives.
+            If it is far below `alpha`, the new images score higher than the first ones, and more attacks
+            pass.
+    """
+
+    added: int
+    were_flagged: int
+    alpha: float
+    old_alpha: float
+
+
+@dataclass(frozen=True)
 class FitSummary:
     """How `Sentry.fit` used the clean images. A fitted sentry holds one as its `summary`.
 
@@ -336,6 +359,8 @@ class FitSummary:
             match the model's classes.
         unreadable: The files that could not be read, each with the reason.
         skipped: The paths of the files that are not images.
+        missing: A sentence for each thing that the model's backend lacks, such as hidden layers.
+        extension: What changed, if this summary is of `Sentry.extend`.
 
     Example:
         >>> from toposentry import Sentry
@@ -360,6 +385,8 @@ class FitSummary:
     accuracy: float | None
     unreadable: tuple[Unreadable, ...]
     skipped: tuple[str, ...]
+    missing: tuple[str, ...] = ()
+    extension: Extension | None = None
 
 
 def as_row(result: ImageResult | Unreadable) -> dict[str, Any]:

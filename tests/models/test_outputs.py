@@ -86,9 +86,6 @@ def test_logits_may_have_a_temperature_or_come_from_a_convolution():
         (Ending(lambda _, s: (s + 1).sigmoid()), "cannot tell.*--outputs"),
         (Ending(lambda t, _: t), "cannot tell.*--outputs"),
         (Ending(lambda _, s: {"image_embeds": s}), "cannot tell.*--outputs"),
-        (Ending(lambda _, s: normalize(s)), "returns an embedding"),
-        (Ending(lambda _, s: s.sigmoid()), "multi-label"),
-        (Ending(lambda _, s: s.sigmoid(), 2), "multi-label"),
         (two_heads(), r"breed of shape \(2, 2\), age of shape \(2, 5\).*--output KEY"),
     ],
 )
@@ -118,8 +115,10 @@ def test_what_the_user_states_settles_it(network, options):
 @pytest.mark.parametrize(
     ("network", "options", "message"),
     [
-        (tiny_network(), {"outputs": "multi-label"}, "does not support yet"),
-        (tiny_network(), {"outputs": "embedding"}, "does not support yet"),
+        (tiny_network(), {"threshold": 0.7}, "add --outputs multi-label"),
+        (tiny_network(), {"outputs": "embedding", "labels": ["a", "b"]}, "labels cannot be set"),
+        (Ending(lambda _, s: s, 1), {"outputs": "embedding"}, "no embedding"),
+        (two_heads(), {"outputs": "embedding"}, "name the embedding"),
         (tiny_network(), {"outputs": "scores"}, "choose from: logits"),
         (tiny_network(), {"outputs": "probabilities"}, "no probabilities"),
         (tiny_network().append(nn.Sigmoid()), {"outputs": "probabilities"}, "do not add up to 1"),
@@ -162,8 +161,8 @@ def save_as_guessed(path, network, classes):
     [
         (Ending(lambda _, s: (s - 2).sigmoid().detach(), 1), 2, "read as logits"),
         (Ending(lambda t, s: (t, s)), 12, "read as logits"),
-        (Ending(lambda _, s: s.sigmoid()), 5, "multi-label"),
-        (Ending(lambda _, s: normalize(s)), 5, "embedding"),
+        (Ending(lambda _, s: s.sigmoid()), 5, "read as logits"),
+        (Ending(lambda _, s: normalize(s)), 5, "read as logits"),
     ],
 )
 def test_an_older_file_of_a_misread_model_is_refused(tmp_path, network, classes, message):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from toposentry.attacks.task import AttackTask, as_saved, gradients_of, lead
+from toposentry.attacks.task import AttackTask, as_saved, gradients_of
 from toposentry.detectors.default import DefaultDetector
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
@@ -101,7 +101,7 @@ class Evasion:
         size = evasion_batch_size(task.model, self.detector)
         for start in range(0, len(task.originals), size):
             rows = slice(start, start + size)
-            part = replace(task, originals=task.originals[rows], own_classes=task.own_classes[rows])
+            part = replace(task, originals=task.originals[rows], goal=task.goal[rows])
             *_, attempts = replace(self, key=key).search(part, 1)
             found += [one.checked[1] if self.key else one.submissions()[0] for one in attempts]
         return found
@@ -151,7 +151,7 @@ class Evasion:
         attacked = detector.attacked_score(evidence) - calibration.threshold(self.alpha, "attacked")
         altered = detector.altered_evidence(evidence) - calibration.threshold(self.alpha, "altered")
         spread = float(calibration.scores[0].std()) or 1
-        return lead(own.logits, task.own_classes), torch.stack([attacked / spread, *altered])
+        return task.goal.lead(own), torch.stack([attacked / spread, *altered])
 
 
 def evasion_batch_size(model: Model, detector: DefaultDetector) -> int:

@@ -28,6 +28,7 @@ class ManifestRow:
     original_prediction: str
     prediction: str
     success: bool
+    similarity: float
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def save_attacks(
         settings: The attack and its budget.
         folder: A new or empty folder. Its PNG files are numbered in input order.
         evasion: The attack on a sentry, to run in place of plain PGD.
-        only_successful: Whether to write only the images that change the model's prediction.
+        only_successful: Whether to write only the images that fool the model.
         progress: Whether to show a progress bar on standard error.
 
     Returns:
@@ -87,8 +88,8 @@ def save_attacks(
         if result.success or not only_successful:
             name = f"{number:06}-{Path(result.source).stem[:50]}.png"
             write_atomically(folder / name, png_bytes(result.image))
-        row = ManifestRow(name, result.source, result.original_prediction, result.prediction, result.success)
-        rows.append(row)
+        predictions = result.original_prediction, result.prediction
+        rows.append(ManifestRow(name, result.source, *predictions, result.success, result.similarity))
     evaded = None if evasion is None else f"{'without' if evasion.key is None else 'with'} the key"
     manifest = Manifest(model.recipe.source.name, settings, evaded, tuple(rows), tuple(stream.unreadable))
     write_atomically(folder / MANIFEST, json.dumps(asdict(manifest), indent=2).encode() + b"\n")

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from toposentry.attacks.task import MARGIN, AttackTask, as_saved, features_of, gradients_of, lead, log_odds
+from toposentry.attacks.goals import log_odds
+from toposentry.attacks.task import MARGIN, AttackTask, as_saved, features_of, gradients_of
 from toposentry.models import Features
 
 # An attack's objective maps the model's outputs to one number per image, which the attack maximises.
@@ -22,15 +23,23 @@ _STEP_GROWTH = 1.1
 
 
 def any_other_class(task: AttackTask) -> Objective:
-    """Return the untargeted objective, which lowers the log-odds of each image's own class."""
-    return lambda features: -log_odds(features.logits, task.own_classes)
+    """Return the untargeted objective, which lowers the log-odds of each image's own prediction."""
+    return lambda features: -log_odds(task.goal.scores(features), task.goal.own)
 
 
-def random_class(task: AttackTask) -> Objective:
-    """Return the targeted objective, which raises the log-odds of a random other class."""
-    draws = torch.rand(task.own_classes.shape, generator=task.generator).to(task.own_classes.device)
-    draws = draws.masked_fill(task.own_classes, -1)
-    target = draws == draws.amax(dim=1, keepdim=True)
+def random_target(task: AttackTask) -> Objective:
+    """Return the targeted objective: a random other class, a random label's flip, or another's embedding."""
+    goal, model = task.goal, task.model
+    if goal.task == "embedding":
+        with torch.no_grad():
+            # An image that is alone in its batch has no neighbour, and takes a test pattern's embedding.
+            others = (
+                goal.start if len(goal.start) > 1 else model(model.preprocess.probe_images()[:1]).embedding
+            )
+        return lambda features: (features.embedding * others.roll(-1, dims=0)).sum(dim=1)
+    target = goal.random_target(task.generator)
+    if goal.task == "multi-label":
+        return lambda features: (goal.scores(features) * target).sum(dim=1)
     return lambda features: log_odds(features.logits, target)
 
 
@@ -96,8 +105,8 @@ class FirstFlip:
         left = {row: image.to(model.device, torch.float32) for row, image in enumerate(task.originals)}
         for step in range(task.steps + 1):
             inputs = [(image / 255).requires_grad_() for image in left.values()]
-            logits = model(torch.stack([as_saved(model, image) for image in inputs])).logits
-            leads = lead(logits, task.own_classes[list(left)])
+            features = model(torch.stack([as_saved(model, image) for image in inputs]))
+            leads = task.goal[list(left)].lead(features)
             for row, own_lead, gradient in zip(list(left), leads, gradients_of(leads, inputs), strict=True):
                 image, (low, high) = left.pop(row), task.bounds(task.originals[row])
                 if own_lead < -MARGIN:

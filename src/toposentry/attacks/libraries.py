@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
+from toposentry.attacks.goals import Goal
 from toposentry.attacks.task import MARGIN, AttackTask, as_saved, gradients_of
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
@@ -24,26 +25,24 @@ class AsSaved(nn.Module):
     """Wraps a model for an attack library, so that each image is classified as its saved 8-bit file will be.
 
     Pixels are rounded to whole levels, so a library's own test of success still holds after saving. Gradients
-    pass straight through the rounding. Classes that share a name are merged into one logit.
+    pass straight through the rounding. The library gets the scores of `goal` as logits, with one for each
+    group of classes. It may pass any subset of the images, so they must all share the goal of one image.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, goal: Goal) -> None:
         super().__init__()
-        self.model = model
-        names = {name: number for number, name in enumerate(dict.fromkeys(model.labels))}
-        self.classes = len(names)
-        self.merged_index = torch.tensor([names[label] for label in model.labels], device=model.device)
+        self.model, self.goal, self.classes = model, goal, int(goal.groups.max()) + 1
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Return a logit for each distinct class name, from (N, C, H, W) `pixels` in [0, 1]."""
+        """Return a logit for each group of classes, from (N, C, H, W) `pixels` in [0, 1]."""
         logits: Tensor = _PixelGradientOnly.apply(pixels, self._logits)
         return logits
 
     def _logits(self, pixels: Tensor) -> Tensor:
-        logits = self.model(as_saved(self.model, pixels)).logits
-        merged = logits.new_full((len(logits), self.classes), -torch.inf)
-        return merged.scatter_reduce(1, self.merged_index.expand_as(logits), logits, "amax")
+        scores = self.goal.scores(self.model(as_saved(self.model, pixels)))
+        merged = scores.new_full((len(scores), self.classes), -torch.inf)
+        return merged.scatter_reduce(1, self.goal.groups.expand_as(scores), scores, "amax")
 
 
 class _PixelGradientOnly(torch.autograd.Function):
@@ -115,10 +114,14 @@ class LibraryAttack:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __call__(self, task: AttackTask) -> list[Tensor]:
-        model, attacked = AsSaved(task.model), list(task.originals)
-        classes = model.merged_index[task.own_classes.int().argmax(dim=1)]
-        for shape in dict.fromkeys(image.shape for image in task.originals):
-            rows = [row for row, image in enumerate(task.originals) if image.shape == shape]
+        attacked, classes = list(task.originals), task.goal.own_group
+        # Images can share a batch if they have the same size, and their scores are measured from one start.
+        kinds = [
+            (image.shape, *start) for image, start in zip(attacked, task.goal.start.tolist(), strict=True)
+        ]
+        for kind in dict.fromkeys(kinds):
+            rows = [row for row, own in enumerate(kinds) if own == kind]
+            model = AsSaved(task.model, task.goal[rows[:1]])
             levels = torch.stack([task.originals[row] for row in rows]).to(task.model.device).contiguous()
             low, high = (bound / 255 for bound in task.bounds(levels))
             seed = int(torch.randint(2**31, (), generator=task.generator))

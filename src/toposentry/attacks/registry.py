@@ -1,7 +1,7 @@
 """The table of attacks, by the names that users give them."""
 
 from toposentry.attacks import libraries
-from toposentry.attacks.gradient import FirstFlip, GradientAttack, other_embedding, random_class
+from toposentry.attacks.gradient import FirstFlip, GradientAttack, other_embedding, random_target
 from toposentry.attacks.libraries import LibraryAttack
 from toposentry.errors import ToposentryError, import_extra
 
@@ -11,7 +11,7 @@ ATTACKS: dict[str, Attack] = {
     "fgsm": GradientAttack(default_steps=1, random_start=False),
     "bim": GradientAttack(default_steps=10, random_start=False),
     "pgd": GradientAttack(default_steps=10, random_start=True),
-    "targeted": GradientAttack(default_steps=10, random_start=True, make_objective=random_class),
+    "targeted": GradientAttack(default_steps=10, random_start=True, make_objective=random_target),
     "embedding": GradientAttack(default_steps=10, random_start=True, make_objective=other_embedding),
     "minimal": FirstFlip(),
     "apgd": LibraryAttack(libraries.apgd, "pyautoattack", default_steps=100),

@@ -5,24 +5,26 @@ An attack's budget is the most that it may change any pixel value. One level is 
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Array
 from toposentry.attacks.evasion import Evasion, evasion_steps
+from toposentry.attacks.goals import Goal
 from toposentry.attacks.registry import find_attack
 from toposentry.attacks.task import AttackTask, features_of
+from toposentry.attacks.twin import with_twin
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
-from toposentry.models import Model
+from toposentry.models import Features, Model
 from toposentry.models.model import require_model
+from toposentry.models.protected import Protect, protected_classes
 from toposentry.progress import progress_bar
 from toposentry.sentry import Sentry
 from toposentry.sentry.calibration import DEFAULT_ALPHA
@@ -45,11 +47,13 @@ class AttackedImage:
 
     Attributes:
         source: The original's file, or a name made from its position if it was given in memory.
-        original_prediction: The model's class for the original image.
-        prediction: The model's class for the attacked image.
-        success: Whether the two classes differ. The prediction is made on `image` itself, so it stays the
-            same after the image is saved in a lossless format.
+        original_prediction: The model's prediction for the original image.
+        prediction: The model's prediction for the attacked image.
+        success: Whether the two predictions differ. With protected classes, the image must have left them.
+            For an embedding model, `similarity` must be below the model's threshold. Success is judged on
+            `image` itself, so it stays the same after the image is saved in a lossless format.
         image: The attacked image, as a uint8 array of the shape (H, W, C).
+        similarity: The cosine similarity between the embeddings of the original and the attacked image.
 
     Example:
         >>> from toposentry.demo.digits import digit_setup
@@ -64,11 +68,15 @@ class AttackedImage:
     prediction: str
     success: bool
     image: Array = field(repr=False)
+    similarity: float
 
 
 @dataclass(frozen=True)
 class AttackSettings:
-    """An attack with its options, as `attack` describes them. `levels` is the budget in units of 1/255."""
+    """An attack with its options, as `attack` describes them.
+
+    `levels` is the budget in units of 1/255, and `protect` holds the indices of the protected classes.
+    """
 
     attack: str
     levels: int
@@ -76,6 +84,7 @@ class AttackSettings:
     at_input_size: bool
     seed: int
     spare_black: bool = False
+    protect: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not find_attack(self.attack).can_spare_black and self.spare_black:
@@ -129,11 +138,13 @@ def attack(
     model: Model,
     images: Images,
     *,
-    attack: str = "pgd",
+    attack: str | None = None,
     eps: float | str = "4/255",
     steps: int | None = None,
     at_input_size: bool = False,
     spare_black: bool = False,
+    protect: Protect = None,
+    twin: Model | None = None,
     evade: Sentry | None = None,
     with_key: bool = True,
     alpha: float = DEFAULT_ALPHA,
@@ -143,14 +154,15 @@ def attack(
     """Make adversarial images that change the model's own predictions, to test a model or a sentry.
 
     No pixel value moves by more than `eps`, which is called the budget. Success is judged on the 8-bit
-    result, after the model's own library has resized and cropped it.
+    result, after the model's own library has resized and cropped it. On a multi-label model it means that a
+    label crossed its threshold, and on an embedding model that the embedding moved away from the original's.
 
     | `attack` | Method | Default `steps` |
     | --- | --- | --- |
     | `fgsm` | One signed gradient step of size eps | Always 1 |
     | `bim` | Signed gradient steps of size 2.5 eps / steps, at most eps | 10 |
     | `pgd` | The same, from a random start | 10 |
-    | `targeted` | PGD towards a random other class | 10 |
+    | `targeted` | PGD towards a random other class or label, or the next image's embedding | 10 |
     | `embedding` | PGD away from the image's own embedding, without using the classes | 10 |
     | `minimal` | Small Euclidean steps, until the prediction first changes | 40 |
     | `apgd` | APGD on the cross-entropy | 100 |
@@ -169,7 +181,7 @@ def attack(
     Args:
         model: The model to fool, from `load_model` or `wrap`.
         images: The clean images, in any form that `Sentry.fit` takes.
-        attack: A name from the table above.
+        attack: A name from the table above. The default is `pgd`, or `square` if the model has no gradients.
         eps: The budget in the maximum norm, as a share of the pixel range, such as "4/255" or 0.03. It is
             rounded down to a multiple of 1/255.
         steps: The number of iterations. The table gives the defaults, and with `evade` the default is 100.
@@ -178,6 +190,10 @@ def attack(
         spare_black: Whether to leave black pixels unchanged. Changes to a black background, as in MNIST, are
             easy to detect, so this makes a harder test for a detector. `apgd`, `square`, `autoattack` and
             `boundary` do not support it.
+        protect: The classes to push images out of, by name or index. Images in other classes are left as they
+            are. With `evade`, the default is that sentry's protected classes.
+        twin: A differentiable copy of a model that has no gradients, such as the PyTorch original of an ONNX
+            file. The attack takes its gradients from the twin, and its success from `model`.
         evade: A sentry with the default detector, fitted on this model. The attack, which must be `pgd`, then
             also aims to get the verdict `clean` from that sentry.
         with_key: Whether the attack may use the secret key of the sentry in `evade`. The key seeds the
@@ -199,7 +215,7 @@ def attack(
         >>> results = attack(digits.model, digits.images, attack="pgd", eps="32/255")
         >>> sum(result.success for result in results) > 5
         True
-        >>> int(np.abs(results[0].image.astype(int) - digits.images[0]).max())
+        >>> int(abs(results[0].image.astype(int) - digits.images[0]).max())
         32
     """
     require_model(model)
@@ -207,15 +223,33 @@ def attack(
     if evade is not None and model is not evade.model:
         evade.fitted.fingerprint.verify(model)
         model = evade.model
-    steps = steps if evade is None else evasion_steps(attack, steps)
-    settings = AttackSettings.parse(
-        attack, eps, steps, at_input_size=at_input_size, seed=seed, spare_black=spare_black
-    )
+    model = with_twin(model, twin)
+    options = {"at_input_size": at_input_size, "spare_black": spare_black}
+    settings = settings_for(model, evasion, attack, eps, steps, protect, seed=seed, **options)
     stream = ImageStream(images)
     attacked = list(attack_stream(model, stream, settings, evasion, progress=progress))
     for file in stream.unreadable:
         raise ToposentryError(f"cannot read {file.path}: {file.reason}")
     return attacked
+
+
+def settings_for(
+    model: Model,
+    evasion: Evasion | None,
+    attack: str | None,
+    eps: float | str,
+    steps: int | None,
+    protect: Protect,
+    **options: Any,
+) -> AttackSettings:
+    """Build settings from the arguments of `attack`, with defaults that suit the model and the evasion."""
+    protected = protected_classes(model.recipe, protect)
+    if evasion is not None:
+        attack = attack or "pgd"
+        steps, protected = evasion_steps(attack, steps), protected or evasion.detector.protected
+    return replace(
+        AttackSettings.parse(attack or usual_attack(model), eps, steps, **options), protect=protected
+    )
 
 
 def attack_stream(
@@ -265,35 +299,36 @@ def _attack_batch(
     evasion: Evasion | None,
 ) -> Iterator[AttackedImage]:
     originals = [frame.pixels for frame in frames]
-    before = predict(model, originals)
-    attacked = perturb(model, originals, before, settings, generator, evasion)
-    for frame, pixels, old, new in zip(frames, attacked, before, predict(model, attacked), strict=True):
-        yield AttackedImage(frame.path, old, new, new != old, pixels.permute(1, 2, 0).contiguous().numpy())
+    attacked, before = perturb(model, originals, settings, generator, evasion)
+    with torch.no_grad():
+        after = features_of(model, attacked)
+    successes = Goal.of(model, before, settings.protect).is_reached(after).tolist()
+    similarities = (before.embedding * after.embedding).sum(dim=1).tolist()
+    old, new = model.rule.names(before.logits), model.rule.names(after.logits)
+    for row, frame in enumerate(frames):
+        image = attacked[row].permute(1, 2, 0).contiguous().numpy()
+        yield AttackedImage(frame.path, old[row], new[row], successes[row], image, similarities[row])
 
 
 def perturb(
     model: Model,
     originals: Sequence[Tensor],
-    predictions: Sequence[str],
     settings: AttackSettings,
     generator: torch.Generator,
     evasion: Evasion | None = None,
-) -> list[Tensor]:
-    """Attack one batch of uint8 (C, H, W) `originals`, moving each away from its prediction."""
-    own = classes_named(model, predictions)
-    task = AttackTask(model, originals, own, settings.levels, settings.steps, settings.spare_black, generator)
-    return (evasion or find_attack(settings.attack))(task)
+) -> tuple[list[Tensor], Features]:
+    """Attack one batch of uint8 (C, H, W) `originals`. Return the new images, and the originals' results."""
+    with torch.no_grad():
+        before = features_of(model, originals)
+    goal, attacked = Goal.of(model, before, settings.protect), list(originals)
+    if rows := goal.is_eligible.nonzero().flatten().tolist():
+        options = settings.levels, settings.steps, settings.spare_black, generator
+        task = AttackTask(model, [originals[row] for row in rows], goal[rows], *options)
+        for row, image in zip(rows, (evasion or find_attack(settings.attack))(task), strict=True):
+            attacked[row] = image
+    return attacked, before
 
 
-def classes_named(model: Model, names: Sequence[str]) -> Tensor:
-    """Return an (n, classes) mask of the classes that have each of the n `names`.
-
-    Two classes can share a name, and moving from one to the other must not count as a success.
-    """
-    return torch.from_numpy(np.array(names)[:, None] == np.array(model.labels)).to(model.device)
-
-
-@torch.no_grad()
-def predict(model: Model, images: Sequence[Tensor]) -> list[str]:
-    """Return the name of the model's class for each (C, H, W) image."""
-    return [model.labels[index] for index in features_of(model, images).logits.argmax(dim=1).tolist()]
+def usual_attack(model: Model) -> str:
+    """Return the attack to run if the user names none: PGD, or Square for a model without gradients."""
+    return "pgd" if model.has_gradients else "square"

@@ -1,4 +1,4 @@
-"""The input that every attack takes, and the losses and model passes that the attacks share.
+"""The input that every attack takes, and the model passes that the attacks share.
 
 An attack's budget is the most that it may change any pixel value, in levels. One level is 1/255 of the pixel
 range, which is the smallest change that an 8-bit file can store.
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from toposentry.attacks.goals import Goal
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
 from toposentry.models import Features, Model
@@ -26,8 +27,7 @@ class AttackTask:
     Attributes:
         model: The model to fool.
         originals: The uint8 (C, H, W) images, which may differ in size.
-        own_classes: An (n, classes) mask of the classes to move away from. It marks every class that has the
-            same name as the image's prediction.
+        goal: What counts as fooling the model on each image.
         levels: The most that any pixel value may change.
         steps: The number of iterations.
         spare_black: Whether black pixels must stay black. Changes to a black background are easy to detect,
@@ -37,7 +37,7 @@ class AttackTask:
 
     model: Model
     originals: Sequence[Tensor]
-    own_classes: Tensor
+    goal: Goal
     levels: int
     steps: int
     spare_black: bool
@@ -66,21 +66,6 @@ def as_saved(model: Model, pixels: Tensor) -> Tensor:
         return seen
     smooth = resize(pixels)
     return seen + (smooth - smooth.detach())
-
-
-def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    """Return the log-odds of the classes marked in `classes`, for each image.
-
-    Unlike the cross-entropy, this does not saturate when the model is confident.
-    """
-    inside, outside = (logits.masked_fill(mask, -torch.inf) for mask in (~classes, classes.clone()))
-    return inside.logsumexp(dim=1) - outside.logsumexp(dim=1)
-
-
-def lead(logits: Tensor, classes: Tensor) -> Tensor:
-    """Return, for each image, the highest logit of the marked `classes` minus the highest of the others."""
-    inside, outside = (logits.masked_fill(mask, -torch.inf) for mask in (~classes, classes.clone()))
-    return inside.amax(dim=1) - outside.amax(dim=1)
 
 
 def gradients_of(loss: Tensor, images: Sequence[Tensor], *, retain: bool = False) -> list[Tensor]:

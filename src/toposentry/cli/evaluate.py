@@ -11,6 +11,11 @@ from toposentry.cli import options
 from toposentry.cli.options import flag, items, numbers, option, report_option
 from toposentry.cli.outputs import check_outputs, write_reports
 
+_DETECTOR_HELP = (
+    "Any detectors that fit takes, or package.module:Class for your own. Default: default, and those of "
+    "padding, squeezing, nearest-neighbour and low-confidence that suit the model."
+)
+
 
 @dataclass
 class _ProtocolOptions:
@@ -35,14 +40,21 @@ def evaluate(
     *,
     data: Annotated[list[str], typer.Argument(metavar="IMAGES", help=f"Clean images. {options.DATA_FORMS}")],
     model: options.ModelName,
-    detector: Annotated[
-        list[str], option("Any detectors that fit takes, or package.module:Class for your own.", "LIST")
-    ] = ["default,padding,squeezing,nearest-neighbour,low-confidence"],
+    detector: Annotated[list[str] | None, option(_DETECTOR_HELP, "LIST")] = None,
+    protect: Annotated[
+        list[str] | None, option("Attack and guard only this class, as fit does. May be repeated.", "CLASS")
+    ] = None,
+    twin: options.Twin = None,
     json: Annotated[str | None, report_option("all the results as JSON")] = None,
     html: Annotated[str | None, report_option("a self-contained page, with ROC curves")] = None,
     protocol: _ProtocolOptions,
     attack: Annotated[
-        list[str] | None, option(f"{options.ATTACK_FORMS} Default: fgsm, pgd and minimal.", "LIST", "Attacks")
+        list[str] | None,
+        option(
+            f"{options.ATTACK_FORMS} Default: fgsm, pgd and minimal, or square without gradients.",
+            "LIST",
+            "Attacks",
+        ),
     ] = None,
     eps: options.Budgets = ["4/255"],
     attacked: Annotated[
@@ -88,11 +100,13 @@ def evaluate(
         result = evaluation.evaluate(
             loaded,
             dataset,
-            detectors=items(detector),
+            detectors=items(detector) if detector else None,
+            twin=None if twin is None else model_options.load_twin(twin, loaded),
+            protect=protect,
             attacks=items(attack) if attack else None,
             eps=items(eps),
             attacked={name: name for name in attacked},
-            transfer=None if transfer is None else other_options.load(transfer, list(loaded.labels)),
+            transfer=None if transfer is None else other_options.load(transfer, list(loaded.labels) or None),
             evade=evader,
             batch_sizes=sizes,
             shares=shares,
@@ -101,7 +115,14 @@ def evaluate(
             **vars(protocol),
         )
     terminal = Terminal(stderr=write_reports([(json, result.to_json), (html, result.to_html)]))
-    for line in (result.title, *result.notes()):
+    conclusion = result.conclusion()
+    terminal.say(result.title)
+    terminal.say(conclusion.headline)
+    for heading, sentences in conclusion.sections().items():
+        terminal.say()
+        terminal.items(heading, sentences)
+    terminal.say()
+    for line in result.notes():
         terminal.say(line)
     for table in result.tables():
         terminal.table(table.title, table.texts())

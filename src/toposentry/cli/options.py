@@ -12,6 +12,7 @@ from toposentry.errors import ToposentryError
 
 if TYPE_CHECKING:
     from toposentry.models import Model
+    from toposentry.sentry import Sentry
 
 IMAGE_DETECTOR_NAMES = (
     "default, persistence-diagram, raw-graph, lid, mahalanobis, padding, squeezing, nearest-neighbour, "
@@ -58,7 +59,7 @@ def _model_option(text: str, metavar: str) -> Any:
 
 
 def _module_option(text: str, metavar: str) -> Any:
-    return option(text, metavar, "Your own module (--model package.module:function)")
+    return option(text, metavar, "Your own model (an .onnx or .pt2 file, or package.module:function)")
 
 
 def _loss_option(text: str, metavar: str) -> Any:
@@ -67,10 +68,17 @@ def _loss_option(text: str, metavar: str) -> Any:
 
 Images = Annotated[
     list[str],
-    typer.Argument(metavar="IMAGES", help="Image files, folders (recursive), or .npy or .npz arrays."),
+    typer.Argument(
+        metavar="IMAGES",
+        help="Image files, folders (recursive), zip or tar archives, Parquet tables, or .npy or .npz arrays.",
+    ),
 ]
-ModelName = Annotated[
-    str, option("A Hugging Face id, a local folder, or package.module:function.", "MODEL", "Model", "--model")
+MODEL_FORMS = "A Hugging Face id, a local folder, an .onnx or .pt2 file, or package.module:function."
+ModelName = Annotated[str, option(MODEL_FORMS, "MODEL", "Model", "--model")]
+SentryFile = Annotated[str, typer.Argument(metavar="FILE", help="The .sentry file that fit wrote.")]
+Twin = Annotated[
+    str | None,
+    option("A differentiable copy of a model without gradients, to attack it with.", "MODEL", "Model"),
 ]
 Device = Annotated[str, _model_option("cpu, cuda, cuda:1, ... Default: CUDA if it is available.", "NAME")]
 Alpha = Annotated[float, option("The false positive rate: the chance of flagging clean input.", "A")]
@@ -134,6 +142,24 @@ class ModelOptions:
         """Load the model `name` with these options."""
         from toposentry.models import load_model
 
+        return load_model(name, default_labels=default_labels, **self._arguments())
+
+    def load_sentry(self, file: str, name: str | None, detector: str | None) -> Sentry:
+        """Open a sentry. Given only the model's `name`, it loads the model with its own recipe."""
+        from toposentry.sentry import Sentry
+
+        if name is None and self.describes_model:
+            raise ToposentryError(f"{file} describes its model; leave the model's options out")
+        model = self.load(name) if name and self.describes_model else name
+        return Sentry.load(file, model, detector=detector, device=self.device)
+
+    def load_twin(self, name: str, model: Model) -> Model:
+        """Load the model `name` as a differentiable copy of `model`, which these options describe."""
+        from toposentry.models.loaders.twins import load_twin
+
+        return load_twin(name, model, self.device)
+
+    def _arguments(self) -> dict[str, Any]:
         options = given(self)
         for key, kind in (("size", int), ("mean", float), ("std", float)):
             if (text := options.get(key)) is None:
@@ -142,7 +168,7 @@ class ModelOptions:
                 options[key] = list(map(kind, text.strip("()[]").replace(",", " ").replace("x", " ").split()))
             except ValueError:
                 raise ToposentryError(f"--{key} is '{text}'; give numbers, with commas between") from None
-        return load_model(name, default_labels=default_labels, **options)
+        return options
 
 
 @dataclass

@@ -20,11 +20,11 @@ from toposentry.cli.outputs import STANDARD_OUTPUT, check_outputs, write_reports
 from toposentry.cli.status import INTERRUPTED, VERDICT_STATUS
 from toposentry.errors import ToposentryError, import_extra
 
-SentryFile = Annotated[str, typer.Argument(metavar="FILE", help="The .sentry file that fit wrote.")]
 FittedModel = Annotated[
     str | None, option("The fitted model, if it is your own code or has moved.", "MODEL", None, "--model")
 ]
 FittedDetector = Annotated[str | None, option("Your own fitted detector, as package.module:Class.", "CLASS")]
+RunLength = Annotated[float, option("The minimum mean number of images between false alarms.", "N")]
 
 
 class FailOn(StrEnum):
@@ -35,7 +35,7 @@ class FailOn(StrEnum):
 
 
 def scan(
-    file: SentryFile,
+    file: options.SentryFile,
     images: options.Images,
     model: FittedModel = None,
     detector: FittedDetector = None,
@@ -97,14 +97,12 @@ def scan(
 
 
 def watch(
-    file: SentryFile,
+    file: options.SentryFile,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that images arrive in.")],
     model: FittedModel = None,
     detector: FittedDetector = None,
     alpha: options.Alpha = 0.05,
-    run_length: Annotated[
-        float, option("The minimum mean number of images between false alarms.", "N")
-    ] = 10_000,
+    run_length: RunLength = 10_000,
     output: Annotated[str, option("The file to append the lines to.", "OUT", None, "--output", "-o")] = "-",
     state: Annotated[
         str | None, option("Where to save progress. Default: beside the sentry.", "FILE")
@@ -131,10 +129,10 @@ def watch(
     check_outputs([output, state], [file])
     target = sys.stdout.buffer if output in STANDARD_OUTPUT else Path(output).expanduser()
     with ExitStack() as stack, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
-        stack.enter_context(_signal_handler(signal.SIGTERM, signal.default_int_handler))
+        stack.enter_context(signal_handler(signal.SIGTERM, signal.default_int_handler))
         # Ignore the SIGHUP that logrotate sends, since the log notices a rotation by itself.
         if hasattr(signal, "SIGHUP"):
-            stack.enter_context(_signal_handler(signal.SIGHUP, signal.SIG_IGN))
+            stack.enter_context(signal_handler(signal.SIGHUP, signal.SIG_IGN))
         from toposentry.report.terminal import Terminal
         from toposentry.results import outcome
         from toposentry.sentry import Sentry
@@ -166,7 +164,8 @@ def watch(
 
 
 @contextmanager
-def _signal_handler(number: signal.Signals, handler: Any) -> Iterator[None]:
+def signal_handler(number: signal.Signals, handler: Any) -> Iterator[None]:
+    """Handle a signal with `handler` for as long as this context lasts."""
     before = signal.signal(number, handler)
     try:
         yield

@@ -36,8 +36,7 @@ def run_demo(folder: Path, *, offline: bool, terminal: Terminal) -> None:
     # `toposentry fit` generates a secret key, so that an attacker cannot predict them.
     sentry = Sentry(setup.model, key=b"demo").fit(folder / "clean.npz", progress=True)
     sentry.save(folder / "demo.sentry")
-    assert sentry.summary is not None
-    terminal.fit(sentry.summary, setup.model.recipe, folder / "demo.sentry")
+    terminal.fit(sentry, folder / "demo.sentry")
 
     terminal.say()
     terminal.say("2. Scan a clean batch")

@@ -34,6 +34,10 @@ class Scores:
         evidence: The measurements behind the scores, by name. Reports list them for each image.
         clouds: Points for the HTML report to plot, of shape (N, points, d). Each image's own point comes
             first, followed by the points that the detector compared it with.
+        reasons: Why each image would be flagged, as a word for `ImageResult.reason`, under the name of each
+            verdict. Without them, the reason is `unusual`.
+        recovered: The class that each image most likely had before an attack, as indices of shape (N,). For a
+            multi-label model it is a mask of the labels, of shape (N, labels).
 
     Example:
         >>> Scores(attacked=np.array([0.5, 7.0])).main
@@ -44,6 +48,8 @@ class Scores:
     altered: Floats | None = None
     evidence: Mapping[str, Floats] = field(default_factory=dict)
     clouds: Floats | None = None
+    reasons: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    recovered: Array | None = None
 
     @property
     def main(self) -> Floats:
@@ -90,7 +96,8 @@ class _Detector(Saveable, ABC):
 
         Returns:
             Named arrays with one row per image. They must include `predictions`, which has one column of
-            class indices per model pass, with the image's own class first.
+            class indices per model pass, with the image's own class first. `model.rule.indices(logits)` gives
+            them for any kind of model.
         """
 
 
@@ -243,18 +250,21 @@ def checked_scores(detector: ImageDetector, measured: Arrays) -> Scores:
     return scores
 
 
-def prediction_arrays(logits: Tensor) -> dict[str, Array]:
-    """Return the `predictions` for (N, classes) `logits`, and the winning logits as `confidence`.
+def prediction_arrays(model: Model, logits: Tensor) -> dict[str, Array]:
+    """Return the `predictions` for (N, classes) `logits`, and the highest logits as `confidence`.
 
     A sentry reports an image as unreadable if any of its measurements is not finite. A class index is always
     finite, so `confidence` is included to catch the images for which the model gave NaN.
     """
-    best = logits.max(dim=1, keepdim=True)
-    return {"predictions": best.indices.cpu().numpy(), "confidence": best.values[:, 0].cpu().numpy()}
+    best = logits.amax(dim=1) if model.labels else logits.sum(dim=1)
+    return {
+        "predictions": model.rule.indices(logits)[:, None].cpu().numpy(),
+        "confidence": best.cpu().numpy(),
+    }
 
 
 @torch.no_grad()
 def measure_embeddings(model: Model, pixels: Tensor) -> Arrays:
     """Run the model once, and return the `prediction_arrays` together with the `embeddings`."""
     features = model(pixels)
-    return {**prediction_arrays(features.logits), "embeddings": features.embedding.cpu().numpy()}
+    return {**prediction_arrays(model, features.logits), "embeddings": features.embedding.cpu().numpy()}

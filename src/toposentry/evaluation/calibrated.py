@@ -86,7 +86,7 @@ class CalibratedDetector:
         """
         classes = self._study.predictions(self._study.pool)
         names, counts = np.unique(classes, return_counts=True)
-        if len(common := names[counts >= MIN_SET_SIZE]) == 0:
+        if len(common := names[counts >= MIN_SET_SIZE]) == 0 or not self._study.model.labels:
             return None
 
         def draw(clean: Integers, _: Integers) -> Floats:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, join, take
 from toposentry.attacks.evasion import DEFAULT_STEPS, Evasion, evasion_batch_size
-from toposentry.attacks.run import classes_named, whole_levels
-from toposentry.attacks.task import AttackTask
+from toposentry.attacks.goals import Goal
+from toposentry.attacks.run import whole_levels
+from toposentry.attacks.task import AttackTask, features_of
 from toposentry.detectors.default import DefaultDetector
 from toposentry.errors import ToposentryError
 from toposentry.evaluation.calibrated import CalibratedDetector
@@ -112,20 +113,20 @@ def _outcomes(
 
     The outcomes are indices into `_OUTCOMES`, of shape (images, checkpoints, attackers).
     """
-    model, before = study.model, study.predictions(group)
+    model, sources = study.model, list(study.sources(group, at_input_size))
+    with torch.no_grad():
+        goal = Goal.of(model, features_of(model, sources), evasion.detector.protected)
 
     def best(images: Sequence[Tensor], row: int, key: bytes) -> Array:
         """Return the attacker's best outcome after submitting the first image, the first two, and so on."""
         measured = measure_pixels(model, evasion.detector, study.resized(images), key)
         scores = evasion.detector.score(measured).both()
         verdicts = calibrated.verdicts(calibrated.calibration.judge_images(scores))
-        failed = np.array(model.labels)[measured["predictions"][:, 0]] == before[row]
+        with torch.no_grad():
+            failed = ~goal[[row]].is_reached(features_of(model, images)).cpu().numpy()
         return np.minimum.accumulate([_OUTCOMES.index(name) for name in np.where(failed, "failed", verdicts)])
 
-    sources, classes = list(study.sources(group, at_input_size)), classes_named(model, before.tolist())
-    task = AttackTask(
-        model, sources, classes, whole_levels(evader.eps), evader.steps, False, torch.Generator()
-    )
+    task = AttackTask(model, sources, goal, whole_levels(evader.eps), evader.steps, False, torch.Generator())
     found = [
         [
             [*best(one.submissions(), row, KEY)[[0, -1]], *best([one.checked[1]], row, _ATTACKERS_KEY)]

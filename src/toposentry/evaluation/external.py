@@ -41,7 +41,7 @@ def read_attacked(title: str, images: Images, model: Model, downloads: Path) -> 
     if successes:
         recorded, pixels = list(successes.values()), channels_first(np.stack([image for _, image in found]))
         with torch.no_grad():
-            now = [model.labels[index] for index in model(pixels).logits.argmax(dim=1).tolist()]
+            now = model.rule.names(model(pixels).logits)
         found = [(row, image) for (row, image), name in zip(found, now, strict=True) if name == recorded[row]]
         if 2 * len(found) < len(now):
             raise ToposentryError(

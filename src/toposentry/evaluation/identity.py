@@ -6,7 +6,8 @@ import numpy as np
 
 from toposentry.attacks.libraries import LibraryAttack
 from toposentry.attacks.registry import find_attack
-from toposentry.attacks.run import AttackSettings, batches, perturb, predict
+from toposentry.attacks.run import AttackSettings, batches, perturb
+from toposentry.attacks.twin import TwinnedModel
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.code_hash import code_digest
 from toposentry.models import Model
@@ -20,6 +21,7 @@ def identify(model: Model, cache: Cache) -> tuple[object, ...]:
     """Return the model's cache key. Models with the same key give the same outputs for the same pixels."""
     recipe, fingerprint = model.recipe, Fingerprint.of(model)
     named = fingerprint.weights, recipe.preprocess.mean, recipe.preprocess.std, recipe.layers.embedding
+    twin = identify(model.twin, cache) if isinstance(model, TwinnedModel) else None
     vectors = np.empty(0) if model.class_vectors is None else model.class_vectors.cpu().numpy()
     outputs = np.concatenate([fingerprint.probe.ravel(), vectors.ravel()])
     # The same weights may run under other code or prompts, which changes the outputs on fixed test images.
@@ -27,7 +29,7 @@ def identify(model: Model, cache: Cache) -> tuple[object, ...]:
     # outputs gets a variant number.
     variant = 0
     while True:
-        identity = *named, recipe.labels, recipe.template, recipe.precision, variant
+        identity = *named, recipe.labels, recipe.template, recipe.precision, recipe.thresholds, twin, variant
         known = cache.get(identity, np.empty(0), lambda: {"outputs": outputs}, code="")["outputs"]
         if known.shape == outputs.shape and np.allclose(known, outputs, rtol=0, atol=_TOLERANCE):
             return identity
@@ -41,4 +43,4 @@ def attack_code(settings: AttackSettings) -> str:
     """
     attack = find_attack(settings.attack)
     library = version(attack.package) if isinstance(attack, LibraryAttack) else ""
-    return code_digest(attack, perturb, predict, batches, Preprocess, without=[find_attack]) + library
+    return code_digest(attack, perturb, batches, Preprocess, without=[find_attack]) + library

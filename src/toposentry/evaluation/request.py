@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from toposentry.attacks.run import AttackSettings
-from toposentry.detectors import Detector, ImageDetector, is_built_in, make_detector
+from toposentry.attacks.twin import with_twin
+from toposentry.detectors import DefaultDetector, Detector, ImageDetector, is_built_in, make_detector
 from toposentry.errors import ToposentryError
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.datasets import Dataset, as_dataset
@@ -23,10 +24,13 @@ from toposentry.files import PathLike
 from toposentry.images import Images
 from toposentry.models import Model
 from toposentry.models.model import require_model
+from toposentry.models.protected import Protect, protected_classes
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 
 USUAL_DETECTORS = ("default", "padding", "squeezing", "nearest-neighbour", "low-confidence")
 USUAL_ATTACKS = ("fgsm", "pgd", "minimal")
+_EMBEDDING_DETECTORS = ("default", "padding", "nearest-neighbour")
+_EMBEDDING_ATTACKS = ("pgd", "targeted", "minimal")
 _MIN_IMAGES = 200
 Detectors = str | ImageDetector | Sequence[str | ImageDetector] | Mapping[str, str | ImageDetector]
 
@@ -35,13 +39,15 @@ def evaluate(
     model: Model,
     images: Images | Dataset,
     *,
-    detectors: Detectors = USUAL_DETECTORS,
+    detectors: Detectors | None = None,
     attacks: Sequence[str | AttackSettings] | None = None,
     eps: Sequence[float | str] | float | str = "4/255",
     steps: int | None = None,
     at_input_size: bool = False,
     attacked: Mapping[str, Images] | None = None,
     transfer: Model | None = None,
+    twin: Model | None = None,
+    protect: Protect = None,
     evade: Evader | None = None,
     mixed: bool = False,
     count: int = 100,
@@ -67,9 +73,11 @@ def evaluate(
             anything that `Sentry.fit` takes, or one of the names cifar10, cifar100, mnist, fashion-mnist and
             imagenet.
         detectors: One detector, a list of them, or a dict from titles to detectors. Each is a built-in name,
-            the text `package.module:Class`, or an `ImageDetector`.
+            the text `package.module:Class`, or an `ImageDetector`. By default they are the default detector
+            and those of padding, squeezing, nearest-neighbour and low-confidence that suit the model.
         attacks: The names of the attacks. Write `pgd:1/255` to give one attack its own budget. The default is
-            fgsm, pgd and minimal, or no attack if `attacked` is given.
+            fgsm, pgd and minimal. For an embedding model it is pgd, targeted and minimal, and for a model
+            without gradients it is square. If `attacked` is given, the default is no attack.
         eps: The budget, which is the most that an attack may change a pixel value, as a share of the pixel
             range. It can also be a list of budgets. Each attack runs with each budget.
         steps: The attacks' iterations. By default each attack takes its usual number.
@@ -78,6 +86,9 @@ def evaluate(
             from are recognised and dropped from `images`, so that no detector is fitted on them.
         transfer: Another model, to run the attacks against. Only images that also fool `model` count as
             successes.
+        twin: A differentiable copy of a `model` that has no gradients, for the attacks to take theirs from.
+        protect: The classes to protect, as for `Sentry`. The attacks then push images out of these classes,
+            and the default detector looks for only that.
         evade: The settings of further attacks, which know the default detector and try to pass as clean. That
             detector must then be among the `detectors`.
         mixed: Whether a quarter of the holdout gets noise, and another quarter JPEG compression. This tests
@@ -110,16 +121,21 @@ def evaluate(
         require_model(transfer)
     if not isinstance(evade, Evader | None) or not isinstance(attacked, Mapping | None):
         raise ToposentryError("evade takes an Evader, and attacked a dict from titles to images")
-    prepared = _detectors(detectors, model, seed)
+    model, protected = with_twin(model, twin), protected_classes(model.recipe, protect)
+    is_embedding = model.recipe.task == "embedding"
+    if detectors is None:
+        detectors = _EMBEDDING_DETECTORS if is_embedding else USUAL_DETECTORS
+    prepared = _detectors(detectors, model, seed, protected)
     if evade is not None and "default" not in prepared:
         raise ToposentryError("evasion aims at the default detector; add it to the detectors")
     if attacks is None:
-        attacks = () if attacked else USUAL_ATTACKS
+        attacks = _EMBEDDING_ATTACKS if is_embedding else USUAL_ATTACKS
+        attacks = () if attacked else attacks if (transfer or model).has_gradients else ["square"]
     budgets, listed = [eps] if isinstance(eps, str | float | int) else eps, list[AttackSettings]()
     parse = partial(attack_grid, budgets=budgets, steps=steps, at_input_size=at_input_size, seed=seed)
     for attack in [attacks] if isinstance(attacks, str) else attacks:
         listed += parse([attack]) if isinstance(attack, str) else [attack]
-    grid = list(dict.fromkeys(listed))
+    grid = list(dict.fromkeys(replace(one, protect=protected or one.protect) for one in listed))
     if transfer is not None and not grid:
         raise ToposentryError("transfer needs an attack to run on the other model; name one")
     check_counts(count)
@@ -161,7 +177,7 @@ def _splits(dataset: Dataset, holdout: int | None, pool: int | None, seed: int) 
     return Splits(usual[0] if holdout is None else holdout, usual[1] if pool is None else pool, seed)
 
 
-def _detectors(given: Detectors, model: Model, seed: int) -> dict[str, Detector]:
+def _detectors(given: Detectors, model: Model, seed: int, protected: tuple[int, ...]) -> dict[str, Detector]:
     """Return the detectors by title, each prepared for the model."""
     if not isinstance(given, Mapping):
         listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -173,5 +189,7 @@ def _detectors(given: Detectors, model: Model, seed: int) -> dict[str, Detector]
     detectors = {}
     for name, one in given.items():
         detectors[name] = make_detector(one.lower() if is_built_in(one) else one, {})
-        detectors[name].prepare(model, seed)
+        if isinstance(detector := detectors[name], DefaultDetector):
+            detector.protect(protected)
+        detector.prepare(model, seed)
     return detectors

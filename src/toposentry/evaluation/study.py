@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, Floats, join, take
-from toposentry.attacks.run import AttackSettings, attackable, batches, perturb, predict
+from toposentry.attacks.goals import Goal
+from toposentry.attacks.run import AttackSettings, attackable, batches, perturb
 from toposentry.detectors.views import recompress
 from toposentry.errors import ToposentryError
 from toposentry.evaluation import controls
@@ -24,7 +25,7 @@ from toposentry.evaluation.datasets import Dataset
 from toposentry.evaluation.identity import attack_code, identify
 from toposentry.evaluation.plan import MIN_SET_SIZE
 from toposentry.images.convert import channels_first
-from toposentry.models import Model
+from toposentry.models import Features, Model
 from toposentry.models.backends.pytorch import TorchBackend
 from toposentry.progress import progress_bar
 
@@ -186,7 +187,7 @@ class Study:
         return self.group(title, images, group["numbers"][0])
 
     def image_set(self, settings: AttackSettings, count: int, surrogate: Model | None = None) -> ImageSet:
-        """Attack the originals in order, until `count` of them change the prediction or none is left.
+        """Attack the originals in order, until `count` of them fool the model or none is left.
 
         With a `surrogate`, the attack works on that model, and only images that also fool this one count.
         """
@@ -194,14 +195,15 @@ class Study:
         target = None if surrogate is None else (surrogate, identify(surrogate, self.cache))
         originals, attacked, outcomes = [], [], list[bool]()
         with self.progress(title, count) as show:
-            for before in self._original_chunks(count * _MAX_TRIES):
+            for before in self._original_chunks(self.dataset.size):
                 after = self.attack(replace(settings, seed=settings.seed + len(outcomes)), before, target)
-                success = self.predictions(before) != self.predictions(after)
-                outcomes += success.tolist()
+                goal = Goal.of(self.model, features_in(before), settings.protect)
+                success = goal.is_reached(features_in(after)).numpy()
+                outcomes += success[goal.is_eligible.numpy()].tolist()
                 originals.append(take(before, success))
                 attacked.append(take(after, success))
                 show(min(count, sum(outcomes)))
-                if sum(outcomes) >= count:
+                if sum(outcomes) >= count or len(outcomes) >= count * _MAX_TRIES:
                     break
         if sum(outcomes) < MIN_SET_SIZE:
             raise TooFewSuccessesError(
@@ -213,9 +215,8 @@ class Study:
         return ImageSet(title, False, tried, *groups)
 
     def predictions(self, group: Arrays) -> Array:
-        """Return the name of the class that the model predicts for each image of a group."""
-        names: Array = np.array(self.model.labels)[group["logits"].argmax(axis=1)]
-        return names
+        """Return the model's prediction for each image of a group, as text."""
+        return np.array(self.model.rule.names(torch.from_numpy(group["logits"])))
 
     def labels(self, group: Arrays) -> Array:
         """Return the true class of each image of a group, as the data set gives it."""
@@ -271,7 +272,7 @@ class Study:
         def run() -> Arrays:
             generator, attacked = torch.Generator().manual_seed(settings.seed), list[Tensor]()
             for batch in batches(model, sources, lambda image: image):
-                attacked += perturb(model, batch, predict(model, batch), settings, generator)
+                attacked += perturb(model, batch, settings, generator)[0]
             return {"values": _flat(attacked)}
 
         recipe = identity, model.preprocess, settings, [tuple(image.shape) for image in sources]
@@ -298,6 +299,12 @@ class Study:
             "embeddings": torch.cat([part.embedding for part in features]).cpu().numpy(),
             "logits": torch.cat([part.logits for part in features]).cpu().numpy(),
         }
+
+
+def features_in(group: Arrays) -> Features:
+    """Return the logits and the embeddings of a group, as tensors on the CPU."""
+    embeddings = torch.from_numpy(group["embeddings"])
+    return Features(torch.from_numpy(group["logits"]), embeddings, embeddings[:, :0])
 
 
 def _flat(images: Sequence[Tensor]) -> Array:

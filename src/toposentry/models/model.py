@@ -109,6 +109,11 @@ class Model:
         return self.backend.device
 
     @property
+    def has_gradients(self) -> bool:
+        """Whether gradients flow from the results back to the pixels, as most attacks need."""
+        return self.backend.has_gradients
+
+    @property
     def batch_size(self) -> int:
         """The number of images in one forward pass."""
         return self.backend.batch_size(self.preprocess)

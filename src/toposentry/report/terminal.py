@@ -1,6 +1,7 @@
 """Summaries for the terminal. Text from users goes through `printable`, and is never read as markup."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,13 +9,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from toposentry.models import ModelRecipe
-from toposentry.report.wording import NEXT_STEPS, advice, headline, image_name, plural, tally
-from toposentry.results import Arrival, FitSummary, Report, Unreadable, printable
-from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
+from toposentry.report.review import Finding, Review
+from toposentry.report.sentries import fit_lines, inspect_rows
+from toposentry.report.wording import ALARM_ADVICE, image_name, plural
+from toposentry.results import Arrival, Report, Unreadable, printable
 
 if TYPE_CHECKING:
     from toposentry.attacks.folder import Manifest
+    from toposentry.sentry import Sentry
+    from toposentry.sentry.inspection import SentryInfo
 
 _COLOURS = {"attacked": "red", "altered": "yellow", "clean": "green", "incomplete": "yellow"}
 _MAX_ROWS = 20
@@ -35,26 +38,22 @@ class Terminal:
 
     def scan(self, report: Report) -> None:
         """Print a scan's verdict, what to do about it, and the most suspicious images."""
-        verdict = report.verdict.upper(), f"bold {_COLOURS[report.verdict]}"
-        self._console.print(Text.assemble(verdict, "  ", headline(report)), soft_wrap=True)
-        self.say(advice(report))
-        self.say(tally(report))
-        if flagged := report.flagged():
-            numbers = (Column(title, justify="right", no_wrap=True) for title in ("p-value", "score"))
-            texts = (Column(title, overflow="fold") for title in ("prediction", "image"))
-            table = Table(Column("verdict", no_wrap=True), *numbers, *texts, box=None, pad_edge=False)
-            for image in flagged[:_MAX_ROWS]:
-                table.add_row(
-                    Text(str(image.verdict), f"bold {_COLOURS[str(image.verdict)]}"),
-                    f"{image.p_value:.2g}",
-                    f"{image.score:.2f}",
-                    Text(printable(image.prediction)),
-                    Text(image_name(image)),
-                )
+        review = Review(report)
+        # A clean batch may hold flagged images, and its verdict is then not shown in green.
+        colour = _COLOURS[report.verdict] if review.tone == report.verdict else "default"
+        verdict = report.verdict.upper(), f"bold {colour}"
+        self._console.print(Text.assemble(verdict, "  ", review.title(), "."), soft_wrap=True)
+        self.say(" ".join([review.headline(), *review.limits()]))
+        self.items("What to do", review.steps())
+        self.say(review.tally())
+        shown = review.flagged[:_MAX_ROWS]
+        for _, findings in groupby(shown, lambda finding: finding.words):
+            self._list_flagged(list(findings))
+        if more := len(review.flagged) - len(shown):
+            self.say(f"... and {more:,} more; --html, --csv or --json lists them.")
+        if reasons := {finding.image.reason: finding.reason for finding in shown if finding.image.reason}:
             self.say()
-            self._console.print(table)
-            if len(flagged) > _MAX_ROWS:
-                self.say(f"... and {len(flagged) - _MAX_ROWS:,} more; --csv or --json lists every image.")
+            self.items("Reasons", [f"{name}: {reason.explanation}" for name, reason in reasons.items()])
         self._list_unscored(report.unreadable, report.skipped)
 
     def arrival(self, arrival: Arrival) -> None:
@@ -64,72 +63,75 @@ class Terminal:
         elif arrival.alarm:
             alarm = f"ALARM: {arrival.alarm}", f"bold {_COLOURS[arrival.alarm]}"
             place = f", at image {arrival.number:,} ({image_name(arrival.result)}). "
-            self._console.print(Text.assemble(alarm, place, NEXT_STEPS[arrival.alarm]), soft_wrap=True)
+            self._console.print(Text.assemble(alarm, place, ALARM_ADVICE[arrival.alarm]), soft_wrap=True)
 
     def skipped(self, path: str) -> None:
         """Print that a watched file was skipped, because it is not an image."""
         self.say(f"Skipped {path}, which is no image.")
 
-    def fit(self, summary: FitSummary, recipe: ModelRecipe, path: Path) -> None:
+    def fit(self, sentry: Sentry, path: Path) -> None:
         """Print how a fit used its images, what the user should check, and where the sentry was saved."""
-        uses = {
-            "for reference": summary.reference,
-            "for calibration": summary.calibration,
-            "as the holdout": summary.holdout,
-            "to train against as many attacked ones": summary.training,
-            "not needed": summary.unused,
-        }
-        parts = ", ".join(f"{count:,} {use}" for use, count in uses.items() if count)
-        self.say(f"Fitted on {sum(uses.values()):,} clean images ({parts}).")
-        precision = recipe.precision + " with int8 views" * recipe.int8_views
-        self.say(
-            f"Model: {recipe.source.name}, {len(recipe.labels):,} classes, {precision}, "
-            f"hidden layer {recipe.layers.hidden}."
-        )
-        if summary.duplicates:
-            self.say(f"Left out {plural(summary.duplicates, 'repeated or nearly repeated image')}.")
-        if summary.set_aside:
-            self.say(
-                f"Set aside {plural(len(summary.set_aside), 'image')} with scores as high as an attack's:"
-            )
-        for name in summary.set_aside:
-            self.say(f"  {name}")
-        for name in summary.trusted:
-            self.say(f"Copies of {name} will pass as clean, as it is common or blank. Check that image.")
-        if summary.accuracy is not None:
-            self.say(f"The model's accuracy on these images: {summary.accuracy:.1%}.")
-        if not summary.tells_attacks:
-            self.say(
-                "This detector cannot tell an attack from a harmless change, so it will say altered for both."
-            )
-        smallest = round_up(summary.smallest_alpha)
-        caution = f" The default is {DEFAULT_ALPHA}, so add images or give scan --alpha."
-        self.say(f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}")
+        summary = sentry.summary
+        assert summary is not None
+        for line in fit_lines(summary, sentry.model.recipe, sentry.protect):
+            self.say(line)
         self._list_unscored(summary.unreadable, summary.skipped)
         pixels = " and pixels of the reference images" if summary.keeps_pixels else ""
         self.say(f"Wrote {path}. It holds a secret key{pixels}: keep it private.")
 
+    def inspect(self, info: SentryInfo) -> None:
+        """Print what a `.sentry` file holds."""
+        for title, text in inspect_rows(info):
+            self.say(f"{title + ':':<16}{text}")
+
     def attack(self, manifest: Manifest, folder: Path) -> None:
         """Print how often an attack succeeded, and what it wrote to `folder`."""
         successes = sum(image.success for image in manifest.images)
+        # An embedding model has no predictions.
+        outcome = (
+            "changed the prediction"
+            if any(one.prediction for one in manifest.images)
+            else "moved the embedding away"
+        )
+        outcome = "left the protected classes" if manifest.settings.protect else outcome
         written = sum(image.path is not None for image in manifest.images)
         self.say(
-            f"{manifest.settings.attack.upper()} at {manifest.settings.levels}/255 changed the prediction "
-            f"for {successes:,} of {plural(len(manifest.images), 'image')}."
+            f"{manifest.settings.attack.upper()} at {manifest.settings.levels}/255 {outcome} for "
+            f"{successes:,} of {plural(len(manifest.images), 'image')}."
         )
         if manifest.evasion:
             self.say(f"It aimed at the sentry too, {manifest.evasion}. Scan the folder to see how it fared.")
         self.say(f"Wrote {plural(written, 'PNG file')} and their manifest to {folder}.")
         self._list_unscored(manifest.unreadable, ())
 
-    def table(self, title: str, lines: Sequence[Sequence[str]]) -> None:
+    def table(self, title: str, lines: Sequence[Sequence[str]], *, style: str = "") -> None:
         """Print a table whose first line is the header. The caller passes its cells through `printable`."""
         table = Table(*(Column(Text(text), overflow="fold") for text in lines[0]), box=None, pad_edge=False)
         for line in lines[1:]:
             table.add_row(*map(Text, line))
         self.say()
-        self.say(title)
+        self._console.print(Text(printable(title), style), soft_wrap=True)
         self._console.print(table)
+
+    def items(self, title: str, sentences: Sequence[str]) -> None:
+        """Print a title, and a list of sentences under it."""
+        self._console.print(Text(f"{title}:", "bold"))
+        for sentence in sentences:
+            self.say(f"- {sentence}")
+
+    def _list_flagged(self, findings: Sequence[Finding]) -> None:
+        """Print images that share a verdict and a certainty. A column with nothing in it is left out."""
+        images = [finding.image for finding in findings]
+        columns = {
+            "p-value": [f"{image.p_value:.2g}" for image in images],
+            "reason": [image.reason or "" for image in images],
+            "prediction": [image.prediction for image in images],
+            "recovered": [image.recovered or "" for image in images],
+            "image": list(map(image_name, images)),
+        }
+        filled = [[name, *map(printable, cells)] for name, cells in columns.items() if any(cells)]
+        title = f"{findings[0].words.title} ({findings[0].certainty})"
+        self.table(title, list(zip(*filled, strict=True)), style=f"bold {_COLOURS[str(images[0].verdict)]}")
 
     def _list_unscored(self, unreadable: Sequence[Unreadable], skipped: Sequence[str]) -> None:
         if unreadable:

@@ -9,6 +9,7 @@ score above which an image is flagged, until most other attacks passed. Images t
 are set aside, and the detector is fitted again without them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -66,6 +67,14 @@ class TooManyOutliersError(ToposentryError):
         message = f"{len(images):,} of the {total:,} clean images score far above the rest, like attacks"
         super().__init__(message)
         self.images = images
+
+    def naming(self, paths: Sequence[str]) -> ToposentryError:
+        """Return an error that names a few of the images, given every image's path, and says what to do."""
+        names = ", ".join(paths[image] for image in self.images[:3])
+        return ToposentryError(
+            f"{self} (such as {names}); find out where they came from and remove them or, if you know "
+            "them to be harmless, use --no-screen, or screen=False in Python"
+        )
 
 
 def calibrate(

@@ -1,7 +1,10 @@
 """Reads and writes the `.sentry` file. It is a safetensors file, with a JSON header in its metadata."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from toposentry.arrays import Arrays, Floats, add_prefix, checksum, strip_prefix
-from toposentry.detectors import BatchDetector, Detector, ImageDetector, detector_class
+from toposentry.detectors import BatchDetector, DefaultDetector, Detector, ImageDetector, detector_class
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike, write_atomically
 from toposentry.importing import import_named
@@ -24,6 +27,8 @@ from toposentry.sentry.reference import Reference
 
 FORMAT_VERSION = 2
 MAX_BYTES = 2 << 30
+# This many bytes of each clean image's hash are kept, to recognise the image when a sentry is extended.
+SEEN_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class FittedSentry:
         harmless_outliers: The clean images that score high although they are harmless, if there are any.
         probe_scores: The scores of the user's own detector on two fixed test images, which show whether it
             was restored correctly. It is None for a built-in detector.
+        seen: The start of every clean image's hash, made with `key`. A file of format 1 has none.
+        reference_size: The number of images that a per-image detector learnt from, if it is known.
     """
 
     detector_name: str
@@ -59,6 +66,13 @@ class FittedSentry:
     key: bytes = field(repr=False)
     harmless_outliers: HarmlessOutliers | None = None
     probe_scores: Floats | None = None
+    seen: frozenset[bytes] = frozenset()
+    reference_size: int | None = None
+
+    @property
+    def protected(self) -> tuple[int, ...]:
+        """The indices of the protected classes."""
+        return self.detector.protected if isinstance(self.detector, DefaultDetector) else ()
 
     def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
         """Return the per-image detector and its calibration, or raise an error for a batch detector.
@@ -79,7 +93,7 @@ class FittedSentry:
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     """The JSON part of the file. `chosen` holds the user's options, and `settings` the detector's state."""
 
     format_version: int
@@ -90,16 +104,18 @@ class _Header:
     chosen: dict[str, Any]
     settings: dict[str, Any]
     radius: Annotated[float, Field(ge=0, le=2)]
-    key: str
+    key: str = field(repr=False)
     policy: Policy | None = None
     permutations: int = 0
+    reference_size: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
 
 
 def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
     """Write `fitted` to a file that only its owner can read, replacing any existing file atomically."""
     settings, learnt = fitted.detector.state()
     fingerprint, calibration = fitted.fingerprint, fitted.calibration
-    header = _Header(
+    header = Header(
         FORMAT_VERSION,
         fingerprint.recipe,
         fingerprint.weights,
@@ -109,6 +125,8 @@ def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
         settings,
         fitted.radius,
         fitted.key.hex(),
+        reference_size=fitted.reference_size,
+        versions={name: version(name) for name in ("toposentry", "torch")},
     )
     if isinstance(calibration, Calibration):
         header = replace(header, policy=calibration.policy)
@@ -119,6 +137,7 @@ def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
     named = {
         **clean,
         "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
+        "seen": np.frombuffer(b"".join(sorted(fitted.seen)), np.uint8).reshape(-1, SEEN_BYTES),
         "model.probe": fingerprint.probe,
         "model.class_vectors": fitted.class_vectors,
         "probe_scores": fitted.probe_scores,
@@ -126,7 +145,7 @@ def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
         **add_prefix("detector", learnt),
     }
     arrays = {name: np.asarray(values, order="C") for name, values in named.items() if values is not None}
-    text = json.dumps(TypeAdapter(_Header).dump_python(header))
+    text = json.dumps(TypeAdapter(Header).dump_python(header))
     content = save(arrays, {"toposentry": text, "sha256": checksum(text, arrays)})
     if len(content) > MAX_BYTES:
         raise ToposentryError(f"this sentry is over the limit of {MAX_BYTES >> 30} GiB; fit on fewer images")
@@ -138,14 +157,7 @@ def read_sentry(path: PathLike, own_class: type[ImageDetector] | str | None = No
 
     If it was fitted with the user's own detector, `own_class` must be that class, or `package.module:Class`.
     """
-    text, arrays = _read(path)
-    try:
-        content = json.loads(text)
-        if (version := content["format_version"]) not in (1, FORMAT_VERSION):
-            raise ToposentryError(f"it has format version {version}; upgrade toposentry")
-        if version == 1:
-            content, arrays = from_version_1(content, arrays)
-        header = TypeAdapter(_Header).validate_python(content)
+    with open_sentry(path) as (header, arrays):
         kind = _detector_class(header.detector, "probe_scores" in arrays, own_class)
         detector = kind.restore(header.settings, strip_prefix("detector", arrays))
         return FittedSentry(
@@ -160,7 +172,22 @@ def read_sentry(path: PathLike, own_class: type[ImageDetector] | str | None = No
             bytes.fromhex(header.key),
             HarmlessOutliers(**outliers) if (outliers := strip_prefix("familiar", arrays)) else None,
             arrays.get("probe_scores"),
+            frozenset(row.tobytes() for row in arrays.get("seen", ())),
+            header.reference_size,
         )
+
+
+@contextmanager
+def open_sentry(path: PathLike) -> Iterator[tuple[Header, Arrays]]:
+    """Yield a file's header and arrays in the current format. A failure in the block blames the file."""
+    text, arrays = _read(path)
+    try:
+        content = json.loads(text)
+        if (found := content["format_version"]) not in (1, FORMAT_VERSION):
+            raise ToposentryError(f"it has format version {found}; upgrade toposentry")
+        if found == 1:
+            content, arrays = from_version_1(content, arrays)
+        yield TypeAdapter(Header).validate_python(content), arrays
     except ToposentryError as error:
         raise ToposentryError(f"cannot use {path}: {error}") from error
     except Exception:
@@ -183,7 +210,7 @@ def _detector_class(name: str, is_own: bool, given: type[ImageDetector] | str | 
     return kind
 
 
-def _calibration(detector: Detector, header: _Header, arrays: Arrays) -> Calibration | Reference:
+def _calibration(detector: Detector, header: Header, arrays: Arrays) -> Calibration | Reference:
     if isinstance(detector, BatchDetector):
         return Reference(strip_prefix("reference", arrays), header.permutations)
     if header.policy is None:
@@ -203,7 +230,8 @@ def _read(path: PathLike) -> tuple[str, Arrays]:
     try:
         # safetensors reports every failure to open as a missing file.
         source.open("rb").close()
-        with safe_open(source, framework="numpy") as file:
+        # A memory map would crash the process if the file were overwritten meanwhile.
+        with safe_open(source, framework="numpy", backend="pread") as file:
             metadata = file.metadata() or {}
             if "toposentry" not in metadata:
                 raise ToposentryError(f"{path} is not a .sentry file; give the file that fit wrote")

@@ -10,14 +10,21 @@ compare each batch with.
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from toposentry.arrays import Arrays, Floats, Integers, join, take
-from toposentry.detectors import BatchDetector, Detector, ImageDetector, is_built_in, make_detector
+from toposentry.detectors import (
+    BatchDetector,
+    DefaultDetector,
+    Detector,
+    ImageDetector,
+    is_built_in,
+    make_detector,
+)
 from toposentry.detectors.views import is_small
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
@@ -28,9 +35,10 @@ from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration
 from toposentry.sentry.clean_set import MIN_IMAGES, CleanLayout, TooManyOutliersError, calibrate, check_enough
 from toposentry.sentry.copies import HarmlessOutliers, choose_radius, find_scenes, first_frames, one_per_group
-from toposentry.sentry.file import FittedSentry
+from toposentry.sentry.file import SEEN_BYTES, FittedSentry
 from toposentry.sentry.fingerprint import Fingerprint
-from toposentry.sentry.measuring import content_digest, joined_digest, measure_stream
+from toposentry.sentry.measuring import content_digest, joined_digest, measure_stream, nothing_usable
+from toposentry.sentry.missing import missing_evidence
 from toposentry.sentry.own_detector import probe_scores
 from toposentry.sentry.reference import Reference, fit_reference
 
@@ -92,6 +100,7 @@ def fit(
     settings: dict[str, Any],
     key: bytes,
     seed: int,
+    protected: Sequence[int],
     stream: ImageStream,
     attacked: ImageStream | None,
     *,
@@ -103,7 +112,8 @@ def fit(
 
     `given` is the detector's name, or the user's own detector, and `settings` are its options. `key` is the
     secret that seeds the detector's random choices for each image, and `seed` decides how the clean images
-    are split. The other arguments are those of `Sentry.fit`.
+    are split. `protected` holds the indices of the classes to protect. The other arguments are those of
+    `Sentry.fit`.
 
     Return everything that a scan needs, and a summary of how the images were used.
     """
@@ -115,6 +125,8 @@ def fit(
         raise ToposentryError(
             f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
         )
+    if protected and isinstance(detector, DefaultDetector):
+        detector.protect(protected)
     detector.prepare(model, seed)
     fingerprint, chosen = Fingerprint.of(model), _settings_to_save(settings)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
@@ -137,7 +149,9 @@ def fit(
     fitted = FittedSentry(
         name, chosen, detector, calibration, fingerprint, vectors, trusted, clean.radius, key, outliers, probe
     )
-    return fitted, _summarise(fitted, clean, sizes, [stream] if attacked is None else [stream, attacked])
+    summary = _summarise(model, fitted, clean, sizes, [stream] if attacked is None else [stream, attacked])
+    seen = frozenset(digest[:SEEN_BYTES] for digest in digests)
+    return replace(fitted, seen=seen, reference_size=summary.reference), summary
 
 
 def _fit_image_detector(
@@ -147,11 +161,7 @@ def _fit_image_detector(
     try:
         return calibrate(detector, clean.arrays, seed, examples, layout=clean.layout, screen=screen)
     except TooManyOutliersError as error:
-        names = ", ".join(clean.images[image].path for image in error.images[:3])
-        raise ToposentryError(
-            f"{error} (such as {names}); find out where they came from and remove them or, if you know "
-            "them to be harmless, use --no-screen, or screen=False in Python"
-        ) from None
+        raise error.naming([image.path for image in clean.images]) from None
 
 
 def _harmless_outliers(clean: _MeasuredSet, calibration: Calibration) -> HarmlessOutliers | None:
@@ -164,7 +174,11 @@ def _harmless_outliers(clean: _MeasuredSet, calibration: Calibration) -> Harmles
 
 
 def _summarise(
-    fitted: FittedSentry, clean: _MeasuredSet, sizes: Sequence[int] | None, streams: list[ImageStream]
+    model: Model,
+    fitted: FittedSentry,
+    clean: _MeasuredSet,
+    sizes: Sequence[int] | None,
+    streams: list[ImageStream],
 ) -> FitSummary:
     """Say how the fit used its images. `sizes` are those from `fit_reference`, for a batch detector."""
     calibration, scenes = fitted.calibration, clean.layout.scenes
@@ -191,9 +205,10 @@ def _summarise(
         keeps_pixels=fitted.detector.keeps_pixels,
         tells_attacks=isinstance(calibration, Calibration) and calibration.main_verdict == "attacked",
         smallest_alpha=calibration.smallest_alpha,
-        accuracy=_accuracy(clean, scenes, fitted.fingerprint.recipe.labels),
+        accuracy=_accuracy(clean, scenes, model.labels) if model.recipe.task == "single-label" else None,
         unreadable=tuple(file for stream in streams for file in stream.unreadable),
         skipped=tuple(file for stream in streams for file in stream.skipped),
+        missing=missing_evidence(model, fitted.detector),
     )
 
 
@@ -233,8 +248,7 @@ def _measure(
         sketch_parts.append(measured.sketches[measured.starts])
         images += map(_remember, measured.frames, measured.digests, strict=True)
     if not parts:
-        file = stream.unreadable[0]
-        raise ToposentryError(f"none of the images could be used; the first, {file.path}: {file.reason}")
+        raise nothing_usable(stream)
     arrays, starts, sketches = join(parts), np.cumsum(counts) - counts, np.concatenate(sketch_parts)
 
     # A file is represented by its first frame.

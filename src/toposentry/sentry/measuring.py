@@ -152,6 +152,12 @@ def _as_arrays(features: Features) -> Arrays:
     return {name: getattr(features, name).detach().cpu().numpy() for name in ("embedding", "outputs")}
 
 
+def nothing_usable(stream: ImageStream) -> ToposentryError:
+    """Return the error for a stream that has been read to its end, and of which no image could be scored."""
+    file = stream.unreadable[0]
+    return ToposentryError(f"none of the images could be used; the first, {file.path}: {file.reason}")
+
+
 def worst_readings(
     scores: Floats, starts: Integers, storages: Iterable[str], policy: Policy
 ) -> tuple[Floats, Integers]:

@@ -27,6 +27,7 @@ def from_version_1(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, An
     if header["detector"] != "default":
         return header, arrays
     header["settings"], arrays = _as_list_of_evidence(header["settings"], arrays)
+    header["reference_size"] = len(arrays["detector.novelty.reference"])
     scores = arrays["calibration"].copy()
     limit, tail = outlier_limit(scores[0]), FittedTail.of(scores[0])
     trusted_up_to = min(limit, np.inf if tail is None else tail.threshold(FITTED_BOUNDS[0]))
@@ -52,4 +53,6 @@ def _as_list_of_evidence(settings: dict[str, Any], arrays: Arrays) -> tuple[dict
     names = {name: name.replace(".opinion.", ".second_opinion.") for name in arrays}
     names |= {f"detector.{name}": f"detector.novelty.{name}" for name in _NOVELTY_ARRAYS}
     names["detector.shares"] = "detector.view_weights"
-    return {"views": settings["views"], "evidence": kinds}, {names[old]: arrays[old] for old in arrays}
+    return {"views": settings["views"], "evidence": kinds, "protected": []}, {
+        names[old]: arrays[old] for old in arrays
+    }

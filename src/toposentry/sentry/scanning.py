@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from toposentry.arrays import Floats
+from toposentry.detectors import Scores
 from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
 from toposentry.models import Model
-from toposentry.results import ImageCard, ImageResult, Report
+from toposentry.results import ImageCard, ImageResult, Report, Verdict
 from toposentry.sentry.batch_test import Grouping, judge_batches
 from toposentry.sentry.cards import keep_cards, make_cards
 from toposentry.sentry.copies import find_scenes, first_frames
@@ -89,12 +91,28 @@ def judge(
                 evidence={name: float(values[row]) for name, values in scores.evidence.items()},
                 reading=[None, *frame.other_readings][row - starts[index]],
                 trusted=bool(is_trusted[index]),
+                reason=_reason(scores, own.verdict(alpha), row),
+                recovered=_recovered(model, scores, row) if verdicts[index] == "attacked" else None,
                 **{name: values[row].copy() for name, values in measured.features.items()},
             )
             for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
         ]
         cards = make_cards(images, measured, scores, shown)
         yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards)
+
+
+def _reason(scores: Scores, verdict: Verdict, row: int) -> str | None:
+    if verdict == "clean":
+        return None
+    return scores.reasons[verdict][row] if verdict in scores.reasons else "unusual"
+
+
+def _recovered(model: Model, scores: Scores, row: int) -> str | None:
+    if scores.recovered is None:
+        return None
+    if scores.recovered.ndim == 1:
+        return model.labels[int(scores.recovered[row])]
+    return model.rule.names(torch.from_numpy(np.where(scores.recovered[[row]], 1.0, -1.0)))[0]
 
 
 def scan(model: Model, fitted: FittedSentry, stream: ImageStream, alpha: float, *, progress: bool) -> Report:
@@ -148,4 +166,5 @@ def gather(fitted: FittedSentry, parts: Iterable[ScoredImages], stream: ImageStr
         images=tuple(images),
         clean_scores=calibration.main_scores,
         cards=tuple(cards),
+        protect=tuple(dict.fromkeys(fitted.fingerprint.recipe.labels[index] for index in fitted.protected)),
     )

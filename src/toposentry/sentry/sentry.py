@@ -5,20 +5,22 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
 
 from toposentry.arrays import join, take
-from toposentry.detectors import BatchDetector, ImageDetector, is_built_in, make_detector
+from toposentry.detectors import BatchDetector, DefaultDetector, ImageDetector, is_built_in, make_detector
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
-from toposentry.models import Backend, Model
+from toposentry.models import Model
 from toposentry.models.loaders.loading import restore_model
 from toposentry.models.model import require_model
+from toposentry.models.protected import Protect, protected_classes
+from toposentry.models.wrapping import Wrappable
 from toposentry.results import FitSummary, ImageResult, Report, suspicion
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 from toposentry.sentry.comparing import compare
+from toposentry.sentry.extending import extend
 from toposentry.sentry.file import FittedSentry, read_sentry, write_sentry
 from toposentry.sentry.fitting import fit
 from toposentry.sentry.own_detector import check_restored
@@ -39,6 +41,10 @@ class Sentry:
         model: The model to guard, from `load_model` or `wrap`.
         detector: The name of a built-in detector, or your own `ImageDetector`. Yours may be an instance,
             which the sentry copies before fitting, or the text `package.module:Class`.
+        protect: The classes that matter, by name or index, such as "unsafe". The default detector then flags
+            only images that may have been pushed out of them, and catches more of those. An image that the
+            model still puts in a protected class is always `clean`. For a multi-label model, it looks for
+            these labels being turned off.
         seed: Decides how the clean images are split. The detector learns from some, and the scores of the
             others are kept to compare new scores with.
         key: The secret that seeds each image's views, which are random harmless variations such as a crop. An
@@ -68,6 +74,7 @@ class Sentry:
         model: Model,
         detector: str | ImageDetector = "default",
         *,
+        protect: Protect = None,
         seed: int = 0,
         key: bytes | None = None,
         **settings: Any,
@@ -84,6 +91,11 @@ class Sentry:
         }
         if isinstance(built := make_detector(detector, settings), BatchDetector):
             built.prepare(model, seed)
+        self._protected = protected_classes(model.recipe, protect)
+        if self._protected and not isinstance(built, DefaultDetector):
+            raise ToposentryError(
+                "only the default detector can protect classes; leave protect or the detector out"
+            )
         self.model = model
         self.detector = detector if is_built_in(detector) else type(built).__name__
         self.summary: FitSummary | None = None
@@ -127,9 +139,41 @@ class Sentry:
         key = secrets.token_bytes(32) if self._key is None else self._key
         clean, examples = as_stream(images), None if attacked is None else as_stream(attacked)
         options = {"independent": independent, "screen": screen, "progress": progress}
+        detector = self._given_detector, self._settings
         self._fitted, self.summary = fit(
-            self.model, self._given_detector, self._settings, key, self._seed, clean, examples, **options
+            self.model, *detector, key, self._seed, self._protected, clean, examples, **options
         )
+        return self
+
+    def extend(self, images: Images | ImageStream, *, screen: bool = True, progress: bool = False) -> Self:
+        """Add clean images to a fitted sentry. The images of the first fit are not needed.
+
+        The new images join those that set the p-values. The false positive rate then holds for a source that
+        is like all the clean images together, and `smallest_alpha` falls. Add unflagged images as well as
+        cleared ones: flagged images alone raise the threshold, so that more weak attacks pass.
+
+        Args:
+            images: Images that you know to be clean, in any form that `fit` takes. Those that the sentry
+                already has are left out.
+            screen: Whether to leave out images that score far above the rest, as for `fit`.
+            progress: Whether to show a progress bar on standard error.
+
+        Returns:
+            The sentry itself. Its `summary.extension` says how far the threshold moved.
+
+        Example:
+            >>> from toposentry.demo.digits import digit_setup
+            >>> digits = digit_setup(400)
+            >>> sentry = Sentry(digits.model, key=b"example").fit(digits.images[:120])
+            >>> sentry.smallest_alpha > 0.02 > sentry.extend(digits.images[120:]).smallest_alpha
+            True
+        """
+        if not self.judges_images:
+            raise ToposentryError(
+                f"{self.detector} tests whole batches, and cannot be extended; fit it again"
+            )
+        stream = as_stream(images)
+        self._fitted, self.summary = extend(self.model, self.fitted, stream, screen=screen, progress=progress)
         return self
 
     def scan(
@@ -189,6 +233,11 @@ class Sentry:
         return min(results, key=suspicion)
 
     @property
+    def protect(self) -> tuple[str, ...]:
+        """The names of the protected classes. Without any, every change of the prediction counts."""
+        return tuple(dict.fromkeys(self.model.labels[index] for index in self._protected))
+
+    @property
     def judges_images(self) -> bool:
         """Whether each image gets a verdict. A batch detector leaves an image's verdict and scores None."""
         return not isinstance(self.fitted.detector, BatchDetector)
@@ -226,7 +275,7 @@ class Sentry:
     def load(
         cls,
         path: PathLike,
-        model: Model | Backend | nn.Module | PathLike | None = None,
+        model: Model | Wrappable | PathLike | None = None,
         *,
         detector: type[ImageDetector] | str | None = None,
         device: str | torch.device = "auto",
@@ -242,7 +291,7 @@ class Sentry:
         Args:
             path: The file that `save` wrote.
             model: The model that the sentry was fitted on. It is needed only if the model is your own code,
-                or its folder has moved. A model with other weights, preprocessing or outputs raises an error,
+                or its files have moved. A model with other weights, preprocessing or outputs raises an error,
                 because the saved scores of clean images would not apply to it.
             detector: The class of your own detector, or the text `package.module:Class`.
             device: Where to run the model. By default that is CUDA, if it is available. A sentry that was
@@ -270,7 +319,8 @@ class Sentry:
             given, calibration = fitted.per_image()
             check_restored(restored, given, calibration, fitted.probe_scores)
         try:
-            sentry = cls(restored, fitted.detector_name if given is None else given, **fitted.chosen)
+            detector_or_name = fitted.detector_name if given is None else given
+            sentry = cls(restored, detector_or_name, protect=fitted.protected, **fitted.chosen)
             sentry._fitted = fitted
             sentry._trial_scan()
         except Exception as error:  # Arrays that do not fit one another fail in many ways.

@@ -75,7 +75,7 @@ class GraphDetector(KernelDetector):
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         logits, activations = self._graph.activations(model, pixels)
-        return {**prediction_arrays(logits), "activations": activations.cpu().numpy()}
+        return {**prediction_arrays(model, logits), "activations": activations.cpu().numpy()}
 
     def _describe(self, measured: Arrays) -> Floats:
         return measured["activations"]

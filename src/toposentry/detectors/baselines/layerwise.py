@@ -50,7 +50,7 @@ class LayerwiseDetector(KernelDetector):
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         features = model(pixels, self.layers)
         taps = {name: values.cpu().numpy() for name, values in zip(self.layers, features.taps, strict=True)}
-        return {**prediction_arrays(features.logits), **add_prefix("layer", taps)}
+        return {**prediction_arrays(model, features.logits), **add_prefix("layer", taps)}
 
     @abstractmethod
     def _learn_layer(self, activations: Floats, predictions: Integers) -> tuple[Arrays, Floats]:

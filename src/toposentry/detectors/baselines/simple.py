@@ -18,6 +18,7 @@ from toposentry.detectors.baselines.kernel import squared_distances_to
 from toposentry.detectors.log_probabilities import leading_classes
 from toposentry.detectors.protocol import ImageDetector, Scores, measure_embeddings, prediction_arrays
 from toposentry.detectors.views import JPEG, PAD, View, check_views, draw_views, is_small, with_views
+from toposentry.errors import ToposentryError
 from toposentry.models import Model
 
 
@@ -43,7 +44,7 @@ class _LargestChange(ImageDetector):
         self.passes = 1 + len(self.views)
 
     @abstractmethod
-    def _changes(self, logits: Tensor, embeddings: Tensor) -> Tensor:
+    def _changes(self, probabilities: Tensor, embeddings: Tensor) -> Tensor:
         """Return the (N, views) changes, from features of shape (N, 1 + views, ...)."""
 
     @torch.no_grad()
@@ -52,13 +53,15 @@ class _LargestChange(ImageDetector):
         logits = with_views(own.logits, views.logits).double()
         embeddings = with_views(own.embedding, views.embedding).double()
         return {
-            **prediction_arrays(logits[:, 0]),
-            "predictions": logits.argmax(dim=2).numpy(),
-            "change": self._changes(logits, embeddings).amax(dim=1).numpy(),
+            **prediction_arrays(model, logits[:, 0]),
+            "predictions": model.rule.indices(logits).numpy(),
+            "change": self._changes(model.rule.probabilities(logits), embeddings).amax(dim=1).numpy(),
         }
 
     def score(self, measured: Arrays) -> Scores:
-        return Scores(attacked=measured["change"])
+        return Scores(
+            attacked=measured["change"], reasons={"attacked": ["perturbed"] * len(measured["change"])}
+        )
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         return {"views": list(map(asdict, self.views))}, {}
@@ -73,7 +76,7 @@ class PaddingDrift(_LargestChange):
 
     default_views = (PAD,)
 
-    def _changes(self, logits: Tensor, embeddings: Tensor) -> Tensor:
+    def _changes(self, probabilities: Tensor, embeddings: Tensor) -> Tensor:
         return 1 - (embeddings[:, 1:] * embeddings[:, :1]).sum(dim=2)
 
 
@@ -86,8 +89,11 @@ class FeatureSqueezing(_LargestChange):
     default_views = (JPEG,)
     small_input_views = (View(bits=2),)
 
-    def _changes(self, logits: Tensor, embeddings: Tensor) -> Tensor:
-        probabilities = logits.softmax(dim=2)
+    def prepare(self, model: Model, seed: int) -> None:
+        _require_labels(model, "squeezing")
+        super().prepare(model, seed)
+
+    def _changes(self, probabilities: Tensor, embeddings: Tensor) -> Tensor:
         return (probabilities[:, 1:] - probabilities[:, :1]).abs().sum(dim=2)
 
 
@@ -116,13 +122,30 @@ class NearestNeighbour(ImageDetector):
 
 
 class LowConfidence(ImageDetector):
-    """Scores the log-odds against the predicted class. A lower top probability gives a higher score."""
+    """Scores the log-odds against the predicted class. A lower top probability gives a higher score.
+
+    For a multi-label model, it scores how close any label is to its threshold.
+    """
+
+    def prepare(self, model: Model, seed: int) -> None:
+        _require_labels(model, "low-confidence")
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
         logits = model(pixels).logits.cpu()
-        logs = leading_classes(logits[:, None])[:, 0]
-        return {**prediction_arrays(logits), "doubt": (logs[:, 1:].logsumexp(dim=1) - logs[:, 0]).numpy()}
+        if model.recipe.task == "multi-label":
+            doubt = -model.rule.margins(logits)
+        else:
+            logs = leading_classes(logits[:, None])[:, 0]
+            doubt = logs[:, 1:].logsumexp(dim=1) - logs[:, 0]
+        return {**prediction_arrays(model, logits), "doubt": doubt.numpy()}
 
     def score(self, measured: Arrays) -> Scores:
         return Scores(altered=measured["doubt"])
+
+
+def _require_labels(model: Model, name: str) -> None:
+    if not model.labels:
+        raise ToposentryError(
+            f"{name} needs class scores, and this model gives only an embedding; use default"
+        )

@@ -6,6 +6,7 @@ A view is a harmless variation of the image, such as a crop.
 from torch import Tensor
 
 from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.models import Model
 
 
 class ConfidenceDrop(Evidence):
@@ -16,6 +17,10 @@ class ConfidenceDrop(Evidence):
     """
 
     name = "confidence_drop"
+    reason = "perturbed"
+
+    def suits(self, model: Model) -> bool:
+        return model.recipe.task == "single-label"
 
     def score(self, observed: Observations) -> Tensor:
         logs = observed.log_probabilities

@@ -18,8 +18,10 @@ from torch import Tensor
 from toposentry.arrays import Arrays, add_prefix, strip_prefix
 from toposentry.detectors.default.confidence_drop import ConfidenceDrop
 from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.detectors.default.label_change import LabelChange
 from toposentry.detectors.default.novelty import Novelty
 from toposentry.detectors.default.prediction_change import PredictionChange
+from toposentry.detectors.default.recovery import earlier_class, earlier_labels
 from toposentry.detectors.default.second_opinion import SecondOpinion
 from toposentry.detectors.default.stability import Stability
 from toposentry.detectors.default.view_insertion import ViewInsertion
@@ -40,7 +42,10 @@ from toposentry.models import Features, Model
 # of flips on clean images exceeds the lowest view's rate by this much, plus a margin for sampling noise.
 _MAX_EXTRA_FLIPS = 0.1
 _MIN_SPREAD = 1e-3
-_OF_EACH_PASS = "predictions", "embeddings", "logs"
+_OF_EACH_PASS = "predictions", "embeddings", "logs", "margins"
+# With protected classes, this is the lowest score, and that of every image which is still in those classes.
+_PROTECTED_SCORE = -10.0
+_MAX_MARGIN = 1e4
 Tensors = Mapping[str, Tensor]
 
 
@@ -61,6 +66,7 @@ class DefaultDetector(ImageDetector):
         candidates: The kinds of evidence to try. To add a kind, extend this tuple in a subclass.
         evidence: The candidates that are in use, because they suit the model and the clean images.
         views: The views that are in use.
+        protected: The indices of the protected classes.
 
     Example:
         >>> [kind.name for kind in DefaultDetector.candidates if kind.altered_sign]
@@ -72,10 +78,12 @@ class DefaultDetector(ImageDetector):
         ViewInsertion(weight=1.0, altered_sign=-1),
         PredictionChange(weight=0.6),
         ConfidenceDrop(weight=0.6),
+        LabelChange(weight=3.0),
         SecondOpinion(weight=1.25),
         Novelty(altered_sign=1),
         Stability(altered_sign=1),
     )
+    protected: tuple[int, ...] = ()
     has_light_tail = True
     reading_margins = (2.0, 2.0)
     # `novelty` cannot tell a palette's rounding and dithering from any other noise.
@@ -87,8 +95,16 @@ class DefaultDetector(ImageDetector):
     def __init__(self, *, views: Sequence[View] | None = None) -> None:
         self._chosen_views = None if views is None else check_views(views)
 
+    def protect(self, classes: Sequence[int]) -> None:
+        """Look only for images that were pushed out of some classes. Call this before `prepare`.
+
+        Args:
+            classes: The indices of those classes. Without any, every change of the prediction counts.
+        """
+        self.protected = tuple(classes)
+
     def prepare(self, model: Model, seed: int) -> None:
-        names = [*_OF_EACH_PASS, *(kind.name for kind in self.candidates)]
+        names = [*_OF_EACH_PASS, "recovered", *(kind.name for kind in self.candidates)]
         if len(set(names)) < len(names):
             raise ToposentryError(
                 f"the name '{max(names, key=names.count)}' is taken; give each Evidence its own"
@@ -129,11 +145,25 @@ class DefaultDetector(ImageDetector):
         logits = with_views(features.logits, views.logits)
         extras = {kind.name: kind.measure(model, pixels, features, seeds) for kind in self.evidence}
         return {
-            "predictions": logits.argmax(dim=2),
+            "predictions": model.rule.indices(logits),
             "embeddings": with_views(features.embedding, views.embedding),
-            "logs": candidate_classes(logits),
+            **self._decisions(model, logits),
             **{name: values.cpu() for name, values in extras.items() if values is not None},
         }
+
+    def _decisions(self, model: Model, logits: Tensor) -> Tensors:
+        """Return what the evidence and the results need of the (N, passes, classes) `logits`."""
+        protected = list(self.protected)
+        if model.recipe.task == "embedding":
+            return {}
+        if model.recipe.task == "multi-label":
+            return {"margins": logits[:, :, protected or slice(None)], "recovered": earlier_labels(logits)}
+        measured = {"logs": candidate_classes(logits), "recovered": earlier_class(logits)}
+        if protected:
+            others = logits.index_fill(2, torch.tensor(protected), -torch.inf)
+            margins = logits[:, :, protected].amax(dim=2, keepdim=True) - others.amax(dim=2, keepdim=True)
+            measured["margins"] = margins.clamp(-_MAX_MARGIN, _MAX_MARGIN)
+        return measured
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         predictions = reference["predictions"]
@@ -157,11 +187,23 @@ class DefaultDetector(ImageDetector):
         tensors = self._tensors(measured)
         evidence = self.standardised_evidence(tensors)
         altered = self.altered_evidence(evidence)
+        weighted = torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence])
+        scores = {"attacked": self.attacked_score(evidence)}
+        reasons = {"attacked": [self.evidence[index].reason for index in weighted.argmax(dim=0).tolist()]}
+        if words := [kind.altered_reason for kind in self.evidence if kind.altered_sign]:
+            scores["altered"], strongest = altered.max(dim=0)
+            reasons["altered"] = [words[index] for index in strongest.tolist()]
+        if self.protected:
+            is_inside = (tensors["margins"][:, 0] >= 0).all(dim=1)
+            for values in scores.values():
+                values.clamp_(min=_PROTECTED_SCORE).masked_fill_(is_inside, _PROTECTED_SCORE)
         return Scores(
-            attacked=self.attacked_score(evidence).numpy(),
-            altered=altered.amax(dim=0).numpy() if len(altered) else None,
+            attacked=scores["attacked"].numpy(),
+            altered=scores["altered"].numpy() if words else None,
             evidence={name: values.numpy() for name, values in evidence.items()},
             clouds=(tensors["embeddings"] - self._offsets).numpy(),
+            reasons=reasons,
+            recovered=measured.get("recovered"),
         )
 
     def standardised_evidence(self, measured: Tensors) -> Tensors:
@@ -203,15 +245,25 @@ class DefaultDetector(ImageDetector):
     def _tensors(self, measured: Arrays) -> Tensors:
         """Return the measurements as tensors, leaving out the views that `fit` has since dropped."""
         tensors = {name: torch.tensor(values) for name, values in measured.items()}
-        if tensors["logs"].shape[1] > self.passes:
-            for name in _OF_EACH_PASS:
+        if tensors["predictions"].shape[1] > self.passes:
+            for name in tensors.keys() & _OF_EACH_PASS:
                 tensors[name] = tensors[name][:, self._columns]
         return tensors
 
     def _observations(self, measured: Tensors) -> Observations:
-        embeddings, logs = measured["embeddings"], narrow_classes(measured["logs"])
-        centred = embeddings - self._offsets
-        return Observations(measured["predictions"], embeddings, centred, logs, self._view_weights, measured)
+        embeddings = measured["embeddings"]
+        nothing = embeddings[:, :, :0].double()
+        margins = measured.get("margins", nothing).double()
+        return Observations(
+            predictions=measured["predictions"],
+            embeddings=embeddings,
+            centred=embeddings - self._offsets,
+            log_probabilities=narrow_classes(measured["logs"]) if "logs" in measured else nothing,
+            view_weights=self._view_weights,
+            measured=measured,
+            margins=margins,
+            is_watched=(margins[:, 0] < 0) | (not self.protected),
+        )
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         learnt = {"offsets": self._offsets, "view_weights": self._view_weights, "moments": self._moments}
@@ -219,13 +271,18 @@ class DefaultDetector(ImageDetector):
         for kind in self.evidence:
             kinds[kind.name], own = kind.state()
             arrays |= add_prefix(kind.name, own)
-        return {"views": list(map(asdict, self.views)), "evidence": kinds}, arrays
+        return {
+            "views": list(map(asdict, self.views)),
+            "evidence": kinds,
+            "protected": self.protected,
+        }, arrays
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
         detector, known = cls.__new__(cls), {kind.name: kind for kind in cls.candidates}
         detector._chosen_views = check_views(settings["views"])
         detector._offer(detector._chosen_views)
+        detector.protect(settings["protected"])
         detector.evidence = [
             known[name].restore(own, strip_prefix(name, arrays)) for name, own in settings["evidence"].items()
         ]

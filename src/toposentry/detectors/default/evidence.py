@@ -8,9 +8,10 @@ once on each view, and each of those runs is called a pass.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from toposentry.detectors.saving import Saveable
@@ -22,14 +23,21 @@ class Observations:
     """What is known about N images. Along the axis of passes, the image comes first and its views follow.
 
     Attributes:
-        predictions: The class indices, of shape (N, passes).
+        predictions: The class indices, of shape (N, passes). A multi-label model has a code for each set of
+            labels, and an embedding model has zeros.
         embeddings: The unit embeddings, of shape (N, passes, d).
         centred: The embeddings, minus the clean images' mean embedding under the same view.
         log_probabilities: The log-probabilities, of shape (N, passes, classes), with the image's predicted
-            class first. Classes past the 16 likeliest are merged into the last column.
+            class first. Classes past the 16 likeliest are merged into the last column. It has no classes
+            unless the model chooses one class.
         view_weights: A weight for each view. They add up to 1, and favour views that change the embeddings of
             clean images little.
         measured: What each kind of evidence returned from `measure`, under that kind's name.
+        margins: The logits of the model's yes-or-no decisions, of shape (N, passes, decisions). A decision is
+            yes from 0 up. A multi-label model has one per label, or per protected label. A classifier has
+            one only with protected classes, which says whether the image is in any of them.
+        is_watched: Whether an attack could have changed each decision in a way that matters, of shape (N,
+            decisions). With protected classes, only a decision that is now no can have been.
     """
 
     predictions: Tensor
@@ -38,6 +46,8 @@ class Observations:
     log_probabilities: Tensor
     view_weights: Tensor
     measured: Mapping[str, Tensor]
+    margins: Tensor = field(default_factory=lambda: torch.empty(0, 0, 0))
+    is_watched: Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.bool))
 
 
 class Evidence(Saveable, ABC):
@@ -55,6 +65,9 @@ class Evidence(Saveable, ABC):
 
     Attributes:
         name: The key under which reports and files hold this evidence.
+        reason: The word for `ImageResult.reason` when this evidence does the most to make an image
+            `attacked`.
+        altered_reason: The same for `altered`.
 
     Example:
         >>> from toposentry.detectors import DefaultDetector
@@ -70,6 +83,8 @@ class Evidence(Saveable, ABC):
     """
 
     name: ClassVar[str]
+    reason: ClassVar[str] = "unusual"
+    altered_reason: ClassVar[str] = "unusual"
 
     def __init__(self, *, weight: float = 0.0, altered_sign: int = 0) -> None:
         self.weight, self.altered_sign = weight, altered_sign

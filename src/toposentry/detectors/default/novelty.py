@@ -20,6 +20,7 @@ class Novelty(Evidence):
     """
 
     name = "novelty"
+    altered_reason = "unfamiliar"
 
     def suits(self, model: Model) -> bool:
         return model.backend.has_hidden_layers

@@ -6,6 +6,7 @@ A view is a harmless variation of the image, such as a crop.
 from torch import Tensor
 
 from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.models import Model
 
 
 class PredictionChange(Evidence):
@@ -15,6 +16,10 @@ class PredictionChange(Evidence):
     """
 
     name = "prediction_change"
+    reason = "perturbed"
+
+    def suits(self, model: Model) -> bool:
+        return model.recipe.task == "single-label"
 
     def score(self, observed: Observations) -> Tensor:
         logs = observed.log_probabilities

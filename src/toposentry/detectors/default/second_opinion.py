@@ -34,9 +34,10 @@ class SecondOpinion(Evidence):
     """
 
     name = "second_opinion"
+    reason = "disputed"
 
     def suits(self, model: Model) -> bool:
-        return is_small(model.preprocess.size)
+        return is_small(model.preprocess.size) and bool(model.labels)
 
     def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
         """Return each image, shrunk to a vector of about a thousand values at most."""
@@ -53,7 +54,7 @@ class SecondOpinion(Evidence):
         kernel = (features @ features.T).numpy()
         self.classes, dual_weights, doubts = ridge(kernel, predictions, np.zeros(len(kernel), bool))
         self.weights = (features.T @ torch.from_numpy(dual_weights)).float().numpy()
-        commonest = np.bincount(predictions).max() / len(predictions)
+        commonest = np.unique_counts(predictions).counts.max() / len(predictions)
         is_useful = np.mean(doubts < 0) - commonest > _MIN_SKILL * (1 - commonest)
         return torch.from_numpy(doubts) if is_useful else None
 

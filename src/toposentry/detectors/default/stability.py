@@ -16,6 +16,7 @@ class Stability(Evidence):
     """
 
     name = "stability"
+    altered_reason = "too-stable"
 
     def score(self, observed: Observations) -> Tensor:
         return -(view_distances(observed.embeddings.double()).mean(dim=1) + 1e-3).log()

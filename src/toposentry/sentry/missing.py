@@ -1,0 +1,24 @@
+"""Says what a sentry cannot do because its model's backend lacks something."""
+
+from toposentry.detectors import DefaultDetector, Detector
+from toposentry.models import Model
+
+
+def missing_evidence(model: Model, detector: Detector) -> tuple[str, ...]:
+    """Return one sentence for each thing that the backend lacks, with what the user loses by it."""
+    backend, is_default, sentences = model.backend, isinstance(detector, DefaultDetector), []
+    if is_default and not backend.has_hidden_layers:
+        sentences.append(
+            "The model gives no hidden layer, so the evidence novelty is missing, and fewer unfamiliar "
+            "images will be called altered."
+        )
+    if not backend.has_embedding and model.recipe.task != "embedding":
+        sentences.append(
+            "The model gives no embedding, so its outputs stand in, which catches fewer attacks."
+        )
+    if not backend.has_gradients:
+        sentences.append(
+            "The model gives no gradients. Scans need none, but attack and evaluate need --twin for any "
+            "attack but square and boundary."
+        )
+    return tuple(sentences)
