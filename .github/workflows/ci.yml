@@ -22,4 +22,6 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-${{ hashFiles('tests/models/*.py') }}
+      # The browser tests use the Chromium that comes with the runner's image.
+      - run: chromium --version
       - run: .ci/run

@@ -35,7 +35,9 @@ def report(sentry, clean, attacked):
 
 @pytest.fixture(scope="module")
 def hostile(report):
-    images = tuple(replace(image, path=HOSTILE, prediction=HOSTILE) for image in report.images)
+    images = tuple(
+        replace(image, path=HOSTILE, prediction=HOSTILE, recovered=HOSTILE) for image in report.images
+    )
     return replace(report, images=images, model=HOSTILE, unreadable=(Unreadable(HOSTILE, HOSTILE),))
 
 
@@ -50,7 +52,8 @@ def test_json_and_csv_hold_every_image_in_order(report):
 
 def test_the_page_is_self_contained(report):
     page = Page(render_html(report))
-    assert len(page.sources) == len(report.flagged()) + 2
+    # Beside the pictures, there are two plots and the tab's icon.
+    assert len(page.sources) == len(report.flagged()) + 3
     assert all(source.startswith("data:image/") for source in page.sources)
     assert "crafted to fool" in page.text
 
@@ -62,7 +65,7 @@ def test_the_page_of_a_batch_without_a_readable_image(sentry, tmp_path):
 
 def test_names_stay_text_on_the_page(hostile):
     page = Page(render_html(hostile))
-    assert "script" not in page.tags
+    assert page.tags.count("script") == 1
     assert SHOWN in page.text
 
 
@@ -76,7 +79,7 @@ def test_names_stay_text_in_the_terminal(hostile, capsys):
     Terminal().scan(hostile)
     output = capsys.readouterr().out
     assert "\x1b[2J" not in output
-    assert output.count(SHOWN) == 2 * len(hostile.flagged()) + 2
+    assert output.count(SHOWN) == 3 * len(hostile.flagged()) + 2
 
 
 def test_json_keeps_names_exactly(hostile):

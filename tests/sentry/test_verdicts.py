@@ -18,7 +18,7 @@ from toposentry.arrays import checksum
 from toposentry.demo.photographs import random_crops
 from toposentry.detectors import ImageDetector, Scores, View
 from toposentry.images import ImageStream
-from toposentry.report.wording import headline
+from toposentry.report.review import Review
 from toposentry.sentry.clean_set import calibrate
 from toposentry.sentry.scanning import judge
 
@@ -201,7 +201,7 @@ def test_clean_bursts_neither_convict_nor_ring(sentry, clean):
     report = sentry.scan(images)
     assert report.verdict == "clean"
     assert report.count("attacked") > 50
-    assert f"flagged, in {report.flagged_scenes} scenes" in headline(report)
+    assert f"they show {report.flagged_scenes} scenes" in Review(report).headline()
     assert not any(arrival.alarm for arrival in Monitor(sentry).observe(images))
 
 

@@ -7,8 +7,10 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from toposentry.evaluation.conclusion import Conclusion, conclude
 from toposentry.report.html import render_tables
 from toposentry.report.tables import Entry, Table, add_legend, colour, panels
 from toposentry.results import printable
@@ -169,6 +171,10 @@ class Evaluation:
         """
         return {(row.images, row.detector): row for row in self.images}[images, detector]
 
+    def conclusion(self) -> Conclusion:
+        """Return what is caught, what is not, and what to change, in sentences derived from the rows."""
+        return conclude(self)
+
     def notes(self) -> list[str]:
         """Return the sentences that explain the tables and name any attack that was not measured."""
         return [
@@ -208,22 +214,45 @@ class Evaluation:
         titles = [source.images for source in self.sources[1:]]
         figure, plots = panels("Images caught against false alarms", len(titles), min(3, len(titles)))
         for plot, title in zip(plots, titles, strict=True):
-            for number, row in enumerate(row for row in self.images if row.images == title):
-                label = printable(row.detector).replace("$", r"\$")
-                plot.plot(*zip(*row.roc, strict=True), color=colour(number), label=label)
-            plot.axvline(self.alpha, color="black", linestyle="--", linewidth=0.8)
-            plot.set_title(printable(title), parse_math=False, fontsize="medium", wrap=True)
-            plot.set_xscale("symlog", linthresh=0.01, linscale=0.4)
-            plot.set_xticks([0, 0.01, 0.05, 0.2, 1], ["0", "0.01", "0.05", "0.2", "1"])
-            plot.set(xlabel="false alarms", ylabel="caught", xlim=(0, 1), ylim=(-0.02, 1.02))
+            self._draw_curves(plot, title)
         add_legend(figure)
         return figure
 
+    def _draw_curves(self, plot: Axes, title: str) -> None:
+        for number, row in enumerate(row for row in self.images if row.images == title):
+            label = printable(row.detector).replace("$", r"\$")
+            plot.plot(*zip(*row.roc, strict=True), color=colour(number), label=label)
+        plot.axvline(self.alpha, color="black", linestyle="--", linewidth=0.8)
+        plot.set_title(printable(title), parse_math=False, fontsize="medium", wrap=True)
+        plot.set_xscale("symlog", linthresh=0.01, linscale=0.4)
+        plot.set_xticks([0, 0.01, 0.05, 0.2, 1], ["0", "0.01", "0.05", "0.2", "1"])
+        plot.set(xlabel="false alarms", ylabel="caught", xlim=(0, 1), ylim=(-0.02, 1.02))
+
     def to_json(self) -> str:
-        """Return every attribute as JSON text."""
-        return json.dumps(asdict(self), indent=1, allow_nan=False) + "\n"
+        """Return the conclusion and every attribute as JSON text."""
+        content = {"conclusion": asdict(self.conclusion()), **asdict(self)}
+        return json.dumps(content, indent=1, allow_nan=False) + "\n"
 
     def to_html(self) -> str:
-        """Return a self-contained HTML page with the notes, the ROC curves and the tables."""
-        tables = {table.title: table.texts() for table in self.tables()}
-        return render_tables(self.title, self.notes(), self.figure(), tables)
+        """Return a self-contained HTML page with the conclusion, the tables and the ROC curves."""
+        # Each set has a figure of its own, so that the page can stack them on a narrow screen.
+        figures = {}
+        for title in dict.fromkeys(row.images for row in self.images if row.roc):
+            figure = figures[f"ROC curves for {title}"] = Figure(figsize=(3.9, 3.6), layout="constrained")
+            self._draw_curves(figure.subplots(), title)
+            figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+        conclusion = self.conclusion()
+        bars = {
+            "Attacks caught (higher is better)": conclusion.attack_rates,
+            "Harmless sets flagged (lower is better)": conclusion.harmless_rates,
+        }
+        return render_tables(
+            self.title,
+            headline=conclusion.headline,
+            findings=conclusion.sections(),
+            bars={heading: rates for heading, rates in bars.items() if rates},
+            notes=self.notes(),
+            tables=self.tables(),
+            filters=("Images", "Detector", "Size", "Attacker"),
+            figures=figures,
+        )

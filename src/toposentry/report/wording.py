@@ -1,73 +1,84 @@
-"""The sentences that explain a verdict. The terminal and the HTML page share them."""
+"""The words for each verdict, reason and measurement. The terminal and the HTML page share them."""
 
-from toposentry.results import BatchVerdict, ImageResult, Report, printable
+from typing import NamedTuple
 
-_HEADLINES: dict[BatchVerdict, str] = {
-    "attacked": "This batch holds images that look crafted to fool the model.",
-    "altered": "This batch is unlike the clean images that the sentry was fitted on.",
-    "clean": "No more images are flagged than is usual in a clean batch.",
-    "incomplete": "Some files could not be read, so this batch cannot be called clean.",
+from toposentry.results import ImageResult, Verdict, printable
+
+
+class Reason(NamedTuple):
+    """Why an image was flagged, as a few words for a list and as an explanation for its card."""
+
+    label: str
+    explanation: str
+
+
+class CardWords(NamedTuple):
+    """What a flagged image is called, and what the reviewer should do about it.
+
+    `advice_without_label` is for a model that gives only an embedding, whose answer a reviewer cannot check.
+    """
+
+    title: str
+    advice: str
+    advice_without_label: str
+
+
+# The keys are the values of `ImageResult.reason`.
+REASONS = {
+    "perturbed": Reason(
+        "Changes with small edits",
+        "A harmless edit, such as a slight crop, changes what the model sees in it far more than is usual.",
+    ),
+    "disputed": Reason("A second model disagrees", "A second, separate model sees something else in it."),
+    "unfamiliar": Reason(
+        "Unlike your usual images",
+        "It differs from the clean images, as one with a new subject, camera or filter would.",
+    ),
+    "too-stable": Reason(
+        "Unnaturally steady",
+        "Harmless edits change what the model sees in it less than is natural. Very plain images do this, "
+        "and so do some made to avoid detection.",
+    ),
+    "unusual": Reason("Unusual score", "The detector rates it as more suspicious than most clean images."),
 }
-NEXT_STEPS: dict[BatchVerdict, str] = {
+# The keys are an image's verdict and the certainty of its flag.
+CARD_WORDS = {
+    ("attacked", "beyond doubt"): CardWords(
+        "Attacked",
+        "Hold it back, and find out who sent it.",
+        "Hold it back, ignore what the model matched it with, and find out who sent it.",
+    ),
+    ("attacked", "unlikely to be chance"): CardWords(
+        "Probably attacked",
+        "Hold it back. If the model got it wrong, find out who sent it.",
+        "Hold it back, and ignore what the model matched it with.",
+    ),
+    ("attacked", "may be chance"): CardWords(
+        "Possibly attacked",
+        "Look at it. Hold it back only if the model got it wrong.",
+        "Look at it, and check what the model matched it with.",
+    ),
+    ("altered", "unlikely to be chance"): CardWords(
+        "Altered", "Check that the model got it right.", "Check what the model matched it with."
+    ),
+    ("altered", "may be chance"): CardWords(
+        "Possibly altered", "Check that the model got it right.", "Check what the model matched it with."
+    ),
+}
+# The keys are those of `ImageResult.evidence`. A kind that is not here is shown without an explanation.
+EVIDENCE = {
+    "view_insertion": "How far the image lies from its edited copies, as the model sees them.",
+    "prediction_change": "How much the model's answer differs on the edited copies.",
+    "confidence_drop": "How much less sure the model is on the edited copies.",
+    "second_opinion": "How strongly a second model disagrees.",
+    "novelty": "How unlike the clean images it is, inside the model.",
+    "stability": "How little the edits change what the model sees.",
+}
+ALARM_ADVICE: dict[Verdict, str] = {
     "attacked": "Do not trust the predictions for the flagged images, and find out who sent them.",
     "altered": "Look at the source. If it changed harmlessly, as with a new camera or codec, fit again; "
     "otherwise treat this as an attack.",
-    "clean": "That does not clear each image: one weak attack among many images shows only in its own row.",
-    "incomplete": "Keep those files from the model, or repair them and scan again.",
 }
-
-
-def headline(report: Report) -> str:
-    """Return one sentence that says what the batch's verdict means."""
-    if report.verdict == "clean" and report.distinct == 0:
-        return "These are all images that the sentry was fitted on."
-    if report.verdict == "clean" and not report.judges_images:
-        return "The test finds no difference between this batch and the clean images."
-    flagged = len(report.images) - report.count("clean") if report.judges_images else 0
-    if report.verdict == "clean" and flagged > report.alpha * len(report.images):
-        scenes = f", in {plural(report.flagged_scenes, 'scene')}" * (report.flagged_scenes < flagged)
-        return (
-            f"{flagged:,} of {plural(len(report.images), 'image')} {'is' if flagged == 1 else 'are'} flagged"
-            f"{scenes}, which is too little evidence against the batch as a whole."
-        )
-    if report.verdict in ("attacked", "altered") and report.judges_images and not flagged:
-        return "No single image is flagged, but together they score higher than clean images do."
-    return _HEADLINES[report.verdict]
-
-
-def advice(report: Report) -> str:
-    """Return what the reader should do about the batch's verdict."""
-    if report.verdict == "clean" and report.distinct == 0:
-        return "To see the test at work, scan others."
-    if report.verdict == "clean" and not report.judges_images:
-        return "That does not clear each image: a few attacked ones show only to the default detector."
-    if report.verdict == "altered" and not report.tells_attacks:
-        return f"{report.detector} cannot tell an attack from a harmless change. {NEXT_STEPS['altered']}"
-    if report.verdict == "clean" and report.too_small:
-        return (
-            "It is too small for the batch test to flag with this sentry, so go by each image's own "
-            "verdict (--fail-on image)."
-        )
-    return NEXT_STEPS[report.verdict]
-
-
-def tally(report: Report) -> str:
-    """Return the counts of images by verdict, and the batch's p-value, as sentences."""
-    total = len(report.images)
-    if not report.judges_images:
-        note = " Copies, near copies, further frames and images of the fit are left out."
-        left_out = note if report.distinct < total else ""
-        return (
-            f"{plural(total, 'image')}, of which {report.detector} tests {report.distinct:,} as one "
-            f"batch.{left_out} Batch p-value {report.p_value:.2g}, at alpha {report.alpha:g}."
-        )
-    counts = ", ".join(f"{report.count(verdict):,} {verdict}" for verdict in ("attacked", "altered", "clean"))
-    repeats = f" With copies and frames grouped, they show {plural(report.distinct, 'scene')}."
-    return (
-        f"{plural(total, 'image')}: {counts}. At alpha {report.alpha:g}, chance alone flags about "
-        f"{report.alpha * total:,.1f}.{repeats if report.distinct < total else ''} "
-        f"Batch p-value {report.p_value:.2g}."
-    )
 
 
 def plural(count: int, noun: str) -> str:

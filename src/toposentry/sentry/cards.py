@@ -1,17 +1,20 @@
-"""Chooses the images that the HTML report shows, and makes their thumbnails."""
+"""Makes the thumbnails that the HTML report shows, and keeps those of the most suspicious images."""
 
-import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
 
 from torch import Tensor
 
-from toposentry.arrays import Array, Integers
+from toposentry.arrays import Integers
 from toposentry.detectors import Scores
-from toposentry.images.convert import rescale, to_levels
+from toposentry.images.convert import encode, rescale, to_levels
 from toposentry.results import ImageCard, ImageResult, suspicion
 from toposentry.sentry.measuring import Measured
 
-MAX_CARDS = 48
+# These two limits bound a scan's memory and the size of its page, however many images are flagged.
+MAX_CARDS, MAX_THUMBNAIL_BYTES = 5_000, 16_000_000
 _THUMBNAIL_SIDE = 224
 
 
@@ -24,21 +27,27 @@ def make_cards(
     """
     most_suspicious, cards = min(images, key=suspicion), []
     for index, (image, row) in enumerate(zip(images, rows, strict=True)):
-        if image.verdict != "clean" or image is most_suspicious:
-            cloud = None if scores.clouds is None else scores.clouds[row].copy()
+        is_flagged, is_first = image.verdict != "clean", image is most_suspicious
+        if is_flagged or is_first:
+            cloud = scores.clouds[row].copy() if is_first and scores.clouds is not None else None
             pixels = measured.frames[index].readings[row - measured.starts[index]]
-            cards.append(ImageCard(index, _thumbnail(pixels), cloud))
+            cards.append(ImageCard(index, thumbnail(pixels) if is_flagged else b"", cloud))
     return cards
 
 
 def keep_cards(cards: Sequence[ImageCard], images: Sequence[ImageResult]) -> list[ImageCard]:
-    """Return as many cards as a report holds, with the most suspicious image first."""
-    return heapq.nsmallest(MAX_CARDS, cards, key=lambda card: suspicion(images[card.index]))
+    """Return as many cards as a report holds, most suspicious first. Only the first keeps its `cloud`."""
+    ranked = sorted(cards, key=lambda card: suspicion(images[card.index]))[:MAX_CARDS]
+    fitting = bisect_right(list(accumulate(len(card.thumbnail) for card in ranked)), MAX_THUMBNAIL_BYTES)
+    others = (card for card in ranked[1:fitting] if card.thumbnail)
+    return [*ranked[:1], *(card if card.cloud is None else replace(card, cloud=None) for card in others)]
 
 
-def _thumbnail(pixels: Tensor) -> Array:
+def thumbnail(pixels: Tensor) -> bytes:
+    """Return a (C, H, W) image as a JPEG file of at most 224 pixels a side."""
     pixels = to_levels(pixels)
     if (scale := _THUMBNAIL_SIDE / max(pixels.shape[1:])) < 1:
         size = [max(1, round(side * scale)) for side in pixels.shape[1:]]
         pixels = rescale(pixels, *size)
-    return pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()
+    # The page enlarges a small image, which would also enlarge the flaws of strong compression.
+    return encode(pixels, "JPEG", quality=90 if scale > 2 else 60)
