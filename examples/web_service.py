@@ -1,40 +1,31 @@
-"""Guard a web service with a sentry. This is plain WSGI, and the handler is the same in any framework.
+"""Guard your own web service with one call. This is plain WSGI, and the handler is the same in any framework.
 
 python examples/web_service.py pets.sentry
 curl --data-binary @photo.jpg http://127.0.0.1:8000/
+
+For batching, the stream alarm and metrics, let your service call `toposentry serve` instead.
 """
 
 import json
-import logging
 import sys
-import tempfile
-from pathlib import Path
 from wsgiref.simple_server import make_server
 
-from toposentry import Monitor, Sentry, ToposentryError
+from toposentry import Sentry, ToposentryError
 
 MAX_BYTES = 20 << 20
-log = logging.getLogger("guard")
 
 
 def make_app(sentry: Sentry, alpha: float = 0.01):
-    monitor = Monitor(sentry, alpha=alpha)
-
     def answer(content: bytes) -> tuple[str, dict[str, str]]:
-        # The upload is saved as a file, so that every frame is judged and the limits on size apply.
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "upload")).write_bytes(content)
-            try:
-                arrivals = monitor.observe(path)
-            except ToposentryError:
-                return "415 Unsupported Media Type", {"error": "send an image"}
-        for arrival in arrivals:
-            if arrival.alarm:
-                log.error("the stream of uploads looks %s", arrival.alarm)
+        try:
+            result = sentry.check(content, alpha=alpha)
+        except ToposentryError:
+            return "415 Unsupported Media Type", {"error": "send an image"}
         # The sender never sees a score, which would help to tune an attack.
-        if any(arrival.verdict != "clean" for arrival in arrivals):
+        if result.verdict != "clean":
             return "202 Accepted", {"status": "held for review"}
-        return "200 OK", {"prediction": arrivals[0].result.prediction}
+        # The result has the model's `outputs` and `embedding` too, so the model need not run again.
+        return "200 OK", {"prediction": result.prediction}
 
     def app(request, start_response):
         length = request.get("CONTENT_LENGTH", "")

@@ -28,7 +28,7 @@ DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 SNIPPET = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # These take minutes or need a cluster, and have tests of their own. Here only their options are checked.
-SLOW = {"evaluate", "reproduce", "--ray", "--evade", "evading/"}
+SLOW = {"evaluate", "reproduce", "serve", "--ray", "--evade", "evading/"}
 
 
 def page_name(page):
@@ -81,7 +81,10 @@ def workspace(tmp_path_factory):
 def run_command(line):
     program, *words = shlex.split(line, comments=True)
     if program != "toposentry":
-        assert program in ("make", "pip", "python3.14", "source") or (ROOT / words[0]).is_file()
+        assert (
+            program in ("curl", "export", "make", "pip", "python3.14", "source")
+            or (ROOT / words[0]).is_file()
+        )
         return
     if SLOW & set(words):
         words.append("--help")
