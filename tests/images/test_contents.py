@@ -1,12 +1,9 @@
 """Files that are not what their name or first bytes suggest."""
 
-import gzip
 import io
 import os
 import struct
 import subprocess
-import tarfile
-import zipfile
 from unittest.mock import Mock
 
 import numpy as np
@@ -101,18 +98,11 @@ def test_a_file_of_two_formats_is_refused(tmp_path):
     assert "TIFF and PCD" in reason(tmp_path / "a.tif", tiff + b"PCD_IPI".ljust(2048, b"\0"))
 
 
-def test_containers_are_named(tmp_path):
-    with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
-        archive.writestr("a.png", encoded(Image.fromarray(GREY), "PNG"))
-    with tarfile.open(fileobj=(tarred := io.BytesIO()), mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("BMW.png"), io.BytesIO())
+def test_unsupported_or_damaged_containers_are_named(tmp_path):
     files = {
-        "zip archive; unpack": zipped.getvalue(),
-        "tar archive; unpack": tarred.getvalue(),
-        "compressed; unpack": gzip.compress(tarred.getvalue()),
         "HEIC image": b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic",
         "video; save its frames": b"\0\0\0\x18ftypisom\0\0\0\0isommp41",
-        "Parquet table": b"PAR1\x15\x04\x15\x10PAR1",
+        "cut short or damaged": b"PAR1\x15\x04\x15\x10PAR1",
         "PDF document": b"%PDF-1.4\n",
         "HDF5 file": b"\x89HDF\r\n\x1a\n\0\0\0\0",
     }

@@ -100,7 +100,7 @@ def test_the_stream_reads_only_a_little_ahead():
         ([], "no images"),
         (iter([]), "no images"),
         (None, "NoneType"),
-        ({"image": IMAGES}, "dict"),
+        ({"label": 3}, "no image in a dict"),
     ],
 )
 def test_bad_input_names_its_cause(images, message):

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+import zlib
 from itertools import count
 
 import numpy as np
@@ -13,8 +14,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from helpers import noise_images
+from packing import ARCHIVES, Trickle, pack, png, table
 from toposentry import ToposentryError
-from toposentry.images import ImageStream
+from toposentry.images import EncodedImage, ImageStream
 
 IMAGES = noise_images(8, 8, 9)
 TENSORS = torch.from_numpy(IMAGES).permute(0, 3, 1, 2)
@@ -60,6 +62,14 @@ FORMS = {
     "path": saved,
     "name": lambda path, pixels: str(saved(path, pixels)),
     "array file": saved_array,
+    "bytes": lambda _, pixels: png(pixels),
+    "binary file": lambda _, pixels: io.BytesIO(png(pixels)),
+    "stream": lambda _, pixels: Trickle(png(pixels)),
+    "encoded": lambda _, pixels: EncodedImage("upload", png(pixels)),
+    "stored": lambda _, pixels: {"bytes": png(pixels), "path": None},
+    "record": lambda _, pixels: {"id": "a", "image": Image.fromarray(pixels), "label": 1},
+    "record with a path": lambda path, pixels: {"image": str(saved(path, pixels))},
+    "record with any key": lambda _, pixels: {"other view": pixels},
 }
 LABELS = [3, "sea lion", np.int64(1), torch.tensor(2), 0.5, np.eye(5)[1], {"class": 1}]
 COLLATES = {
@@ -98,11 +108,39 @@ stacked = st.tuples(
     st.integers(1, 6),
     st.integers(1, 6),
 )
+files = st.recursive(
+    st.sampled_from(["png", "npy", "table", "table of lists"]),
+    lambda inner: st.tuples(st.sampled_from(ARCHIVES), st.lists(inner, min_size=1, max_size=3)),
+    max_leaves=4,
+)
+
+
+def depth(plan):
+    return int("table" in plan) if isinstance(plan, str) else 1 + max(map(depth, plan[1]))
+
+
+packed = st.tuples(
+    st.just("packed"),
+    files.filter(lambda plan: 0 < depth(plan) <= 3),
+    st.sampled_from(["path", "bytes", "binary file", "stream"]),
+)
 plans = st.recursive(
-    single | stacked,
+    single | stacked | packed,
     lambda inner: st.tuples(st.sampled_from(list(CONTAINERS)), st.lists(inner, min_size=1, max_size=4)),
     max_leaves=8,
 )
+
+
+def build_file(plan, numbers):
+    """The suffix and the content of a file. An archive's members all have the same name."""
+    if not isinstance(plan, str):
+        members = [build_file(part, numbers) for part in plan[1]]
+        return plan[0], pack(plan[0], [(f"x.{suffix}", content) for suffix, content in members])
+    images = [np.full((8, 9, 3), next(numbers), np.uint8) for _ in range(1 if plan == "png" else 2)]
+    if plan in ("png", "npy"):
+        return plan, png(images[0]) if plan == "png" else npy(np.stack(images))
+    cells = [{"bytes": png(image), "path": None} for image in images]
+    return "parquet", table({"x": cells if plan == "table" else [cells]})
 
 
 def build(plan, folder, numbers):
@@ -113,6 +151,16 @@ def build(plan, folder, numbers):
         number = next(numbers)
         image = FORMS[form](folder / f"{number}.png", np.full((8, 9, 3), number, np.uint8))
         return image if label is None else (image, LABELS[label])
+    if kind == "packed":
+        suffix, content = build_file(details[0], numbers)
+        (path := folder / f"{zlib.crc32(content)}.{suffix}").write_bytes(content)
+        forms = {
+            "path": path,
+            "bytes": content,
+            "binary file": io.BytesIO(content),
+            "stream": Trickle(content),
+        }
+        return forms[details[1]]
     if kind == "stacked":
         form, label, collate, length, size = details
         items = [build(("single", form, label), folder, numbers) for _ in range(length)]
@@ -161,7 +209,6 @@ def test_a_records_boxes_masks_and_names_are_not_images(tmp_path, monkeypatch):
         ([IMAGES[0], None], "NoneType"),
         ([IMAGES[0], IMAGES[1].ravel()], "not that of images"),
         ([IMAGES[0], IMAGES[1, :, :, 0].tolist()], "from int"),
-        (Items([(IMAGES[0], {"other view": IMAGES[1]})]), "from dict"),
         (Items([(IMAGES[0], IMAGES[1].astype(int))]), "give uint8"),
     ],
 )

@@ -12,6 +12,7 @@ import pytest
 
 from cli.processes import child_environment
 from helpers import noise_images, save_images, tiny_network
+from packing import pack, png, table
 from toposentry import Sentry, ToposentryError, scan_on_ray, wrap
 from toposentry.serving.cluster import local_settings
 
@@ -71,7 +72,10 @@ def expected(tmp_path, monkeypatch):
     sentry = Sentry(wrap(tiny_network(), size=16, mean=0.5, std=0.25, precision="float32"), key=b"k")
     sentry.fit(noise_images(200)).save("a.sentry")
     save_images(Path("in"), noise_images(150, seed=1))
-    np.save("in/rows.npy", noise_images(450, seed=2))
+    np.save("in/rows.npy", noise_images(250, seed=2))
+    files = [png(image) for image in noise_images(200, seed=3)]
+    Path("in/shard.tgz").write_bytes(pack("tar.gz", {f"{row}.png": files[row] for row in range(100)}))
+    Path("in/table.parquet").write_bytes(table({"image": files[100:]}, row_group_size=30))
     Path("in/notes.txt").write_text("hello")
     Path("in/cut.png").write_bytes(b"\x89PNG")
     return sentry.scan("in")

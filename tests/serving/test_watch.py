@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from cli.processes import child_environment
 from helpers import noise_images, save_images, tiny_network
+from packing import pack, png, table
 from toposentry import Monitor, Sentry, wrap
 from toposentry.cli.app import app
 from toposentry.serving.watch.journal import Done, open_journal
@@ -395,3 +396,29 @@ def test_a_new_file_does_not_wait_for_every_finished_one_to_be_examined(monkeypa
         wait_until(lambda: len(lines_of("first.png")) == 2)
 
     watch_during(scenario, "--state state --settle 0")
+
+
+@pytest.mark.parametrize("snapshots", [True, False])
+def test_each_member_of_an_archive_gets_one_line_even_if_it_arrives_in_halves(monkeypatch, snapshots):
+    if not snapshots:
+        monkeypatch.setattr("toposentry.serving.watch.inbox.MAX_SNAPSHOT_BYTES", 0)
+    images = [png(image) for image in noise_images(6, seed=5)]
+    shard = pack("tar", {"0.png": images[0], "0.cls": b"1", "1.png": images[1], "2.png": b"\0"})
+
+    def scenario():
+        Path("in/a.tar").write_bytes(shard[:3_000])
+        # Files are read oldest first, so once this one has its line, the half-written one has been tried.
+        Path("in/b.png").write_bytes(images[2])
+        wait_for(1)
+        with Path("in/a.tar").open("ab") as file:
+            file.write(shard[3_000:])
+        wait_for(5)
+
+    watch_during(scenario)
+    Path("in/c.parquet").write_bytes(table({"image": images[3:5]}))
+    for _ in range(2):
+        once()
+    members = [f"a.tar/{name}" for name in ("0.png", "1.png", "2.png", "0.cls")]
+    expected = ["b.png", *members, "c.parquet[0]", "c.parquet[1]"]
+    assert [line["path"] for line in lines()] == [f"in/{name}" for name in expected]
+    assert [line["verdict"] for line in lines()[3:5]] == ["unreadable", "skipped"]

@@ -1,4 +1,4 @@
-"""Opens the images of an experiment: a folder, an array file, or a standard data set by name."""
+"""Opens the images of an experiment: a folder, an archive, a table, an array file or a standard data set."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +14,10 @@ from toposentry.arrays import Array, Integers
 from toposentry.errors import ToposentryError, first_line
 from toposentry.images import Images, ImageStream
 from toposentry.images.array_files import is_array_file, read_array_file
+from toposentry.images.containers import find_container
 from toposentry.images.convert import to_levels
 from toposentry.images.folders import walk
+from toposentry.images.random_access import Address, addresses, fetch
 from toposentry.results import Unreadable
 from toposentry.sentry.measuring import content_digest
 
@@ -36,7 +38,7 @@ class Dataset:
     Attributes:
         name: The name to show in titles and errors.
         size: The number of images.
-        item: Returns the path or the image at a row.
+        item: Returns the image at a row, its path, or its address in an archive or a table.
         classes: The class names, if they are known.
         labels: The index of each row's true class, if it is known.
     """
@@ -50,7 +52,9 @@ class Dataset:
     def require_labels(self) -> Integers:
         """Return the true class of each row, or raise an error if the data set has no labels."""
         if len(self.labels) == 0 or self.labels[0] is None:
-            raise ToposentryError(f"{self.name} has no labels; give an .npz file with the key 'labels'")
+            raise ToposentryError(
+                f"{self.name} has no labels; give an .npz file with the key 'labels', or a labelled table"
+            )
         return np.array(self.labels, np.int64)
 
     def shuffled(self, resize: Callable[[Tensor], Tensor], seed: int) -> Iterator[tuple[int, Array]]:
@@ -66,7 +70,7 @@ class Dataset:
 
     def read(self, rows: Sequence[int], prepare: Callable[[Tensor], Tensor]) -> Iterator[tuple[int, Tensor]]:
         """Yield each of the `rows` that is an image, with its first frame after `prepare`."""
-        stream = ImageStream(self.item(row) for row in rows)
+        stream = ImageStream(fetch(self.item(row) for row in rows))
         for frame in stream.frames(prepare):
             _refuse_unreadable(stream.unreadable)
             if frame.frame == 0:
@@ -85,7 +89,7 @@ def open_dataset(name: str, downloads: Path, *, training: bool = False) -> Datas
         _refuse_unreadable([file for file in found if isinstance(file, Unreadable)])
         if any(isinstance(file, Path) and is_array_file(file) for file in found):
             raise ToposentryError(f"the folder {name} holds array files; give one, or a folder of images")
-        return Dataset(path.resolve().name, len(found), found.__getitem__, None)
+        return _from_files(path.resolve().name, [file for file in found if isinstance(file, Path)])
     if path.is_file() and is_array_file(path):
         try:
             batch = read_array_file(path)
@@ -94,10 +98,10 @@ def open_dataset(name: str, downloads: Path, *, training: bool = False) -> Datas
         images, classes = batch.images, _readable(batch.classes)
         return Dataset(path.stem, len(images), lambda row: images[row : row + 1], classes, batch.labels)
     if path.is_file():
-        return Dataset(path.name, 1, lambda _: path, None)
+        return _from_files(path.name, [path])
     if name.lower() not in _STANDARD:
         raise ToposentryError(
-            f"'{name}' is no data set; give a folder of images, an .npy or .npz file, "
+            f"'{name}' is no data set; give a folder of images, an archive, a Parquet, .npy or .npz file, "
             f"or one of {', '.join(_STANDARD)}"
         )
     return _standard(name.lower(), downloads, training)
@@ -122,6 +126,21 @@ def as_dataset(images: Images | Dataset, downloads: Path) -> Dataset:
         return parts[0]
     readers = [partial(part.item, row) for part in parts for row in range(part.size)]
     return Dataset("the given images", len(readers), lambda row: readers[row](), parts[0].classes)
+
+
+def _from_files(name: str, paths: list[Path]) -> Dataset:
+    """Make a data set from image files, and from the images in any archives and tables among them."""
+    found = list[Path | Address | Unreadable]()
+    for path in paths:
+        found += addresses(container) if (container := find_container(path)) else [path]
+    _refuse_unreadable([item for item in found if isinstance(item, Unreadable)])
+    labelled = [item for item in found if isinstance(item, Address) and item.class_index is not None]
+    if not labelled or len(labelled) < len(found):
+        return Dataset(name, len(found), found.__getitem__, None)
+    names = {item.class_index: item.class_name for item in labelled}
+    classes = [names.get(index) or "" for index in range(len(names))]
+    labels = [item.class_index for item in labelled]
+    return Dataset(name, len(found), found.__getitem__, _readable(classes) if all(classes) else None, labels)
 
 
 def _standard(name: str, downloads: Path, training: bool) -> Dataset:

@@ -1,8 +1,10 @@
 """Reading images from `.npy` and `.npz` files."""
 
-from collections.abc import Sequence
+import io
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from zipfile import ZipFile, ZipInfo
 
 import numpy as np
@@ -10,9 +12,12 @@ from torch import Tensor
 
 from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
-from toposentry.images.files import open_image
+from toposentry.images.decode import DecodedImage, copy_image
+from toposentry.images.encoded import File
+from toposentry.images.files import is_image
 from toposentry.images.records import are_labels
 from toposentry.images.tensors import as_batch
+from toposentry.results import Unreadable
 
 MAX_ROWS = 10_000_000
 MAX_NPZ_BYTES = 4 << 30
@@ -28,31 +33,37 @@ class ImageArray:
     classes: list[str] | None = None
 
 
-def is_array_file(path: Path) -> bool:
-    """Return whether `path` is named as a NumPy file, and is neither an image nor a macOS `._` file."""
+def is_array_file(path: PurePath, content: bytes | None = None) -> bool:
+    """Return whether `path` is named as a NumPy file, and is neither an image nor a macOS `._` file.
+
+    `content` is the file's content, if the file is not on disk.
+    """
     if path.suffix.lower() not in (".npy", ".npz") or path.name.startswith("._"):
         return False
-    try:
-        if path.is_file():
-            open_image(path).close()
-            return False
-    except Exception:  # The file is no image. If it is no array either, `read_array_file` says why.
-        pass
-    return True
+    if content is not None:
+        return not is_image(content)
+    return not (os.path.isfile(path) and is_image(Path(path)))  # noqa: PTH113
 
 
-def read_array_file(path: Path) -> ImageArray:
+def read_array_file(file: File) -> ImageArray:
     """Read the images in a NumPy file.
 
-    An `.npy` file is memory-mapped. An `.npz` file must have the key `images`, and may have `labels` and
-    `classes`.
+    An `.npy` file on disk is memory-mapped. An `.npz` file must have the key `images`, and may have `labels`
+    and `classes`.
     """
-    if not path.is_file():
+    if isinstance(file, Path) and not file.is_file():
         raise ToposentryError("it is not a regular file, or is a broken link")
     try:
-        content = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(content, np.memmap):
-            if path.stat().st_size > content.offset + content.nbytes:
+        if isinstance(file, Path):
+            content = np.load(file, mmap_mode="r", allow_pickle=False)
+            has_more = (
+                isinstance(content, np.memmap) and file.stat().st_size > content.offset + content.nbytes
+            )
+        else:
+            content = np.load(opened := io.BytesIO(file), allow_pickle=False)
+            has_more = opened.tell() < len(file)
+        if isinstance(content, np.ndarray):
+            if has_more:
                 raise ToposentryError(_MORE_DATA)
             images = _checked_images(content)
             return ImageArray(images, [None] * len(images))
@@ -64,6 +75,29 @@ def read_array_file(path: Path) -> ImageArray:
         # NumPy's message about a supposed pickle urges an unsafe load, so it is not quoted.
         detail = "it holds something else" if "pickle" in str(error) else first_line(error)
         raise ToposentryError(f"not a readable numeric array ({detail}); save it again with NumPy") from error
+
+
+def array_rows(
+    batch: ImageArray, rows: range, name: str, numbers: Iterator[int], *, in_folder: bool
+) -> Iterator[DecodedImage | Unreadable]:
+    """Yield a copy of each of the given `rows` of `batch`, named `name[number]`.
+
+    A bad row raises an error, unless the array was found `in_folder`.
+    """
+    for row in rows:
+        path, index = f"{name}[{next(numbers)}]", batch.labels[row]
+        class_name = (
+            batch.classes[index]
+            if batch.classes and index is not None and 0 <= index < len(batch.classes)
+            else None
+        )
+        try:
+            yield copy_image(path, batch.images[row], index, class_name)
+        except ToposentryError as error:
+            # A stray file in a folder must not keep the others from being scanned.
+            if not in_folder:
+                raise ToposentryError(f"{path}: {error}") from error
+            yield Unreadable(path, str(error))
 
 
 def _checked_images(array: Array) -> Array | Tensor:

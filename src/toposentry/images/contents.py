@@ -14,11 +14,13 @@ from xml.etree.ElementTree import ParseError, iterparse
 from PIL import Image
 
 from toposentry.errors import ToposentryError
+from toposentry.images import heif
 from toposentry.images.encoded import File, open_binary
 
 _CHUNK_SIZE = 1 << 20
 _CONVERT = "convert it to PNG as your service would, and scan that"
 _UNPACK = "unpack it, and scan the folder"
+_CONTAINER_SUFFIXES = {".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".parquet"}
 _SPLIT = "save its frames as images, and scan those"
 _EXPORT = "save its images as files or as .npy, and scan those"
 _DAMAGED = "it is damaged, or not in a supported image format"
@@ -27,10 +29,10 @@ _SVG = f"it is an SVG drawing, which is not supported; {_CONVERT}"
 # Each key matches the first bytes of a kind of file, and its value says why that kind is not scanned. The
 # first match counts.
 _REFUSED_SIGNATURES = {
-    rb".{257}ustar": f"it is a tar archive; {_UNPACK}",
+    rb".{257}ustar": "it is a tar archive and not one image; scan it as a .tar file",
     rb".{128}DICM": f"it is a DICOM image, which is not supported; {_CONVERT}",
     rb".{4}ftypavi[fs]|P[1-6]\s+(#|\d+\s+\d)|/\* XPM \*/|\xff\xd8": _DAMAGED,
-    rb".{4}ftyp(he[ivm][cxms]|m[is]f1)": f"it is a HEIC image, which is not supported; {_CONVERT}",
+    heif.SIGNATURE: f"it is a HEIC image that is damaged or of an unsupported kind; {_CONVERT}",
     rb"\xff\x0a|.{4}JXL ": f"it is a JPEG XL image, which is not supported; {_CONVERT}",
     rb"P7\s+(#|WIDTH|HEIGHT|DEPTH|MAXVAL|TUPLTYPE)": f"it is a PAM image, which is not supported; {_CONVERT}",
     rb"v/1\x01|#\?R(ADIANCE|GBE)|PF\s+\d": f"it is an HDR image, which is not supported; {_CONVERT}",
@@ -41,12 +43,12 @@ _REFUSED_SIGNATURES = {
     rb"\xd7\xcd\xc6\x9a|\x01\0\0\0.{36} EMF": f"it is a Windows metafile, which is not supported; {_CONVERT}",
     rb"%PDF-": "it is a PDF document; save its pages or images as PNG, and scan those",
     rb".{4}(ftyp|moov\0)|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\x01[\xb3\xba]|FLV\x01": f"it is a video; {_SPLIT}",
-    rb"PK(\x03\x04|\x05\x06)": f"it is a zip archive; {_UNPACK}",
+    rb"PK(\x03\x04|\x05\x06)": "it is a zip archive and not one image; scan it as a .zip file",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": f"it is compressed; {_UNPACK}",
-    rb"PAR1[\x00-\x1f]": f"it is a Parquet table; {_EXPORT}",
+    rb"PAR1[\x00-\x1f]": "it is a Parquet table and not one image; scan it as a .parquet file",
     rb"ARROW1\0|\xff{4}": f"it is an Arrow table; {_EXPORT}",
     rb"\x89HDF": f"it is an HDF5 file; {_EXPORT}",
-    rb"\x93NUMPY": "it is a NumPy array; end its name with .npy",
+    rb"\x93NUMPY": "it is a NumPy array and not an image file; scan it as a .npy file",
 }
 # These files are skipped. A name alone proves nothing, so a file must also begin with the right bytes.
 _METADATA_FILES = {
@@ -80,9 +82,21 @@ def require_no_image(file: File, path: PurePath | None) -> None:
     if not head and not path.name.startswith("."):
         raise ToposentryError("it is empty; remove it, or wait until it has been written")
     _require_text(file, is_utf16=is_utf16)
-    suffix = path.suffix.lower()
-    if suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/"):
+    if is_named_as_image(path):
         raise ToposentryError("it is named as an image but holds none; replace or remove it")
+    if is_named_as_container(path):
+        raise ToposentryError("it is named as an archive or a table but holds only text; copy it again")
+
+
+def is_named_as_image(path: PurePath) -> bool:
+    """Return whether the file's suffix is that of an image format."""
+    suffix = path.suffix.lower()
+    return suffix in Image.registered_extensions() or mimetypes.types_map.get(suffix, "").startswith("image/")
+
+
+def is_named_as_container(path: PurePath) -> bool:
+    """Return whether the file's suffix is that of an archive or a Parquet table."""
+    return path.suffix.lower() in _CONTAINER_SUFFIXES
 
 
 def _require_text(file: File, *, is_utf16: bool) -> None:

@@ -30,6 +30,8 @@ class Picture:
         image: A loaded Pillow image in its own mode, or the checked (C, H, W) pixels of an array or tensor.
         orientation: The EXIF orientation tag.
         is_upright: Whether Pillow has already applied the orientation, as it does for a TIFF.
+        is_advisory: Whether the orientation should not be applied. A HEIF decoder turns the image by the
+            container's own setting, of which the EXIF tag is meant to be only a copy.
         deep_values: The full values of an image with more than 8 bits per channel, of shape (H, W) or (H, W,
             3).
         came_as: How the caller gave pixels in memory: as floats, as a uint8 tensor or as a uint8 array.
@@ -38,6 +40,7 @@ class Picture:
     image: Image.Image | Tensor
     orientation: int = 1
     is_upright: bool = False
+    is_advisory: bool = False
     deep_values: Array | None = None
     came_as: Literal["floats", "tensor", "array"] = "array"
 
@@ -63,6 +66,12 @@ class DecodedImage:
     picture: Picture
     class_index: int | None
     class_name: str | None
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the pixels take."""
+        image = self.picture.image
+        return image.nbytes if isinstance(image, Tensor) else 4 * image.width * image.height
 
 
 def copy_image(
@@ -94,11 +103,16 @@ def _decode(image: Image.Image, *, copy: bool) -> Picture:
     check_size(image.height, image.width)
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     image.load()
+    check_size(image.height, image.width)  # A HEIF file may decode to another size than it declares.
     is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) != orientation
     values = np.array(image) if image.mode.startswith("I") else None
     if values is not None and (values.min() < 0 or values.max() > 0xFFFF):
         raise ToposentryError("its values do not fit 16 bits; save it with 8 or 16 bits a channel")
-    return Picture(image.copy() if copy else image, orientation, is_upright, values)
+    # pi-heif resets the tag, and keeps its value under this key.
+    advisory = image.info.get("original_orientation")
+    return Picture(
+        image.copy() if copy else image, advisory or orientation, is_upright, bool(advisory), values
+    )
 
 
 def _low_bytes(file: File, frame: int) -> Array:

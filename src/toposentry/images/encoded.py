@@ -46,7 +46,8 @@ class EncodedImage:
 class FileInMemory:
     """The content of one file that may be an image, ready for a decoding thread.
 
-    `may_skip` is true for a member of an archive, which is skipped if it clearly holds no image.
+    `may_skip` is true for a file that was found in an archive or a folder, which is skipped if it clearly
+    holds no image.
     """
 
     name: str
@@ -59,6 +60,13 @@ class FileInMemory:
 def open_binary(file: File) -> IO[bytes]:
     """Open a file for reading, whether it is on disk or in memory."""
     return file.open("rb") if isinstance(file, Path) else io.BytesIO(file)
+
+
+def held_bytes(entry: object) -> int:
+    """Return the size of the content or the pixels that an entry of a stream holds in memory."""
+    if isinstance(entry, FileInMemory):
+        return len(entry.content)
+    return int(getattr(entry, "nbytes", 0))
 
 
 def is_file_object(value: Any) -> bool:

@@ -4,34 +4,36 @@ import io
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
+from typing import IO
 
-from PIL import Image, ImageSequence
+from PIL import Image, ImageSequence, UnidentifiedImageError
 
 from toposentry.errors import ToposentryError
 from toposentry.images.contents import require_no_image
 from toposentry.images.encoded import File
 from toposentry.images.frames import MAX_PIXELS
+from toposentry.images.heif import open_heif
 
 Image.init()
 
 MAX_FRAMES = 256
-# Pillow hands EPS to Ghostscript and WMF to Windows. It recognises the others, but cannot decode them.
-_EXCLUDED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
+# Pillow hands EPS to Ghostscript and WMF to Windows. It recognises the others, but cannot decode them. HEIF
+# is always opened with pi-heif, whichever plugin the user has registered.
+_EXCLUDED_FORMATS = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "HEIF"}
 # These formats have no signature in their first bytes, so such a file can also be a valid image of another
 # format.
 _UNMARKED_FORMATS = ["IM", "IMT", "PCD"]
 
 
-def open_image(file: File) -> Image.Image:
+def open_image(file: File | IO[bytes]) -> Image.Image:
     """Open an image file without decoding it. A file that is valid in two formats is refused.
 
     Another program could decode such a file as a different image from the one that was scanned.
     """
-    formats = [name for name in Image.ID if name not in _EXCLUDED_FORMATS and name not in _UNMARKED_FORMATS]
     if (unmarked := _open_unmarked(file)) is None:
-        return _open_as(file, formats)
+        return _open_marked(file)
     try:
-        other = _open_as(file, formats)
+        other = _open_marked(file)
     except Exception:  # Pillow's readers raise many types on a file of another format.
         return unmarked
     with unmarked, other:
@@ -40,18 +42,42 @@ def open_image(file: File) -> Image.Image:
         )
 
 
-def _open_as(file: File, formats: list[str]) -> Image.Image:
-    return Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=formats)
+def is_image(file: File | IO[bytes]) -> bool:
+    """Return whether a file opens as an image, even if it is one that will be refused."""
+    try:
+        with open_image(file):
+            return True
+    except ToposentryError, Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow's readers raise many types on a file of another format.
+        return False
 
 
-def _open_unmarked(file: File) -> Image.Image | None:
+def _open_as(file: File | IO[bytes], formats: list[str]) -> Image.Image:
+    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats)
+
+
+def _open_marked(file: File | IO[bytes]) -> Image.Image:
+    """Open the file in the format that its signature names."""
+    formats = [name for name in Image.ID if name not in _EXCLUDED_FORMATS and name not in _UNMARKED_FORMATS]
+    try:
+        return _open_as(file, formats)
+    except UnidentifiedImageError:
+        # Pillow comes first, because an AVIF file may begin exactly as a HEIF file does.
+        if (image := open_heif(file)) is None:
+            raise
+        return image
+
+
+def _open_unmarked(file: File | IO[bytes]) -> Image.Image | None:
     """Open the file in one of the formats that have no signature, or return None if it is in none."""
     for name in _UNMARKED_FORMATS:
         # Ordinary text can begin like these formats. Pillow then raises an error, or finds no pixels.
         with suppress(OSError, ValueError):
             if (image := _open_as(file, [name])).tile:
                 return image
-            image.close()
+            with image:  # Unlike `close`, this leaves a file open if it is the caller's.
+                pass
     return None
 
 
@@ -80,12 +106,14 @@ def open_frames(file: File, path: PurePath | None) -> Iterator[Image.Image]:
 
 def _within_pixel_limit(image: Image.Image, count: int) -> Iterator[Image.Image]:
     """Yield each frame, and raise an error as soon as the frames are known to exceed `MAX_PIXELS`."""
-    # A TIFF's pages may differ in size, and their sizes can be read without decoding. An animation's frames
-    # never shrink, so the current frame gives a lower bound for the rest.
-    pages = ImageSequence.Iterator(image) if image.format == "TIFF" else ()
+    # The pages of a TIFF or HEIF file may differ in size, and their sizes can be read without decoding. An
+    # animation's frames never shrink, so the current frame gives a lower bound for the rest.
+    primary = image.tell() if image.format == "HEIF" else 0
+    pages = ImageSequence.Iterator(image) if image.format in ("TIFF", "HEIF") else ()
     page_pixels, pixels_so_far = sum(page.width * page.height for page in pages), 0
-    for frame in range(count):
-        image.seek(frame)
+    # Most programs show only a HEIF file's primary image, so that one comes first.
+    for frame, place in enumerate(sorted(range(count), key=lambda place: place != primary)):
+        image.seek(place)
         area = image.width * image.height
         if (total := page_pixels or pixels_so_far + area * (count - frame)) > MAX_PIXELS:
             raise ToposentryError(

@@ -110,9 +110,11 @@ def _readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, Tensor]
 
 
 def _orientations(picture: Picture) -> dict[str, Image.Transpose | None]:
-    """Return, by name, the transposes that give the picture upright and as it is stored."""
+    """Return, by name, the transposes that give the picture with and without its EXIF orientation."""
     if (method := _TRANSPOSES.get(picture.orientation)) is None:
         return {"": None}
+    if picture.is_advisory:
+        return {"": None, "EXIF orientation applied": method}
     # Each transpose is its own inverse, except the two quarter turns, which undo each other.
     inverse = _TRANSPOSES[{6: 8, 8: 6}.get(picture.orientation, picture.orientation)]
     upright, stored = (None, inverse) if picture.is_upright else (method, None)

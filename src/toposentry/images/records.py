@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from toposentry.errors import ToposentryError
 from toposentry.images.encoded import EncodedImage, is_file_object
+from toposentry.images.fields import is_image_key, is_stored_image
 from toposentry.images.tensors import ArrayOrTensor, as_batch, is_float
 
 _PATH = str, os.PathLike
@@ -30,6 +31,8 @@ def is_labelled(parts: Sequence[Any]) -> bool:
     if len(parts) < 2:
         return False
     leaf = _first_leaf(parts)
+    if isinstance(parts, list) and all(isinstance(part, Mapping) for part in parts):
+        return False
     # In a flat list of paths, or after a folder, a word that names no file is a mistyped path.
     is_flat_list = isinstance(parts, list) and parts[0] is leaf
     allow_words = not (isinstance(leaf, _PATH) and (is_flat_list or Path(leaf).is_dir()))
@@ -50,7 +53,7 @@ def are_labels(part: Any, count: int | None, *, allow_words: bool = True) -> boo
         is_flat = not any(isinstance(one, list | tuple) for one in part)
         return is_flat and all(are_labels(one, None, allow_words=allow_words) for one in part)
     if isinstance(part, Mapping):
-        return _is_annotation(part, None)
+        return not (is_stored_image(part) or any(map(is_image_key, part))) and is_annotation(part, None)
     if not isinstance(part, ArrayOrTensor):
         return isinstance(part, Real | np.bool_)
     if part.ndim < 2:
@@ -97,8 +100,8 @@ def records(loader: Dataset[Any] | DataLoader[Any]) -> Iterator[tuple[Any, Any]]
             yield item, None
             continue
         first, *rest = item
-        yield first, rest[0] if rest and _is_annotation(rest[0], first) else None
-        yield from ((part, None) for part in rest if not _is_annotation(part, first))
+        yield first, rest[0] if rest and is_annotation(rest[0], first) else None
+        yield from ((part, None) for part in rest if not is_annotation(part, first))
 
 
 def _is_stacked(item: Any, batch_size: int | None) -> bool:
@@ -113,20 +116,27 @@ def _with_channels(item: Any) -> Any:
     """Add a channel axis to stacked grey images, because three or four would pass for a colour image."""
     if isinstance(item, list | tuple):
         return [_with_channels(part) for part in item]
+    if isinstance(item, Mapping):
+        return {key: _with_channels(part) if is_image_key(key) else part for key, part in item.items()}
     if isinstance(item, ArrayOrTensor) and item.ndim == 3:
         return item[:, None] if isinstance(item, Tensor) else item[..., None]
     return item
 
 
-def _is_annotation(part: Any, first: Any) -> bool:
+def is_annotation(part: Any, first: Any) -> bool:
     """Return whether `part` is a label, name, box or mask, in a record that begins with `first`."""
     image = _first_leaf(first)
     if isinstance(part, np.ndarray) and part.dtype.kind in "OU":
         part = part.tolist()
     if isinstance(part, Mapping):
+        is_another_record = isinstance(image, Mapping) and any(map(is_image_key, part))
+        if is_another_record or is_stored_image(part):
+            return False
         part = list(part.values())
+    if isinstance(part, bytes):
+        return part.strip().isdigit()  # WebDataset gives a class in this form.
     if isinstance(part, list | tuple):
-        return all(_is_annotation(one, first) for one in part)
+        return all(is_annotation(one, first) for one in part)
     if isinstance(part, _PATH):
         if _looks_like_path(part):
             return not isinstance(image, _PATH) and not os.path.lexists(part)

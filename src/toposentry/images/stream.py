@@ -20,17 +20,18 @@ from toposentry.arrays import Array
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
-from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory
+from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory, held_bytes
 from toposentry.images.frames import Frame
 from toposentry.images.readings import Resizer, distinct_readings, hides_a_picture, usual_reading
 from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
-from toposentry.results import Unreadable
+from toposentry.results import Skipped, Unreadable
 
 Images = (
     PathLike | Bytes | IO[bytes] | EncodedImage | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
 )
 _Read = Callable[[Picture], list[tuple[str, Tensor]]]
 _THREADS = min(8, os.cpu_count() or 1)
+_MAX_BYTES_AHEAD = 256 << 20
 
 
 class ImageStream:
@@ -40,14 +41,15 @@ class ImageStream:
     mistake is then in the caller's code.
 
     Args:
-        images: Paths of files or folders, Pillow images, arrays, tensors, a Dataset or DataLoader, or any
-            iterable of these.
+        images: Paths of images, folders, archives or Parquet tables; bytes, binary files or `EncodedImage`s;
+            Pillow images, arrays or tensors; dicts that hold these; a Dataset or DataLoader; or any iterable
+            of these.
 
     Attributes:
         unreadable: The files that could not be read so far, each with the reason.
         skipped: The paths of the files so far that clearly hold no image.
-        done: The number of files and array rows that have been read so far.
-        total: The number of files and array rows, or None if it is not known in advance.
+        done: The number of files, archive members and rows that have been read so far.
+        total: The number of those in all, or None if it is not known in advance.
         sources: The input, flattened into files, batches and iterators.
 
     Example:
@@ -102,12 +104,14 @@ class ImageStream:
 
     def _read(self, read: _Read, ahead: int) -> Iterator[Frame]:
         """Yield the frames in order, while threads decode up to `ahead` later entries."""
-        pending: deque[Future[list[Frame] | str | Unreadable]] = deque()
+        pending, sizes = deque[Future[list[Frame] | Unreadable]](), deque[int]()
         with ThreadPoolExecutor(_THREADS) as pool:
             try:
                 for entry in entries(self.sources, count()):
                     pending.append(pool.submit(_load, entry, read))
-                    if len(pending) > ahead:
+                    sizes.append(held_bytes(entry))
+                    while len(pending) > ahead or sum(sizes) > _MAX_BYTES_AHEAD:
+                        sizes.popleft()
                         yield from self._collect(pending.popleft().result())
                 while pending:
                     yield from self._collect(pending.popleft().result())
@@ -122,20 +126,20 @@ class ImageStream:
             among = f" among {self.done} other file(s)" if self.done else ""
             raise ToposentryError(f"found no images{among}; give files, folders or arrays that hold some")
 
-    def _collect(self, loaded: list[Frame] | str | Unreadable) -> list[Frame]:
+    def _collect(self, loaded: list[Frame] | Unreadable) -> list[Frame]:
         """Count one finished entry, record it if it was skipped or unreadable, and return its frames."""
         self.done += 1
         if isinstance(loaded, list):
             return loaded
-        if isinstance(loaded, str):
-            self.skipped.append(loaded)
+        if isinstance(loaded, Skipped):
+            self.skipped.append(loaded.path)
         else:
             self.unreadable.append(loaded)
         return []
 
 
-def _load(entry: Entry, read: _Read) -> list[Frame] | str | Unreadable:
-    """Decode one entry, and return its frames, its path if it is skipped, or why it is unreadable."""
+def _load(entry: Entry, read: _Read) -> list[Frame] | Unreadable:
+    """Decode one entry, and return its frames, or why it is skipped or unreadable."""
     if isinstance(entry, Unreadable):
         return entry
     if isinstance(entry, DecodedImage):
@@ -148,7 +152,7 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | str | Unreadable:
         name, pictures, class_name = (
             str(entry.image),
             decode_file(entry.image, entry.image),
-            entry.image.parent.name,
+            entry.class_name or entry.image.parent.name,
         )
     frames = []
     try:
@@ -160,7 +164,7 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | str | Unreadable:
             frames.append(Frame(name, pixels, number, entry.class_index, class_name, dict(others), storage))
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(name, first_line(error))
-    return frames or name
+    return frames or Skipped(name, "it is no image")
 
 
 def as_stream(images: Images | ImageStream) -> ImageStream:

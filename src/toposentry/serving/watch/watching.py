@@ -6,7 +6,6 @@ content of one file, and the inbox is the queue of uploads that have not been re
 
 import json
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Collection, Generator, Iterator
@@ -55,38 +54,42 @@ class Watch:
         self.log.resume(left := self.journal.fact("lines"))
         self.journal.set_fact("lines", b"")
         yield from map(Arrival.from_json, left.splitlines())
-        with tempfile.TemporaryDirectory(prefix="toposentry-") as temporary:
-            scratch, names = Path(temporary), {path.name for path in self.ignored}
+        names = {path.name for path in self.ignored}
 
-            def is_own(path: Path) -> bool:
-                return scratch.name in path.parts or (path.name in names and path.resolve() in self.ignored)
+        def is_own(path: Path) -> bool:
+            return path.name in names and path.resolve() in self.ignored
 
-            inbox = Inbox(
-                self.folder, self.journal.done, is_own, settle=self.settle, patience=self.patience, once=once
-            )
-            with _polling(inbox) as polling:
-                last_cleanup = -float("inf")
-                while not (once and inbox.is_empty):
-                    uploads = inbox.take(self.monitor.model.inference_batch_size)
-                    # Files that were being read during a crash are retried one by one, to find its cause.
-                    is_suspect = any(os.fsdecode(upload.name) in self._crashes for upload in uploads)
-                    if uploads:
-                        yield from self._report(inbox, uploads[:1] if is_suspect else uploads, scratch)
-                    if wait([polling], timeout=0 if uploads else _MIN_PAUSE).done:
-                        polling.result()
-                    if time.monotonic() - last_cleanup > _FORGOTTEN_AFTER / 60:
-                        self._forget(inbox, last_cleanup := time.monotonic())
+        inbox = Inbox(
+            self.folder, self.journal.done, is_own, settle=self.settle, patience=self.patience, once=once
+        )
+        with _polling(inbox) as polling:
+            last_cleanup = -float("inf")
+            while not (once and inbox.is_empty):
+                uploads = inbox.take(self.monitor.model.inference_batch_size)
+                # Files that were being read during a crash are retried one by one, to find its cause.
+                is_suspect = any(os.fsdecode(upload.name) in self._crashes for upload in uploads)
+                if uploads:
+                    yield from self._report(inbox, uploads[:1] if is_suspect else uploads)
+                if wait([polling], timeout=0 if uploads else _MIN_PAUSE).done:
+                    polling.result()
+                if time.monotonic() - last_cleanup > _FORGOTTEN_AFTER / 60:
+                    self._forget(inbox, last_cleanup := time.monotonic())
 
-    def _report(self, inbox: Inbox, uploads: list[Upload], scratch: Path) -> list[Arrival]:
+    def _report(self, inbox: Inbox, uploads: list[Upload]) -> list[Arrival]:
         """Score `uploads`, save the progress, write their lines to the log, and return their arrivals."""
         files = {upload: Done(str(upload.version), digest(upload)) for upload in uploads}
-        scored = self._score([upload for upload in uploads if self._is_new(upload, files[upload])], scratch)
+        scored = self._score([upload for upload in uploads if self._is_new(upload, files[upload])])
         in_place = (upload for upload in uploads if upload.snapshot is None and upload.fate is None)
         if any(str(inbox.listing.version(upload.name)) != files[upload].version for upload in in_place):
             return []  # One changed as it was read. The inbox will notice, and hand out the others again.
         failed = {file.path for file in scored.left_out if not isinstance(file, Skipped)}
-        failed -= {image.path for part in scored.parts for image in part.images}
+        failed -= (judged := {image.path for part in scored.parts for image in part.images})
         postponed = {str(one.path) for one in uploads if str(one.path) in failed and inbox.postpone(one)}
+        inside = tuple(path + mark for path in postponed for mark in "/[")
+        if any(path.startswith(inside) for path in (*judged, *(file.path for file in scored.left_out))):
+            # A half-written archive gets no lines yet, or its first members would be reported twice. The
+            # inbox will hand out the other files again.
+            return []
         files = {upload: done for upload, done in files.items() if str(upload.path) not in postponed}
         left_out = [file for file in scored.left_out if file.path not in postponed]
         arrivals = self.monitor.record(scored.parts, left_out)
@@ -107,7 +110,7 @@ class Watch:
         done = self.journal.done.get(upload.name)
         return done is None or done.digest != found.digest or bool(upload.fate and not found.digest)
 
-    def _score(self, uploads: list[Upload], scratch: Path) -> Scored:
+    def _score(self, uploads: list[Upload]) -> Scored:
         """Score `uploads`, unless they have crashed the process too often.
 
         The journal names the files while they are read, because one may crash a decoder or use up all the
@@ -122,7 +125,7 @@ class Watch:
         blamed = {name: count + (len(uploads) == 1) for name, count in crashes.items()}
         self.journal.set_fact("reading", json.dumps(blamed).encode())
         try:
-            return score(self.monitor, uploads, scratch)
+            return score(self.monitor, uploads)
         finally:
             self.journal.set_fact("reading", b"")
 
