@@ -145,9 +145,9 @@ def latencies(replies: Sequence[Reply]) -> list[str]:
 
 def photographs(data: Path, folder: Path) -> Iterator[Table]:
     """`scan` and the service take turns on the same files, so that both meet the same machine."""
-    with zipfile.ZipFile(data / "imagenet-val-3k.zip") as archive:
+    with zipfile.ZipFile(next(data.glob("imagenet-val*.zip"))) as archive:
         names = sorted(name for name in archive.namelist() if not name.endswith("/"))
-        chosen = np.random.default_rng(0).permutation(names)[splits.IMAGENET_REPORTED]
+        chosen = np.random.default_rng(0).permutation(names)[splits.REPORTED["imagenet"]]
         paths = [Path(archive.extract(name, folder)) for name in chosen[: FITTED + ROUNDS * PER_ROUND]]
     labels = (data / "imagenet-labels.txt").read_text(encoding="utf-8").splitlines()
     sentry = Sentry(tiny.load_model(CLIP, labels), key=KEY).fit(paths[:FITTED])

@@ -7,6 +7,9 @@ from serving.served import Client, encoded, in_process, wait_until
 from toposentry import Monitor, Sentry, ToposentryError
 from toposentry.serving.http.replicas import build
 
+# Other tests run beside this one. By default Ray lowers its workers' priority, and kills a slow proxy.
+BUSY_MACHINE = {"RAY_worker_niceness": "0", "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+
 
 def test_two_replicas_share_one_alarm_follow_the_file_and_finish_their_requests(
     sentry, digits, clean, attacked, tmp_path
@@ -14,10 +17,9 @@ def test_two_replicas_share_one_alarm_follow_the_file_and_finish_their_requests(
     sentry.save(tmp_path / "a.sentry")
     bodies = [encoded(image) for image in (*clean[:20], *clean[:5], *attacked[:10])]
     options = f"a.sentry --model {served.__name__}:pausing_network --ray local --replicas 2".split()
-    # By default Ray lowers its workers' priority, and the tests that run beside this one would starve them.
     with (
         ThreadPoolExecutor(1) as pool,
-        in_process(tmp_path, *options, TOPOSENTRY_TOKEN="secret", RAY_worker_niceness="0") as (process, port),
+        in_process(tmp_path, *options, TOPOSENTRY_TOKEN="secret", **BUSY_MACHINE) as (process, port),
     ):
         client = Client(port, {"Authorization": "Bearer secret"})
         passes = {path: path.stat().st_size for path in tmp_path.glob("passes-*")}

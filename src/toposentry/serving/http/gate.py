@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from toposentry.serving.http.refusals import RefusalError
+from toposentry.serving.http.refusals import CLIENT_LEFT, RefusalError
 from toposentry.serving.http.settings import TOKEN_VARIABLE, digest, is_loopback
 
 CHECK_PATH, HEALTH_PATH = "/v1/check", "/healthz"
@@ -35,9 +35,12 @@ class Gate:
         request, start, app = Request(scope), time.perf_counter(), self._app
         # Ray Serve may mount the application under a prefix.
         path = scope["path"].removeprefix(scope.get("root_path", ""))
+        is_uncounted = (request.method, path) == ("POST", CHECK_PATH)
 
         async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start" and (request.method, path) == ("POST", CHECK_PATH):
+            nonlocal is_uncounted
+            if is_uncounted:
+                is_uncounted = False
                 self._count(message["status"], time.perf_counter() - start)
             await send(message)
 
@@ -45,7 +48,12 @@ class Gate:
         if path != HEALTH_PATH and (refusal := self._refusal(request)):
             app = refusal.response()
         exchange = _Exchange(request, receive, count_and_send)
-        return await app(scope, exchange.receive, exchange.send)
+        try:
+            return await app(scope, exchange.receive, exchange.send)
+        except asyncio.CancelledError:  # Ray cancels a request when its client leaves.
+            if is_uncounted:
+                self._count(CLIENT_LEFT, time.perf_counter() - start)
+            raise
 
     def _refusal(self, request: Request) -> RefusalError | None:
         if self._token_digest is not None:

@@ -62,22 +62,31 @@ class Service:
             return await self._judge_unless_left(request, content)
 
     async def _judge_unless_left(self, request: Request, content: bytes) -> Answer:
-        """Judge an upload, and give that up if its client leaves. A running decoder is waited for."""
-        loaded = self._file.loaded
+        """Judge an upload, and give that up if its client leaves.
 
-        async def notice_leaving(scope: anyio.CancelScope) -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-            scope.cancel()
+        A decoding thread cannot be stopped. The request keeps its place until that thread ends, even when Ray
+        cancels it, so that clients who leave cannot pile up work.
+        """
+        loaded, scope = self._file.loaded, anyio.CancelScope()
 
-        with anyio.CancelScope() as scope:
-            watcher = asyncio.create_task(notice_leaving(scope))
-            try:
+        async def judge() -> Answer | None:
+            with scope:
                 async with self._decoder.frames(content, loaded.sentry.model.preprocess) as frames:
                     return await self._batcher.answer(loaded, frames)
-            finally:
-                watcher.cancel()
-        raise ClientDisconnect
+            return None
+
+        # Once the body has been read, the only message left to receive is that the client has gone.
+        judging, leaving = asyncio.create_task(judge()), asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([judging, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if not judging.done():
+                scope.cancel()
+                await asyncio.wait([judging])
+        if (answer := judging.result()) is None:
+            raise ClientDisconnect
+        return answer
 
     async def _follow_file(self) -> None:
         while True:
