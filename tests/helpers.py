@@ -102,5 +102,20 @@ def save_small_clip(folder):
         save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
 
 
+def outputs_of(model, images):
+    return torch.cat([model(torch.from_numpy(image).permute(2, 0, 1)[None]).outputs for image in images])
+
+
+def assert_outputs_survive_saving(checkpoint, task, images, expected, folder):
+    """The checkpoint gives the `expected` outputs when it is loaded, and when a saved sentry loads it."""
+    from toposentry import Sentry, load_model
+
+    model = load_model(checkpoint, device="cpu", precision="float32")
+    Sentry(model, "nearest-neighbour").fit(noise_images(100)).save(folder / "a.sentry")
+    for one in (model, Sentry.load(folder / "a.sentry", device="cpu").model):
+        assert one.recipe.task == task
+        torch.testing.assert_close(outputs_of(one, images), expected, atol=1e-3, rtol=1e-4)
+
+
 def other_network():
     return tiny_network(seed=1)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from skimage import data as photographs
 from timm.models._hub import save_for_hf
 
-from helpers import CIFAR_CLASSES, RESNET, noise_images
+from helpers import CIFAR_CLASSES, RESNET, assert_outputs_survive_saving, noise_images
 from toposentry import Model, Sentry, ToposentryError, load_model
 from toposentry.demo.photographs import MODEL
 
@@ -93,7 +93,7 @@ def test_missing_weights_are_an_error_rather_than_random(folder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "needs class names"),
+        ({"outputs": "logits"}, "needs class names"),
         ({"labels": ["cat"]}, "at least two"),
         ({"labels": "absent.txt"}, "cannot read the labels file"),
         ({"labels": ["a", "b"], "template": "a photo"}, "has no {}"),
@@ -146,13 +146,27 @@ def test_open_clips_own_tower_gives_the_fitted_scores_and_is_left_alone(folder, 
 
 def save_timm(folder, classes, **config):
     network = timm.create_model("test_resnet", num_classes=classes)
+    network.pretrained_cfg["input_size"] = (3, 48, 48)
     save_for_hf(network, folder, model_config=config, safe_serialization=True)
 
 
-def test_a_timm_checkpoint_without_classes_is_refused(tmp_path):
-    save_timm(tmp_path, 0)
-    with pytest.raises(ToposentryError, match="returns an embedding"):
-        load_model(tmp_path)
+@torch.no_grad()
+def test_a_timm_checkpoint_without_classes_gives_timms_embedding(tmp_path):
+    save_timm(folder := tmp_path / "model", 0)
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    expected = network(torch.stack([transform(Image.fromarray(image)) for image in PHOTOGRAPHS]))
+    assert_outputs_survive_saving(folder, "embedding", PHOTOGRAPHS, expected, tmp_path)
+    with pytest.raises(ToposentryError, match="no classifier head"):
+        load_model(folder, outputs="logits")
+
+
+@torch.no_grad()
+def test_clip_without_labels_gives_open_clips_embedding(folder, tmp_path):
+    clip, transform = open_clip.create_model_from_pretrained(f"local-dir:{folder}")
+    inputs = torch.stack([transform(Image.fromarray(image)) for image in PHOTOGRAPHS])
+    expected = clip.eval().encode_image(inputs, normalize=False)
+    assert_outputs_survive_saving(folder, "embedding", PHOTOGRAPHS, expected, tmp_path)
 
 
 def test_timms_label_names_may_be_a_mapping_with_gaps(tmp_path):

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from skimage import data as photographs
 
-from helpers import noise_images
+from helpers import assert_outputs_survive_saving, noise_images, outputs_of
 from toposentry import Sentry, ToposentryError, load_model
 
 # The first leaves an odd margin, which libraries split differently.
@@ -116,6 +116,54 @@ def test_a_saved_sentry_finds_its_model_again(save, detector, tmp_path):
     assert Sentry.load(tmp_path / "a.sentry").scan(incoming) == sentry.scan(incoming)
 
 
+def test_a_multi_label_classifier_gives_the_librarys_logits(tmp_path):
+    save_classifier(folder := tmp_path / "model")
+    change_config(folder, problem_type="multi_label_classification")
+    expected = hf.AutoModelForImageClassification.from_pretrained(folder)(**their_pixels(folder)).logits
+    assert_outputs_survive_saving(folder, "multi-label", PHOTOGRAPHS, expected, tmp_path)
+    torch.testing.assert_close(own_logits(folder)[1], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "embed"),
+    [
+        (lambda: hf.Dinov2Model(hf.Dinov2Config(**VISION)), lambda output: output.pooler_output),
+        (lambda: hf.ViTModel(hf.ViTConfig(**VISION)), lambda output: output.pooler_output),
+        (
+            lambda: hf.ViTModel(hf.ViTConfig(**VISION), add_pooling_layer=False),
+            lambda output: output[0][:, 0],
+        ),
+        (
+            lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[2, 2])),
+            lambda output: output.pooler_output.flatten(1),
+        ),
+        (
+            lambda: hf.CLIPVisionModelWithProjection(hf.CLIPVisionConfig(**VISION, projection_dim=16)),
+            lambda output: output.image_embeds,
+        ),
+    ],
+    ids=["dinov2", "vit", "vit without a pooler", "resnet", "clip's tower"],
+)
+def test_a_backbone_gives_the_librarys_embedding(build, embed, tmp_path):
+    (network := build().eval()).save_pretrained(folder := tmp_path / "model")
+    hf.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    expected = embed(network(**their_pixels(folder)))
+    assert_outputs_survive_saving(folder, "embedding", PHOTOGRAPHS, expected, tmp_path)
+
+
+def test_dinov2_small_gives_the_librarys_embedding():
+    name = "facebook/dinov2-small"
+    expected = hf.AutoModel.from_pretrained(name)(**their_pixels(name)).pooler_output
+    model = load_model(name, device="cpu", precision="float32")
+    torch.testing.assert_close(outputs_of(model, PHOTOGRAPHS), expected, atol=2e-3, rtol=0)
+
+
+def test_clip_without_labels_gives_the_librarys_embedding(tmp_path):
+    save_clip(folder := tmp_path / "model")
+    expected = hf.CLIPModel.from_pretrained(folder).get_image_features(**their_pixels(folder)).pooler_output
+    assert_outputs_survive_saving(folder, "embedding", PHOTOGRAPHS, expected, tmp_path)
+
+
 def test_missing_weights_are_an_error(tmp_path):
     save_blip(tmp_path / "captions", hf.BlipForConditionalGeneration)
     save_classifier(tmp_path / "headless")
@@ -155,7 +203,6 @@ def test_a_missing_tokenizer_is_an_error(tmp_path):
     [
         ("preprocessor_config.json", {"rescale_factor": 1 / 127.5}, "cannot repeat"),
         ("preprocessor_config.json", {"resample": 0}, "cannot repeat"),
-        ("config.json", {"problem_type": "multi_label_classification"}, "multi-label"),
         ("config.json", {"problem_type": "regression"}, "regression"),
         ("config.json", {"quantization_config": {"quant_method": "eetq"}}, "quantised"),
         ("config.json", {"auto_map": {"AutoModelForImageClassification": "mine.MyViT"}}, "its own code"),

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,7 +100,7 @@ def wrap(
     source = ModelSource("code", getattr(module, "__name__", type(module).__name__))
     sides, means, stds = _read_inputs(network, size, mean, std)
     preprocess = Preprocess((sides[0], sides[-1]), means, stds, interpolation, resize_mode, crop_fraction)
-    if is_plain_module(network):
+    if isinstance(network, nn.Module):
         return wrap_network(network, source, preprocess, stated, precision)
     choose_precision(precision, torch.device("cpu"))
     if isinstance(network, Backend):
@@ -137,16 +137,11 @@ def as_runnable(
     )
 
 
-def is_plain_module(network: object) -> TypeGuard[nn.Module]:
-    """Return whether `network` is a module whose layers can be read, unlike those of TorchScript."""
-    return isinstance(network, nn.Module) and not isinstance(network, torch.jit.ScriptModule)
-
-
 def backend_for(
     network: Callable[[Tensor], Any] | Backend | Graph, recipe: ModelRecipe
 ) -> Backend | nn.Module:
     """Return what runs `network` with the preprocessing and the layers of a saved `recipe`."""
-    if is_plain_module(network) or isinstance(network, Backend):
+    if isinstance(network, nn.Module | Backend):
         return network
     if isinstance(network, Graph):
         return GraphBackend(_try_graph(network, recipe.preprocess), recipe.layers)

@@ -112,8 +112,9 @@ def _probe(model: Model, *, has_digest: bool) -> Floats:
     exact = Model(model.backend, replace(model.recipe, precision="float32"), model.class_vectors)
     images = model.preprocess.probe_images()
     if not has_digest:
-        for change in (lambda one: 1 - one, lambda one: one.flip(2, 3) ** 4, lambda one: (one * 5) % 1):
-            images = torch.cat([images, change(images)])
+        images = torch.cat([images, 1 - images])
+        images = torch.cat([images, images.flip(2, 3) ** 4])
+        images = torch.cat([images, 0.5 + 0.5 * torch.sin(30 * images)])
     features = exact(images)
     parts = (part.nan_to_num(0, 0, 0) for part in (features.logits, features.embedding, features.hidden))
     scaled = [part / (part.abs().max() + 1e-12) for part in parts if part.numel()]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toposentry.errors import ToposentryError
 from toposentry.models.backends.batching import Batching
-from toposentry.models.backends.layers import eval_mode, pool, pool_hidden
+from toposentry.models.backends.layers import pool, pool_hidden
 from toposentry.models.backends.protocol import Activations, Backend, PassRequest
 from toposentry.models.outputs import OutputProbe, class_scores, named_tensors
 from toposentry.models.recipe import Layers
@@ -81,7 +81,7 @@ class CallableBackend(Backend):
 
     def _raw_result(self, inputs: Tensor) -> Any:
         # Otherwise a function that ends with `.numpy()` would fail on weights that require gradients.
-        with eval_mode(self.function), torch.set_grad_enabled(inputs.requires_grad):
+        with torch.set_grad_enabled(inputs.requires_grad):
             return self.function(inputs)
 
     def _returns_an_item_per_image(self, probe: Tensor) -> bool:

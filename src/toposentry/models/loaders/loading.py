@@ -31,7 +31,6 @@ from toposentry.models.wrapping import (
     Wrappable,
     as_runnable,
     backend_for,
-    is_plain_module,
     wrap,
     wrap_network,
 )
@@ -180,13 +179,13 @@ def restore_model(
         else:
             # If the user names the model that the sentry was fitted on, the saved revision is loaded.
             is_fitted = (source.kind, source.name) == (recipe.source.kind, recipe.source.name)
-            network = _load_network(find_checkpoint(recipe.source if is_fitted else source), target)
-            return Model(network, recipe, class_vectors)
+            checkpoint = find_checkpoint(recipe.source if is_fitted else source)
+            return Model(_load_network(checkpoint, target), recipe, class_vectors)
     if isinstance(given, Model):
         return given
     network = as_runnable(given)
     if (
-        is_plain_module(network)
+        isinstance(network, nn.Module)
         and network.__module__.startswith("open_clip.")
         and recipe.source.kind != "code"
     ):
@@ -258,7 +257,7 @@ def _build(source: ModelSource, device: torch.device) -> Model | Wrappable:
         network = as_runnable(built, device)
     except ToposentryError as error:
         raise ToposentryError(f"{source.name} returned a {type(built).__name__}: {error}") from error
-    return _to_device(network, device) if is_plain_module(network) else network
+    return _to_device(network, device) if isinstance(network, nn.Module) else network
 
 
 def _load_network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:

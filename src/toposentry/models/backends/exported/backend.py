@@ -95,7 +95,7 @@ class GraphBackend(Backend):
     def __init__(self, trial: GraphTrial, layers: Layers) -> None:
         self.graph = graph = trial.graph
         self._taps = {key: graph.find_value(name) for key, name in vars(layers).items() if name}
-        self._layouts = trial.layouts(list(self._taps.values()))
+        self._layouts = trial.layouts(list(self._taps.values())) if self._taps else {}
         self._batching, self._tokens_first = trial.batching, trial.tokens_first
         self.has_gradients = graph.has_gradients
         self.has_embedding, self.has_hidden_layers = bool(layers.embedding), bool(layers.hidden)

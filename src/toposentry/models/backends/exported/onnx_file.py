@@ -51,7 +51,8 @@ def read_onnx(path: Path) -> OnnxFile:
         model = onnx.ModelProto()
     if not model.graph.output:
         raise ToposentryError("it is truncated or not an ONNX file; copy or export it again")
-    digest, buffers, external = hashlib.sha256(content), {}, _ExternalData(path)
+    digest, external = hashlib.sha256(content), _ExternalData(path)
+    buffers: dict[str, NDArray[np.uint8]] = {}
     inlined = len(content)
     del content
     # Metadata can hold settings for the runtime, such as a path for it to write to.

@@ -65,7 +65,7 @@ class OnnxGraph(Graph):
             for node in nodes
         ]
         self._scales = {node.input[0]: node.input[1:3] for node in nodes if node.op_type in _READ_QUANTISED}
-        self._content, self._buffers = model.SerializeToString(), file.buffers
+        self._content, self._weights = model.SerializeToString(), file.buffers
 
     def runner(self, names: Collection[str], *, is_trial: bool = False) -> Runner:
         added, fetched = onnx.ModelProto(), {}
@@ -78,7 +78,7 @@ class OnnxGraph(Graph):
             if fetched[name] not in self.outputs:
                 added.graph.output.add(name=fetched[name])
         # Joining two protobuf messages appends the lists of the second to those of the first.
-        session = _session(self._content + added.SerializeToString(), self._buffers, is_trial)
+        session = _session(self._content + added.SerializeToString(), self._weights, is_trial)
 
         def run(inputs: Tensor) -> Activations:
             feed = {self.input.name: self.input.convert(inputs.detach()).numpy()}

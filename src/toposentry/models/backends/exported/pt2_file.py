@@ -165,7 +165,8 @@ class _Reader:
                 "config"
             ].items()
         }
-        images, weights = [], {}
+        images: list[str] = []
+        weights = {}
         for ((kind, spec),) in (one.items() for one in specs):
             if kind in ("parameter", "buffer", "tensor_constant"):
                 weights[spec["arg"]["name"]] = self._weight(*stored[spec[f"{kind}_name"]])

@@ -23,7 +23,7 @@ _OPERATORS: dict[Role, str] = {
     "batch_norm": "batch_norm native_batch_norm _native_batch_norm_legit "
     "_native_batch_norm_legit_no_training group_norm native_group_norm instance_norm",
     "layer_norm": "layer_norm native_layer_norm rms_norm",
-    "attention": "scaled_dot_product_attention _native_multi_head_attention",
+    "attention": "scaled_dot_product_attention",
     "activation": "relu relu6 leaky_relu prelu hardtanh elu celu selu gelu hardswish mish silu",
     "add": "add",
     "multiply": "mul",
@@ -48,7 +48,7 @@ _OPERATORS: dict[Role, str] = {
         upsample_nearest2d _upsample_nearest_exact2d upsample_linear1d upsample_bilinear2d
         upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler grid_sampler_2d
         affine_grid_generator conv3d conv_transpose2d outer tensordot cdist cosine_similarity _weight_norm
-        _transformer_encoder_layer_fwd floor_divide divide multiply subtract __and__ __or__ __xor__ fft_fft2
+        floor_divide divide multiply subtract __and__ __or__ __xor__ fft_fft2
         fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn view_as_real view_as_complex
         real imag complex polar
     """,
