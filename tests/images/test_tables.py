@@ -104,3 +104,10 @@ def test_without_pyarrow_the_error_names_the_extra(monkeypatch):
     content = table({"image": FILES})
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     assert "extra 'parquet'" in faults(read(content)[1])["images[0]"]
+
+
+def test_no_damage_to_a_tables_footer_loses_a_row_or_crashes_the_reader():
+    content = table({"image": FILES[:3]}, store_schema=False, write_statistics=False)
+    for at in range(len(content) - 8 - int.from_bytes(content[-8:-4], "little"), len(content)):
+        found, stream = read([content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :], FILES[4]])
+        assert len(found) == 4 or stream.unreadable, at

@@ -24,7 +24,8 @@ ATTACK_NAMES = (
 )
 RULE_NAMES = "change, growth, magnitude, random"
 DATA_FORMS = (
-    "A folder of images, an .npy or .npz file, or cifar10, cifar100, mnist, fashion-mnist or imagenet."
+    "A folder of images, an archive, a Parquet table, an .npy or .npz file, "
+    "or cifar10, cifar100, mnist, fashion-mnist or imagenet."
 )
 ATTACK_FORMS = f"Any of {ATTACK_NAMES}. Write pgd:1/255 to give one attack its own budget."
 DEFAULT_CACHE = Path(".cache/toposentry")

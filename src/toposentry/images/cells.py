@@ -20,7 +20,7 @@ def image_columns(schema: Any) -> list[str]:
         raise ToposentryError("two of its columns have one name; rename one")
     columns = [field.name for field in schema if _holds_bytes(field.type)]
     for field in schema:
-        if field.name in columns or pa.types.is_primitive(field.type):
+        if field.name in columns or pa.types.is_boolean(field.type):
             continue
         # Beside an image column, lists of numbers are usually boxes or embeddings, and text is a file name.
         signs = is_image_key(field.name), _has_number_lists(field.type)

@@ -17,7 +17,6 @@ from toposentry.images.encoded import Bytes
 from toposentry.images.fields import NO_IMAGE, is_image_key, is_note, is_stored_image, label_key
 from toposentry.images.records import is_annotation
 
-_BATCH_ROWS = 16
 _NOT_LOCAL = "it has no bytes, and its path is no local file; URLs are not fetched, so download it first"
 
 
@@ -72,7 +71,7 @@ def hugging_face_records(dataset: Any) -> Iterator[Any] | None:
     if (library := sys.modules.get("datasets")) is None or not hasattr(library, "IterableDataset"):
         return None
     if isinstance(dataset, library.DatasetDict | library.IterableDatasetDict):
-        return iter(dataset.values())
+        return (split for split in dataset.values())
     if not isinstance(dataset, library.Dataset | library.IterableDataset):
         return None
 
@@ -86,7 +85,7 @@ def hugging_face_records(dataset: Any) -> Iterator[Any] | None:
     features, rows = dataset.features or {}, dataset
     # With a transform of the user's, the images are what that transform gives.
     if has_image(features) and getattr(dataset, "format", {}).get("type") != "custom":
-        rows = (row for batch in dataset.with_format("arrow").iter(_BATCH_ROWS) for row in batch.to_pylist())
+        rows = (row for table in dataset.with_format("arrow") for row in table.to_pylist())
     names = getattr(features.get(label_key(features)), "names", ())
     return (Record(row, names) for row in rows)
 

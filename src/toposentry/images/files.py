@@ -74,7 +74,7 @@ def _open_unmarked(file: File | IO[bytes]) -> Image.Image | None:
     for name in _UNMARKED_FORMATS:
         # Ordinary text can begin like these formats. Pillow then raises an error, or finds no pixels.
         with suppress(OSError, ValueError):
-            if (image := _open_as(file, [name])).tile:
+            if getattr(image := _open_as(file, [name]), "tile", None):
                 return image
             with image:  # Unlike `close`, this leaves a file open if it is the caller's.
                 pass

@@ -148,7 +148,7 @@ def in_groups(sources: Iterable[ImageSource], size: int, pieces: int) -> Iterato
         yield group
 
 
-def _cut(container: ContainerFile, size: int, pieces: int) -> list[ContainerFile]:
+def _cut(container: ContainerFile, size: int, pieces: int) -> list[ImageSource]:
     if pieces == 1 or (count := container.size or container.count_parts()) <= size:
         return [container]
     step = max(size, -(-count // pieces))

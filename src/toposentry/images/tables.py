@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from pyarrow import parquet
 
-from toposentry.errors import first_line
+from toposentry.errors import ToposentryError, first_line
 from toposentry.images import limits
 from toposentry.images.cells import files_in, image_columns, is_one_file
 from toposentry.images.encoded import FileInMemory
@@ -49,6 +49,8 @@ class Table:
             for place in range(size):
                 yield partial(self._read_row, f"{self._name}[{start + place}]", group, place)
             start += size
+        if self._columns and start != self._metadata.num_rows:
+            raise ToposentryError("it is damaged, as its counts of rows disagree; copy it again")
 
     def _read_row(self, name: str, group: int, place: int) -> Iterator[FileInMemory | Unreadable]:
         if group != self._group:
@@ -68,7 +70,7 @@ class Table:
         for column in self._columns:
             own = name if self.has_one_image else f"{name}.{column}"
             for cell, found in files_in(batch[column][row], own, self.has_one_image or is_image_key(column)):
-                self._budget.spend(len(found))
+                self._budget.spend(len(found), int(not is_empty))
                 is_empty = False
                 yield (
                     FileInMemory(cell, found, *label) if isinstance(found, bytes) else Unreadable(cell, found)
@@ -78,26 +80,32 @@ class Table:
 
     def _read_group(self, number: int) -> Iterator[tuple[Any, int]]:
         """Yield each row of a row group, as a batch and the row's index in it."""
-        group, leaves = self._metadata.row_group(number), self._metadata.schema
-        chunks = [
-            group.column(index)
-            for index in range(group.num_columns)
-            if leaves.column(index).physical_type.endswith("BYTE_ARRAY")
-            and leaves.column(index).logical_type.type == "NONE"
-        ]
-        lists = [chunk for chunk in chunks if chunk.num_values > group.num_rows]
-        stored = sum(max(chunk.total_uncompressed_size, 0) for chunk in chunks)
-        self._budget.spend(stored, sum(chunk.num_values - group.num_rows for chunk in lists))
+        # The columns' own metadata is not consulted, because pyarrow ends the process if that is damaged.
+        self._budget.spend(stored := max(self._metadata.row_group(number).total_byte_size, 1))
         # Parquet stores equal values once, so any one of them may be as large as the whole row group. That
         # sets the batch size. One row's list may repeat such a value, so its copies stay shared where that is
         # cheap.
-        size, shared = max(1, min(_MAX_BATCH_ROWS, limits.MAX_FILE_BYTES // max(stored, 1))), []
-        if stored <= limits.MAX_FILE_BYTES:
-            shared = [chunk.path_in_schema for chunk in lists if chunk.has_dictionary_page]
+        size = max(1, min(_MAX_BATCH_ROWS, limits.MAX_FILE_BYTES // stored))
+        leaves = self._metadata.schema if stored <= limits.MAX_FILE_BYTES else []
+        shared = [
+            leaf.path for leaf in leaves if leaf.max_repetition_level and leaf.physical_type == "BYTE_ARRAY"
+        ]
+        given = 0
+        try:
+            for row in self._read_batches(number, size, shared):
+                yield row
+                given += 1
+        except OSError, NotImplementedError:
+            if not shared:
+                raise
+            # pyarrow cannot share values that are stored with a delta encoding.
+            yield from islice(self._read_batches(number, size, []), given, None)
+
+    def _read_batches(self, group: int, size: int, shared: list[str]) -> Iterator[tuple[Any, int]]:
         options = {"read_dictionary": shared, "pre_buffer": False, "buffer_size": 1 << 20}
         opened = parquet.ParquetFile(self._file, metadata=self._metadata, **options)
         columns = [*self._columns, *filter(None, [self._label])]
-        for batch in opened.iter_batches(size, [number], columns, use_threads=False):
+        for batch in opened.iter_batches(size, [group], columns, use_threads=False):
             yield from ((batch, row) for row in range(batch.num_rows))
 
 
