@@ -138,9 +138,10 @@ def test_raw_and_multipart_agree_and_neither_touches_the_disk(client, monkeypatc
     answers = [
         client.check(content, Content_Type="application/x-www-form-urlencoded"),
         client.check(iter([content[:99], content[99:]])),
+        client.check(content, Connection="Upgrade", Upgrade="h2c"),
         client.check(form.read(), Content_Type=form.headers["content-type"]),
     ]
-    assert [status for status, _ in answers] == [200] * 3
+    assert [status for status, _ in answers] == [200] * 4
     assert len({answer["score"] for _, answer in answers}) == 1
 
 

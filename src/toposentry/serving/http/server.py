@@ -20,6 +20,8 @@ def make_server(settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(Service(settings, Ledger(settings.run_length))),
         lifespan="on",
+        # With httptools, a client that offers to upgrade to HTTP/2, as Java's does, would lose its body.
+        http="h11",
         ws="none",
         log_config=None,
         log_level="error",
