@@ -80,7 +80,7 @@ def test_the_command_takes_it_from_a_function(digits, clean, tmp_path):
 
 def test_what_it_cannot_do_is_refused_by_name(guard, clean):
     with pytest.raises(ToposentryError, match="gradient"):
-        attack(guard.model, clean[:2])
+        attack(guard.model, clean[:2], attack="pgd")
     with pytest.raises(ToposentryError, match="gradient"):
         attack(guard.model, clean[:2], evade=guard)
     with pytest.raises(ToposentryError, match=r"layers of a torch\.nn\.Module"):

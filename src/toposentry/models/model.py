@@ -235,7 +235,10 @@ class Model:
                 "copy of it with --twin, or twin= in Python"
             )
         found = self.backend.run(pixels, request)
-        return {"embedding": found["output"], "hidden": found["output"][:, :0], **found}
+        # Probabilities near 0 or 1 hide how far an image moves, so their logits stand in for the embedding.
+        output, recipe = found["output"], self.recipe
+        stand_in = as_logits(output, True, recipe.task) if recipe.probabilities else output
+        return {"embedding": stand_in, "hidden": output[:, :0], **found}
 
     def _features(self, pixels: Tensor, request: PassRequest) -> Features:
         """Run the backend, and turn its activations into float32 logits and unit embeddings."""

@@ -19,7 +19,11 @@ from toposentry.sentry.file import SEEN_BYTES, FittedSentry
 from toposentry.sentry.measuring import nothing_usable
 from toposentry.sentry.missing import missing_evidence
 from toposentry.sentry.scanning import judge
-from toposentry.stats.extremes import outlier_limit
+from toposentry.stats.extremes import FittedTail, outlier_limit
+
+# Of the clean images that a scan flags by chance at the default alpha, about 3% or fewer score as high as
+# this share of all clean images.
+_OUTLIER_CHANCE = 1e-3
 
 
 def extend(
@@ -49,7 +53,10 @@ def extend(
 
     limit = np.inf
     if screen and old.policy.has_light_tail:
-        limit = outlier_limit(np.concatenate([old.scores[0], scores[0, scenes]]))
+        # Many attacks would pass for a heavy tail among all the scores, so the old scores set a limit too.
+        tail = FittedTail.of(old.scores[0], old.scores[0].max())
+        limit = np.inf if tail is None else tail.threshold(_OUTLIER_CHANCE)
+        limit = min(limit, outlier_limit(np.concatenate([old.scores[0], scores[0, scenes]])))
     outliers = tuple(np.flatnonzero(is_new & (scores[0] > limit)).tolist())
     if are_too_many(len(outliers), int(is_new.sum())) or (scores[0, scenes] > limit).all():
         raise TooManyOutliersError(outliers, int(is_new.sum())).naming([image.path for image in images])

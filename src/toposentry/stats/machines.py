@@ -106,11 +106,16 @@ def ridge(kernel: Floats, predictions: Integers, is_attacked: Mask) -> tuple[Int
     """
     classes = np.unique(predictions)
     is_own = predictions[:, None] == classes
-    inverse = np.linalg.inv(kernel + _RIDGE * np.eye(len(kernel)))
     targets = (is_own - 1 / len(classes)) * np.where(is_attacked, -1, 1)[:, None]
-    weights = inverse @ targets
-    held_out = targets - weights / np.diag(inverse)[:, None]
+    weights, held_out = ridge_regression(kernel, targets)
     return classes, weights, doubt(torch.from_numpy(held_out), is_own).numpy()
+
+
+def ridge_regression(kernel: Floats, targets: Floats) -> tuple[Floats, Floats]:
+    """Return the weights for (n, outputs) `targets`, and each row's estimate from the other rows."""
+    inverse = np.linalg.inv(kernel + _RIDGE * np.eye(len(kernel)))
+    weights = inverse @ targets
+    return weights, targets - weights / np.diag(inverse)[:, None]
 
 
 def doubt(votes: Tensor, is_own: Mask) -> Tensor:

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from toposentry.arrays import Arrays, add_prefix, strip_prefix
 from toposentry.detectors.default.confidence_drop import ConfidenceDrop
+from toposentry.detectors.default.embedding_opinion import EmbeddingOpinion
 from toposentry.detectors.default.evidence import Evidence, Observations
-from toposentry.detectors.default.label_change import LabelChange
+from toposentry.detectors.default.label_drop import LabelDrop
+from toposentry.detectors.default.label_flip import LabelFlip
 from toposentry.detectors.default.novelty import Novelty
 from toposentry.detectors.default.prediction_change import PredictionChange
 from toposentry.detectors.default.recovery import earlier_class, earlier_labels
@@ -78,8 +80,10 @@ class DefaultDetector(ImageDetector):
         ViewInsertion(weight=1.0, altered_sign=-1),
         PredictionChange(weight=0.6),
         ConfidenceDrop(weight=0.6),
-        LabelChange(weight=3.0),
+        LabelDrop(weight=1.0),
+        LabelFlip(weight=1.0),
         SecondOpinion(weight=1.25),
+        EmbeddingOpinion(weight=1.25),
         Novelty(altered_sign=1),
         Stability(altered_sign=1),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # About this share of an attack's effect on the logits is still there in the views.
-_SURVIVING_SHARE = 0.35
+_SURVIVING_SHARE = 0.5
 # A model may rule a class out with minus infinity.
 _MIN_LOGIT = -1e4
 

@@ -23,7 +23,7 @@ _MAX_VECTOR_SIZE = 1_024
 _FREQUENCIES = 2_048
 # A classifier's skill is 0 if it agrees with the model as often as naming the commonest class would, and 1 if
 # it always agrees. Below this skill, the evidence is not used.
-_MIN_SKILL = 0.6
+MIN_SKILL = 0.6
 
 
 class SecondOpinion(Evidence):
@@ -45,22 +45,28 @@ class SecondOpinion(Evidence):
         return avg_pool2d(to_unit_range(pixels), side, ceil_mode=True).flatten(1)
 
     def fit(self, reference: Observations) -> Tensor | None:
-        vectors, predictions = reference.measured[self.name], reference.predictions[:, 0].numpy()
-        # Each frequency is a vector of random signs, which are saved as one bit each.
-        is_positive = np.random.default_rng(0).random((_FREQUENCIES, vectors.shape[1])) < 0.5
-        self.signs = np.packbits(is_positive, axis=1)
-        self.scale = opinion_scale(Distances(vectors).pairwise())
-        features = self._fourier_features(vectors).double()
+        features, predictions = self._choose_features(reference), reference.predictions[:, 0].numpy()
         kernel = (features @ features.T).numpy()
         self.classes, dual_weights, doubts = ridge(kernel, predictions, np.zeros(len(kernel), bool))
         self.weights = (features.T @ torch.from_numpy(dual_weights)).float().numpy()
         commonest = np.unique_counts(predictions).counts.max() / len(predictions)
-        is_useful = np.mean(doubts < 0) - commonest > _MIN_SKILL * (1 - commonest)
+        is_useful = np.mean(doubts < 0) - commonest > MIN_SKILL * (1 - commonest)
         return torch.from_numpy(doubts) if is_useful else None
 
     def score(self, observed: Observations) -> Tensor:
-        votes = self._fourier_features(observed.measured[self.name]) @ torch.from_numpy(self.weights)
-        return doubt(votes, self.classes == observed.predictions[:, :1].numpy())
+        return doubt(self._predict(observed), self.classes == observed.predictions[:, :1].numpy())
+
+    def _choose_features(self, reference: Observations) -> Tensor:
+        """Choose the Fourier features' frequencies and scale, and return the reference images' features."""
+        vectors = reference.measured[self.name]
+        # Each frequency is a vector of random signs, which are saved as one bit each.
+        is_positive = np.random.default_rng(0).random((_FREQUENCIES, vectors.shape[1])) < 0.5
+        self.signs = np.packbits(is_positive, axis=1)
+        self.scale = opinion_scale(Distances(vectors).pairwise())
+        return self._fourier_features(vectors).double()
+
+    def _predict(self, observed: Observations) -> Tensor:
+        return self._fourier_features(observed.measured[self.name]) @ torch.from_numpy(self.weights)
 
     def _fourier_features(self, vectors: Tensor) -> Tensor:
         phases = vectors.float() @ self._frequencies[:, : vectors.shape[1]].T

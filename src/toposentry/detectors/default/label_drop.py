@@ -1,4 +1,4 @@
-"""Takes evidence from a label that the image's views put on the other side of its threshold.
+"""Takes evidence from how much less sure the model is of any one label in the image's views.
 
 A view is a harmless variation of the image, such as a crop.
 """
@@ -8,23 +8,23 @@ from torch import Tensor
 
 from toposentry.detectors.default.evidence import Evidence, Observations
 
-# The views must lose this share of a label's margin before the evidence turns positive.
-_KEPT_SHARE = 0.5
 # Each label's spread is averaged with that of all labels, which counts as much as this many images.
 _PRIOR_IMAGES = 20
 _MIN_SPREAD = 1e-3
 
 
-class LabelChange(Evidence):
-    """Measures how far the views move any one label towards its threshold, and beyond it.
+class LabelDrop(Evidence):
+    """Measures how far the views move any one label towards its threshold, or beyond it.
 
     An attack on a multi-label model need change only one label, so the score is that of the worst label. It
     is in units of how much the views move that label on clean images. With protected classes, only a move
     back into one of them counts.
     """
 
-    name = "label_change"
+    name = "label_drop"
     reason = "perturbed"
+    # The drop is measured from this share of the image's own margin.
+    _kept_share = 1.0
 
     def fit(self, reference: Observations) -> Tensor | None:
         if not reference.margins.shape[2]:
@@ -37,7 +37,7 @@ class LabelChange(Evidence):
 
     def score(self, observed: Observations) -> Tensor:
         own, views = observed.margins[:, 0], _view_margins(observed) - self.usual_moves
-        losses = torch.where(own >= 0, 1, -1) * (_KEPT_SHARE * own - views) / self.spreads
+        losses = torch.where(own >= 0, 1, -1) * (self._kept_share * own - views) / self.spreads
         # An image without any watched decision is never flagged, but it still needs an ordinary score.
         counts = observed.is_watched | ~observed.is_watched.any(dim=1, keepdim=True)
         return losses.masked_fill(~counts, -torch.inf).amax(dim=1)
