@@ -45,7 +45,7 @@ def test_the_middle_level_is_benjamini_hochberg_and_needs_the_batch_test(make_re
     selected = [
         level == "unlikely to be chance" for level in certainties(make_report(kinds, verdict="attacked"))
     ]
-    assert selected == (false_discovery_control(p_values) <= 0.05).tolist()
+    assert selected == (false_discovery_control(p_values) <= 0.1).tolist()
     assert 0 < sum(selected) < 40
     assert set(certainties(make_report(kinds))) == {"may be chance", None}
 

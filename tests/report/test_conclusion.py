@@ -1,6 +1,12 @@
 import json
+import re
+from pathlib import Path
 
+from typer.main import get_command
+
+from toposentry.cli.app import app
 from toposentry.evaluation import BatchRow, EvasionRow
+from toposentry.evaluation import conclusion as conclusion_module
 from toposentry.stats.intervals import Estimate
 
 USUAL = {"Clean": (0.03, 0.04), "PGD": 0.99, "FGSM": 0.7, "Minimal": (0.1, 0.4), "JPEG 75": 0.05}
@@ -44,7 +50,7 @@ def test_few_images_get_a_warning(make_evaluation):
     rates = {"default": {"Clean": 0, "PGD": 1}}
     few, many = (" ".join(make_evaluation(rates, count).conclusion().changes) for count in (10, 200))
     assert "rests on 10 images, and could be anywhere from 72% to 100%" in few
-    assert "--count" not in many
+    assert "--images" not in many
 
 
 def test_flagged_harmless_changes_reach_the_headline(make_evaluation):
@@ -89,3 +95,10 @@ def test_evasion_and_batches_are_drawn_on(make_evaluation):
     conclusion = make_evaluation({"default": USUAL}, evasions=evasions, batches=batches).conclusion()
     assert "40% with the key" in conclusion.missed[-1]
     assert "50 images of FGSM" in conclusion.changes[0]
+
+
+def test_every_option_that_is_advised_exists():
+    advised = set(re.findall(r"--[a-z-]+", Path(conclusion_module.__file__).read_text()))
+    options = {name for one in get_command(app).commands["evaluate"].params for name in one.opts}
+    assert "--evade" in advised
+    assert advised <= options

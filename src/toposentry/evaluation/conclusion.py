@@ -209,6 +209,8 @@ def _against_misses(
 ) -> Iterator[str]:
     if not weak:
         return
+    if best.name != "default":
+        yield "Add default to --detector, to see whether it catches more."
     tolerated = max(_TOLERATED * evaluation.alpha, best.worst_false_alarm)
     for rival in records:
         if rival.batch_size != best.batch_size or rival.worst_false_alarm > tolerated:
@@ -246,7 +248,7 @@ def _next_evaluation(evaluation: Evaluation, best: _Record) -> Iterator[str]:
     if widest and widest[1].high - widest[1].low > _WIDE_INTERVAL:
         count = next(source.count for source in evaluation.sources if source.images == widest[0])
         yield (
-            f"Raise --count before you rely on these rates. That of {widest[0]} rests on "
+            f"Raise --images before you rely on these rates. That of {widest[0]} rests on "
             f"{plural(count, 'image')}, and could be anywhere from {_interval(widest[1])}."
         )
     if not best.attacks:

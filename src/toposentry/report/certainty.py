@@ -7,7 +7,7 @@ therefore depends on how many images were scanned, and not only on its own p-val
   score for `attacked` (Bonferroni's bound). This rests on the fitted tail, and so is empirical. `altered` has
   no fitted tail, and is never beyond doubt.
 - A flag is *unlikely to be chance* if the batch test supports its verdict, and the Benjamini-Hochberg
-  procedure selects it at a false discovery rate of 5%. That takes many similar flags, or a small batch.
+  procedure selects it at a false discovery rate of 10%. That takes many similar flags, or a small batch.
 - Any other flag *may be chance*.
 """
 
@@ -21,7 +21,7 @@ from toposentry.stats.extremes import SMALLEST_CHANCE, FittedTail
 
 Certainty = Literal["beyond doubt", "unlikely to be chance", "may be chance"]
 CERTAINTIES: tuple[Certainty, ...] = ("beyond doubt", "unlikely to be chance", "may be chance")
-_RISK_PER_SCAN, _FALSE_DISCOVERY_RATE = 0.01, 0.05
+_RISK_PER_SCAN, _FALSE_DISCOVERY_RATE = 0.01, 0.1
 # A smaller batch is judged as one of this size, or a lone image would be beyond doubt at a p-value of 0.01.
 _MIN_SIZE = 100
 # The smallest p-value that is ever reported, with room for its division by the verdict's share of alpha.
@@ -60,7 +60,7 @@ def _is_extreme(report: Report, p_values: Floats) -> Mask:
     is_extreme: Mask = p_values <= limit
     # A large scan needs a limit below the floor. An image that is at the floor is then judged by its score.
     is_at_floor = p_values <= _FLOOR
-    if is_at_floor.any() and (tail := FittedTail.of(report.clean_scores, report.clean_scores.max())):
+    if is_at_floor.any() and (tail := FittedTail.of(report.clean_scores, float(report.clean_scores.max()))):
         scores = np.array([image.score for image in report.images], float)
         is_extreme |= is_at_floor & (scores > tail.threshold(limit))
     return is_extreme

@@ -105,9 +105,11 @@ class Review:
         """Return what the reader should do, most urgent first."""
         report, steps = self.report, []
         if count := self.firm["attacked"]:
+            firm = (one for one in self.flagged if one.certainty != "may be chance")
+            marks = dict.fromkeys(one.words.title.lower() for one in firm if one.image.verdict == "attacked")
             steps.append(
-                f"Hold back {_the(count, 'image')} marked as attacked or probably attacked. Do not "
-                f"trust the model on {_them(count)}, and find out who sent {_them(count)}."
+                f"Hold back {_the(count, 'image')} marked as {' or '.join(marks)}. Do not trust the model on "
+                f"{_them(count)}, and find out who sent {_them(count)}."
             )
         elif report.verdict == "attacked":
             steps.append("Do not trust the model on this batch, and find out where the batch came from.")

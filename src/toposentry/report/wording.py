@@ -69,6 +69,7 @@ CARD_WORDS = {
 EVIDENCE = {
     "view_insertion": "How far the image lies from its edited copies, as the model sees them.",
     "prediction_change": "How much the model's answer differs on the edited copies.",
+    "label_change": "How much the model's decision on a label differs on the edited copies.",
     "confidence_drop": "How much less sure the model is on the edited copies.",
     "second_opinion": "How strongly a second model disagrees.",
     "novelty": "How unlike the clean images it is, inside the model.",
