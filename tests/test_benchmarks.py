@@ -1,11 +1,12 @@
 """Every benchmark, at a tiny size and from an empty cache. These runs measure nothing."""
 
 import io
+import os
 import re
 import runpy
 import sys
 import zipfile
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from helpers import save_small_clip
+from serving.served import in_thread
 from toposentry.cli.app import app
 from toposentry.demo.digits import digit_images
 from toposentry.demo.photographs import MODEL
@@ -34,11 +36,12 @@ def write_data(folder):
     np.savez(folder / "mnist-train.npz", images=images[:1_000, 2:30, 2:30], labels=labels[:1_000])
     np.savez(folder / "mnist-test.npz", images=images[1_000:, 2:30, 2:30], labels=labels[1_000:])
     np.savez(folder / "cifar10-test.npz", images=images[1_000:], labels=labels[1_000:], classes=classes)
-    (folder / "imagenet-labels.txt").write_text("\n".join(classes))
-    with zipfile.ZipFile(folder / "imagenet-val-3k.zip", "w") as archive:
-        for number, image in enumerate(images[1_000:]):
-            Image.fromarray(image[:, :, 0]).save(content := io.BytesIO(), "PNG")
-            archive.writestr(f"{number}.png", content.getvalue())
+    for name in ("imagenet", "imagenette"):
+        (folder / f"{name}-labels.txt").write_text("\n".join(classes))
+        with zipfile.ZipFile(folder / f"{name}-val.zip", "w") as archive:
+            for number, image in enumerate(images[1_000:]):
+                Image.fromarray(image[:, :, 0]).save(content := io.BytesIO(), "PNG")
+                archive.writestr(f"{labels[1_000 + number]}/{number}.png", content.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +96,12 @@ def test_a_benchmark_writes_its_tables(name, subject, tables, folder, monkeypatc
         assert re.fullmatch(r"Before\..*Between\..*After\.\n", readme, re.DOTALL)
 
 
+def test_the_benchmark_of_deployed_models_writes_its_tables(folder):
+    sections = "multi-imagenet", "embedding-dino", "exported-resnet", "protect-clip", "recovered"
+    run("deployed", folder, "--only", *sections)
+    assert len(tables_in((folder / "docs/tables/deployed.md").read_text())) == len(sections)
+
+
 def test_tuning_prints_its_table_and_writes_none(folder, capsys):
     run("tuning", folder, "--only", "lenet-mnist")
     assert len(tables_in(capsys.readouterr().out)) == 1
@@ -132,3 +141,21 @@ def test_the_speed_benchmark_writes_its_tables(folder, monkeypatch):
     runpy.run_path(ROOT / "benchmarks/speed.py")["main"](scratch)
     assert len(tables_in((folder / "docs/tables/speed.md").read_text())) == 5
     assert tables_in((folder / "README.md").read_text())[-1][2][0].startswith("Both in")
+
+
+@contextmanager
+def in_a_thread(file, model):
+    """A new process takes seconds, and the command has tests of its own."""
+    with chdir(file.parent), pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(file.parent)
+        with in_thread(file, model, max_mb=1) as client:
+            yield client.port, os.getpid()
+
+
+def test_the_service_benchmark_finds_every_answer_right(folder, monkeypatch):
+    monkeypatch.setattr("service.running", in_a_thread)
+    monkeypatch.setattr(sys, "argv", ["service", str(folder)])
+    sys.modules["service"].main()
+    speeds, answers, _ = tables_in((folder / "docs/tables/service.md").read_text())
+    assert speeds[3][3] == "32 of 32 (100.0%)"
+    assert answers[-1][2:] == ["260", "260"]

@@ -69,9 +69,11 @@ CARD_WORDS = {
 EVIDENCE = {
     "view_insertion": "How far the image lies from its edited copies, as the model sees them.",
     "prediction_change": "How much the model's answer differs on the edited copies.",
-    "label_change": "How much the model's decision on a label differs on the edited copies.",
+    "label_drop": "How much less sure the model is of a label on the edited copies.",
+    "label_flip": "How clearly the edited copies reverse the model's decision on a label.",
     "confidence_drop": "How much less sure the model is on the edited copies.",
     "second_opinion": "How strongly a second model disagrees.",
+    "embedding_opinion": "How far the model's view of it is from a second model's estimate.",
     "novelty": "How unlike the clean images it is, inside the model.",
     "stability": "How little the edits change what the model sees.",
 }

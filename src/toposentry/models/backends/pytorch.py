@@ -25,6 +25,7 @@ class TorchBackend(Backend):
     """This backend reads layers through hooks. The network keeps its device, mode and gradients."""
 
     has_gradients = True
+    has_embedding = True
     has_hidden_layers = True
 
     def __init__(self, network: nn.Module) -> None:
