@@ -167,8 +167,10 @@ def serve_on_ray(settings: Settings, host: str, port: int, address: str, replica
             )
             threading.Event().wait()
         except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
-            # Ray reports a replica's error as the text of its traceback.
-            causes = re.findall(r"ToposentryError: (.*)", str(error))
+            # Ray keeps a replica's error in the deployment's status, as the text of its traceback.
+            status = serve.status().applications.get(_APPLICATION)
+            messages = [one.message for one in status.deployments.values()] if status else []
+            causes = re.findall(r"ToposentryError: (.*)", "\n".join(messages))
             raise ToposentryError(
                 causes[-1]
                 if causes
