@@ -137,7 +137,7 @@ def embedding(checkpoint: str, run: Run) -> Iterator[Table]:
     else:
         model = load_model(checkpoint)
     attacks = own_size("pgd targeted", 4) + own_size("minimal", 4)
-    result = run.evaluate(model, "imagenette", (500, 400, 80), attacks=attacks)
+    result = run.evaluate(model, "imagenette", (400, 300, 64), attacks=attacks)
     yield table("Imagenette", "Detector", [("default", result, "default")])
 
 
@@ -148,7 +148,7 @@ def exported(subject_name: str, run: Run) -> Iterator[Table]:
     program = torch.export.export(network, (inputs,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     settings = preprocessing(original)
     attacks = own_size("fgsm pgd", subject.levels) + own_size("minimal", 4 * subject.levels)
-    sizes = (1_400, 2_000, 500) if subject.is_lenet else (700, 400, 100)
+    sizes = (1_400, 2_000, 500) if subject.is_lenet else (500, 300, 80)
     with tempfile.TemporaryDirectory() as folder:
         torch.onnx.export(program, f=f"{folder}/model.onnx", verbose=False)
         torch.export.save(program, f"{folder}/model.pt2")
@@ -174,7 +174,7 @@ def protected(subject_name: str, classes: list[int], run: Run) -> Iterator[Table
     subject = Subject(subject_name, run.data, run.cache)
     attacks = own_size("fgsm", subject.levels) + own_size("minimal", 4 * subject.levels)
     attacks = [replace(attack, protect=tuple(classes)) for attack in attacks]
-    sizes = (1_400, 2_000, 300) if subject.is_lenet else (1_000, 600, 100)
+    sizes = (1_400, 2_000, 300) if subject.is_lenet else (800, 400, 100)
     results = [
         (
             name,
@@ -188,7 +188,7 @@ def protected(subject_name: str, classes: list[int], run: Run) -> Iterator[Table
 
 
 def recovered(run: Run) -> Iterator[Table]:
-    dataset, rows, sizes = run.dataset("imagenette"), [], run.sizes(400, 10, 100)
+    dataset, rows, sizes = run.dataset("imagenette"), [], run.sizes(300, 10, 100)
     for title, checkpoint in (("CLIP ViT-B/32, 10 classes", CLIP), ("ResNet-18, 1,000 classes", RESNET)):
         model = tiny.load_model(checkpoint, dataset.classes)
         study = Study(model, dataset, Cache(run.cache), Splits(sizes["holdout"], sizes["pool"]))
