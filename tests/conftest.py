@@ -13,9 +13,12 @@ import helpers
 from toposentry import Model, Sentry, attack, load_model
 from toposentry.demo.digits import digit_setup
 from toposentry.demo.photographs import MODEL
+from toposentry.models.loaders.checkpoints import limit_hub_timeouts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+# Some tests download a checkpoint through its own library.
+limit_hub_timeouts()
 # Some tests start ONNX Runtime themselves, and its official builds would report to Microsoft.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell ignores SIGINT in its background jobs, and some tests stop a command with it.

@@ -5,7 +5,7 @@ import open_clip
 import pytest
 import timm
 import torch
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 from huggingface_hub.errors import GatedRepoError
 from PIL import Image
 from safetensors.torch import save_file
@@ -105,6 +105,19 @@ def test_missing_weights_are_an_error_rather_than_random(folder):
 def test_bad_options_are_refused(folder, options, message):
     with pytest.raises(ToposentryError, match=message):
         load_model(folder, **options)
+
+
+def test_clip_has_no_threshold_for_each_label(folder):
+    with pytest.raises(ToposentryError, match="only rank the labels"):
+        load_model(folder, labels=["cat", "dog"], outputs="multi-label")
+
+
+def test_a_download_survives_a_timeout_of_decades(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    # An open connection would be used again, and only a new one fails.
+    close_session()
+    assert len(load_model(RESNET).labels) == 1_000
 
 
 def test_an_unknown_model_is_refused(monkeypatch):

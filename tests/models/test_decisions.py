@@ -39,6 +39,7 @@ class Head(nn.Module):
         (np.array([0.45, 0.5, 0.55]), [0.45, 0.5, 0.55]),
         ("0.45, 0.5, 0.55", [0.45, 0.5, 0.55]),
         ({"owl": 0.55}, [0.5, 0.5, 0.55]),
+        ({2: 0.55}, [0.5, 0.5, 0.55]),
         ("owl=0.55, cat = 0.45", [0.45, 0.5, 0.55]),
     ],
 )
@@ -63,6 +64,12 @@ def test_a_single_output_has_a_threshold_too(end):
     assert model.rule.names(model(PIXELS).logits) == ["unsafe" if one >= 0.55 else "safe" for one in chances]
 
 
+def test_a_multi_label_model_may_have_one_label():
+    model = wrap(Head(torch.sigmoid, 1), outputs="multi-label", labels=["nudity"], **OPTIONS)
+    is_on = model.network(PIXELS)[:, 0] >= 0.5
+    assert model.rule.names(model(PIXELS).logits) == ["nudity" if one else "not nudity" for one in is_on]
+
+
 @pytest.mark.parametrize(
     ("threshold", "message"),
     [
@@ -70,6 +77,7 @@ def test_a_single_output_has_a_threshold_too(end):
         (float("nan"), "between 0 and 1"),
         ([0.5, 0.5], "2 thresholds for 3"),
         ({"cow": 0.5}, "'cow', which is not a label"),
+        ([0.5, [0.5, 0.5], 0.5], "between 0 and 1"),
         ("high", "one number per label"),
         ("0,5", "2 thresholds for 3"),
     ],
@@ -123,6 +131,8 @@ def test_classes_are_protected_by_name_or_index():
         (1, (1, 3)),
         ("3", (0,)),
         ("2", (2,)),
+        (np.int64(2), (2,)),
+        ("owl, 3", (0, 2)),
         ([], ()),
     ):
         assert protected_classes(recipe, given) == indices

@@ -58,6 +58,12 @@ def test_a_new_source_stops_being_flagged(sentry, digits):
     assert extended.summary.extension.were_flagged > 90
 
 
+def test_a_small_fit_keeps_nearly_all_of_the_clean_images_that_are_added(digits):
+    # In this split the 24 reference digits are all easy, so 3% of other clean digits score very high.
+    small = Sentry(digits.model, key=b"k", seed=1).fit(digits.images[:120])
+    assert len(small.extend(digits.images[120:]).summary.set_aside) <= 0.01 * len(digits.images)
+
+
 def test_attacked_images_are_set_aside_or_refused(sentry, clean, attacked):
     extended = copy.deepcopy(sentry).extend([clean, *attacked[:3]])
     assert len(extended.summary.set_aside) == 3

@@ -128,6 +128,28 @@ def test_protection_needs_classes_and_the_default_detector(digits):
         Sentry(digits.model, "padding", protect="0")
 
 
+def test_a_fit_on_the_protected_classes_alone_is_refused(digits, sentry):
+    is_inside = [image.prediction < "5" for image in sentry.scan(digits.images[:100]).images]
+    with pytest.raises(ToposentryError, match="nearly all in the protected classes"):
+        Sentry(digits.model, protect=range(5)).fit(digits.images[:100][is_inside])
+
+
+def test_evaluate_attacks_only_the_protected_classes(digits):
+    options = {
+        "count": 10,
+        "batch_sizes": [10],
+        "trials": 2,
+        "holdout": 120,
+        "pool": 20,
+        "detectors": "default",
+    }
+    evader = Evader("100/255", images=4, steps=8)
+    result = evaluate(
+        digits.model, digits.images, protect="3", attacks="pgd:100/255", evade=evader, **options
+    )
+    assert (result.sources[1].tried, result.evasions[-1].fooled.value) == (10, 1)
+
+
 @pytest.mark.parametrize("sigmoid", [False, True])
 @torch.no_grad()
 def test_check_gives_the_networks_own_output_for_bytes_at_no_further_pass(sigmoid, digits):

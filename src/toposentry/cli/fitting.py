@@ -111,6 +111,7 @@ def fit(
             "seed": seed,
             **settings,
         }
+        fixed["precision"] = model_options.precision != "auto"
         fixed["detector"] = detector not in ("default", own_detector)
         if names := [f"--{name.replace('_', '-')}" for name, value in fixed.items() if value]:
             raise ToposentryError(f"--extend keeps the old sentry's settings; leave {', '.join(names)} out")

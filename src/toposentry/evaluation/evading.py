@@ -80,7 +80,8 @@ def evasion_rows(
     if not isinstance(detector, DefaultDetector):
         raise ToposentryError("evasion aims at the default detector, but 'default' names another")
     evasion = Evasion(detector, calibrated.calibration, _ATTACKERS_KEY, calibrated.alpha)
-    originals, size = study.originals(evader.images), evasion_batch_size(study.model, detector)
+    originals = study.attackable_originals(evader.images, detector.protected)
+    size = evasion_batch_size(study.model, detector)
     fit_digest = hashlib.sha256(calibrated.calibration.scores.round(4).tobytes()).hexdigest()
     recipe = study.identity, replace(evader, images=1), fit_digest, calibrated.alpha, at_input_size
     classes = Evader, Evasion, CalibratedDetector, type(detector), type(study.model.preprocess)

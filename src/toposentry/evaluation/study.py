@@ -167,6 +167,17 @@ class Study:
         """Return the first `count` images that are in neither the holdout nor the pool."""
         return self.group("Originals", self._images(self._first_original, count), self._first_original)
 
+    def attackable_originals(self, count: int, protect: Sequence[int]) -> Arrays:
+        """Return the first `count` originals that can be pushed out of the classes `protect`, if any."""
+        parts = []
+        for chunk in self._original_chunks(self.dataset.size):
+            parts.append(take(chunk, Goal.of(self.model, features_in(chunk), protect).is_eligible.numpy()))
+            if sum(len(part["numbers"]) for part in parts) >= count:
+                break
+        if not any(len(part["numbers"]) for part in parts):
+            raise ToposentryError("no image to attack is in the protected classes; give some that are")
+        return take(join(parts), slice(count))
+
     def noise_like(self, image_set: ImageSet, at_input_size: bool) -> Arrays:
         """Return the pool under noise that is as large as an attack's perturbations.
 
@@ -268,6 +279,8 @@ class Study:
         """
         model, identity = surrogate or (self.model, self.identity)
         sources = list(self.sources(originals, settings.at_input_size))
+        # The indices of the protected classes mean nothing to a model with other classes.
+        settings = settings if model.labels == self.model.labels else replace(settings, protect=())
 
         def run() -> Arrays:
             generator, attacked = torch.Generator().manual_seed(settings.seed), list[Tensor]()

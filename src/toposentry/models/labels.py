@@ -34,8 +34,11 @@ _QUOTED_LINE = re.compile(r"""(["'])(.+)\1\s*,?""")
 _BULLET_LINE = re.compile(r"[-*•]\s+(.+)")
 
 
-def read_labels(labels: Labels) -> tuple[str, ...]:
-    """Return the class names in the order of their indices. Duplicates are kept, and blanks are dropped."""
+def read_labels(labels: Labels, *, allow_one: bool = False) -> tuple[str, ...]:
+    """Return the class names in the order of their indices. Duplicates are kept, and blanks are dropped.
+
+    With `allow_one`, a single name is no error, as a multi-label model may have only one label.
+    """
     if isinstance(labels, str | os.PathLike):
         path = Path(labels).expanduser()
         try:
@@ -57,7 +60,7 @@ def read_labels(labels: Labels) -> tuple[str, ...]:
         except ToposentryError as error:
             raise ToposentryError(f"cannot read the labels: {error}; give a list of names") from None
     names = tuple(name for name in map(_tidy, labels) if name)
-    if len(set(names)) < 2:
+    if len(set(names)) < 2 and not (allow_one and len(names) == 1):
         raise ToposentryError(f"got {len(set(names))} distinct label(s); give at least two, one a line")
     return names
 

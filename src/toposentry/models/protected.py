@@ -14,7 +14,13 @@ def protected_classes(recipe: ModelRecipe, given: Protect) -> tuple[int, ...]:
 
     A name that several classes share means all of them.
     """
-    names = [] if given is None else [given] if isinstance(given, str | int) else list(given)
+    names = (
+        []
+        if given is None
+        else list(given)
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else [given]
+    )
     if names and recipe.task == "embedding":
         raise ToposentryError("a model that gives only an embedding has no class to protect; leave that out")
     labels = recipe.labels
@@ -32,6 +38,9 @@ def _labels_named(labels: tuple[str, ...], name: str | int) -> list[str]:
         return [labels[int(text)]]
     if found := [label for label in labels if label.casefold() == text.casefold()]:
         return found
+    # The commands' other options list their values with commas, but a class's own name may have one too.
+    if "," in text and text.strip(", "):
+        return [label for part in text.split(",") if part.strip() for label in _labels_named(labels, part)]
     close = ", ".join(get_close_matches(text, dict.fromkeys(labels), n=5, cutoff=0))
     raise ToposentryError(
         f"cannot protect '{text}', which is none of the model's classes; the closest are {close}"

@@ -73,6 +73,8 @@ def settle(model: Model, found: OutputFormat, stated: Stated) -> Model:
 def _labels(given: tuple[str, ...] | None, width: int) -> tuple[str, ...]:
     """Return one name per logit of a model with `width` outputs. By default the names are the indices."""
     count = max(2, width)
+    if given is not None and len(given) == width == 1:
+        return f"not {given[0]}", given[0]
     if given is not None and len(given) != count:
         raise ToposentryError(
             f"got {len(given)} labels for a model with {count} classes; give one per class, in its order"

@@ -21,13 +21,16 @@ def read_thresholds(given: Threshold | None, labels: Sequence[str], default: flo
     """
     parsed = _parse(given) if isinstance(given, str) else given
     if isinstance(parsed, Mapping):
-        if unknown := [name for name in parsed if name not in labels]:
+        # A key that is no label may be a label's index.
+        by_index = {str(index): label for index, label in enumerate(labels) if str(index) not in labels}
+        named = {by_index.get(str(key), str(key)): value for key, value in parsed.items()}
+        if unknown := [name for name in named if name not in labels]:
             raise ToposentryError(
                 f"threshold names '{unknown[0]}', which is not a label; choose from: {', '.join(labels[:20])}"
             )
-        values = [parsed.get(label, default) for label in labels]
+        values = [named.get(label, default) for label in labels]
     else:
-        values = np.ravel(default if parsed is None else parsed).tolist()
+        values = np.array(default if parsed is None else parsed, object).ravel().tolist()
         values *= len(labels) if len(values) == 1 else 1
     if len(values) != len(labels):
         raise ToposentryError(

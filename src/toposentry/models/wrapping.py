@@ -93,9 +93,8 @@ def wrap(
         >>> model(torch.rand(5, 1, 20, 30)).logits.shape
         torch.Size([5, 2])
     """
-    stated = Stated(
-        None if labels is None else read_labels(labels), outputs, output, threshold, embedding, hidden
-    )
+    names = None if labels is None else read_labels(labels, allow_one=outputs == "multi-label")
+    stated = Stated(names, outputs, output, threshold, embedding, hidden)
     network = as_runnable(module)
     source = ModelSource("code", getattr(module, "__name__", type(module).__name__))
     sides, means, stds = _read_inputs(network, size, mean, std)

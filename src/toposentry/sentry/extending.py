@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from toposentry.arrays import Floats, Integers, Mask
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -21,9 +22,9 @@ from toposentry.sentry.missing import missing_evidence
 from toposentry.sentry.scanning import judge
 from toposentry.stats.extremes import FittedTail, outlier_limit
 
-# Of the clean images that a scan flags by chance at the default alpha, about 3% or fewer score as high as
-# this share of all clean images.
-_OUTLIER_CHANCE = 1e-3
+# The new images are refused if many of them score as high as this share of the old source does. Few of the
+# images that a scan flags by chance do. The share is lower for a small calibration, whose tail is uncertain.
+_RARE_SHARE, _RELIABLE_SIZE = 1e-3, 250
 
 
 def extend(
@@ -51,15 +52,8 @@ def extend(
     groups = find_scenes([digests[row] for row in files], sketches[files], predictions, fitted.radius)
     scenes = np.array(one_per_group(groups.tolist(), files, digests))
 
-    limit = np.inf
-    if screen and old.policy.has_light_tail:
-        # Many attacks would pass for a heavy tail among all the scores, so the old scores set a limit too.
-        tail = FittedTail.of(old.scores[0], old.scores[0].max())
-        limit = np.inf if tail is None else tail.threshold(_OUTLIER_CHANCE)
-        limit = min(limit, outlier_limit(np.concatenate([old.scores[0], scores[0, scenes]])))
-    outliers = tuple(np.flatnonzero(is_new & (scores[0] > limit)).tolist())
-    if are_too_many(len(outliers), int(is_new.sum())) or (scores[0, scenes] > limit).all():
-        raise TooManyOutliersError(outliers, int(is_new.sum())).naming([image.path for image in images])
+    limit = _screen(old, scores[0], is_new, scenes, [image.path for image in images]) if screen else np.inf
+    outliers = np.flatnonzero(is_new & (scores[0] > limit))
     is_kept = is_new & (scores[0] <= limit)
     scenes = scenes[is_kept[scenes]]
 
@@ -93,3 +87,18 @@ def extend(
         extension=Extension(len(scenes), flagged, alpha, above / old.policy.shares[kind]),
     )
     return replace(fitted, calibration=new, seen=seen), summary
+
+
+def _screen(old: Calibration, scores: Floats, is_new: Mask, scenes: Integers, paths: list[str]) -> float:
+    """Return the score above which a new image is set aside, or raise an error if many look attacked.
+
+    Many attacks would pass for a heavy tail among all the scores, so the old ones alone decide on a refusal.
+    Setting clean images aside would raise the false positive rate, so that needs both tests to agree.
+    """
+    if not old.policy.has_light_tail or (tail := FittedTail.of(old.scores[0], old.scores[0].max())) is None:
+        return np.inf
+    rare = tail.threshold(_RARE_SHARE * min(1, old.size / _RELIABLE_SIZE) ** 2)
+    doubtful = tuple(np.flatnonzero(is_new & (scores > rare)).tolist())
+    if are_too_many(len(doubtful), int(is_new.sum())) or (scores[scenes] > rare).all():
+        raise TooManyOutliersError(doubtful, int(is_new.sum())).naming(paths)
+    return max(rare, outlier_limit(np.concatenate([old.scores[0], scores[scenes]])))

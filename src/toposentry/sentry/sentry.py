@@ -139,9 +139,9 @@ class Sentry:
         key = secrets.token_bytes(32) if self._key is None else self._key
         clean, examples = as_stream(images), None if attacked is None else as_stream(attacked)
         options = {"independent": independent, "screen": screen, "progress": progress}
-        detector = self._given_detector, self._settings
+        detector, settings = self._given_detector, self._settings
         self._fitted, self.summary = fit(
-            self.model, *detector, key, self._seed, self._protected, clean, examples, **options
+            self.model, detector, settings, key, self._seed, self._protected, clean, examples, **options
         )
         return self
 

@@ -170,6 +170,11 @@ class DefaultDetector(ImageDetector):
         return measured
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
+        if self.protected and (reference["margins"][:, 0] >= 0).all():
+            raise ToposentryError(
+                "the clean images are nearly all in the protected classes, so every other image would be "
+                "flagged; fit on images like your traffic, of all classes"
+            )
         predictions = reference["predictions"]
         flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
         max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)

@@ -27,6 +27,8 @@ _FILES: dict[Library, tuple[str, str, str]] = {
 # `auto_map` names a repository's own classes. An `attn_implementation` of the form owner/name is
 # code that transformers would fetch and run.
 _OWN_CODE = re.compile(r'trust_remote_code|"auto_map"|implementation\w*": (\{[^}]*|"[^"]*)/')
+# This is in seconds. The system call takes a 32-bit number of milliseconds.
+_MAX_TIMEOUT = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def find_checkpoint(source: ModelSource) -> Checkpoint:
     from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    limit_hub_timeouts()
     for name, _, _ in _FILES.values() if source.revision else ():
         # If the revision is already in the cache, no connection is needed.
         with suppress(ValueError):
@@ -97,6 +100,17 @@ def find_checkpoint(source: ModelSource) -> Checkpoint:
         f"cannot download {checkpoint.weights[0][0]} of '{source.name}' ({type(failures[0]).__name__}); "
         "check the connection, and that the model has safetensors weights"
     ) from failures[0]
+
+
+def limit_hub_timeouts() -> None:
+    """Shorten the Hub client's timeouts to what a socket can wait for.
+
+    Some mirrors ask users to set timeouts of decades, and the client then fails with an OverflowError.
+    """
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MAX_TIMEOUT)
 
 
 def _refuse_gated(source: ModelSource, error: BaseException | None) -> None:

@@ -96,7 +96,7 @@ def load_model(
         >>> model(torch.rand(5, 1, 32, 32)).logits.shape
         torch.Size([5, 10])
     """
-    names = None if labels is None else read_labels(labels)
+    names = None if labels is None else read_labels(labels, allow_one=outputs == "multi-label")
     stated = Stated(names, outputs, output, threshold, embedding, hidden)
     source, target = _parse_source(name, revision), choose_device(device)
     choose_precision(precision, target)
@@ -293,6 +293,11 @@ def _load_zero_shot(
     elif "{}" not in (template := template or DEFAULT_TEMPLATE):
         raise ToposentryError(f"the template '{template}' has no {{}}; put one where the class name goes")
     clip = _loader(checkpoint.library).ZeroShot(checkpoint)
+    if kind == "multi-label" and not clip.logit_bias:
+        raise ToposentryError(
+            f"the logits of '{checkpoint.source.name}' only rank the labels, so no threshold applies; "
+            "leave outputs out, or use SigLIP, which has a sigmoid for each label"
+        )
     preprocess, network, vectors = clip.preprocess(), clip.network.to(device), None
     layers = find_layers(network, preprocess.probe_images().to(device), "", stated.hidden)
     recipe = ModelRecipe(
