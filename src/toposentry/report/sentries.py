@@ -32,7 +32,8 @@ def fit_lines(summary: FitSummary, recipe: ModelRecipe, protect: Sequence[str]) 
         yield from _extension_lines(summary.extension, summary.calibration)
     hidden = f", hidden layer {recipe.layers.hidden}" * bool(recipe.layers.hidden)
     yield f"Model: {recipe.source.name}, {recipe.output_summary}, {_precision(recipe)}{hidden}."
-    yield _reading(recipe)
+    if recipe.template is None or recipe.task == "multi-label":
+        yield _reading(recipe)
     if protect:
         yield f"Only images that were pushed out of these classes will be flagged: {_listed(protect)}."
     yield from (f"Missing: {sentence}" for sentence in summary.missing)
