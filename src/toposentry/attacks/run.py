@@ -310,6 +310,7 @@ def _attack_batch(
         yield AttackedImage(frame.path, old[row], new[row], successes[row], image, similarities[row])
 
 
+@torch.inference_mode(False)
 def perturb(
     model: Model,
     originals: Sequence[Tensor],
