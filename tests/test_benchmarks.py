@@ -36,9 +36,9 @@ def write_data(folder):
     np.savez(folder / "mnist-train.npz", images=images[:1_000, 2:30, 2:30], labels=labels[:1_000])
     np.savez(folder / "mnist-test.npz", images=images[1_000:, 2:30, 2:30], labels=labels[1_000:])
     np.savez(folder / "cifar10-test.npz", images=images[1_000:], labels=labels[1_000:], classes=classes)
-    for name in ("imagenet", "imagenette"):
+    for name, file in (("imagenet", "imagenet-val-3k.zip"), ("imagenette", "imagenette-val.zip")):
         (folder / f"{name}-labels.txt").write_text("\n".join(classes))
-        with zipfile.ZipFile(folder / f"{name}-val.zip", "w") as archive:
+        with zipfile.ZipFile(folder / file, "w") as archive:
             for number, image in enumerate(images[1_000:]):
                 Image.fromarray(image[:, :, 0]).save(content := io.BytesIO(), "PNG")
                 archive.writestr(f"{labels[1_000 + number]}/{number}.png", content.getvalue())

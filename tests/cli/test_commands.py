@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -111,7 +112,9 @@ def test_a_batch_detector_from_fit_to_report(digits, attacked):
     assert {(image["verdict"], image["p_value"], image["score"]) for image in report["images"]} == {
         (None,) * 3
     }
-    assert all("faded/011.png" in Path(name).read_text() for name in ("a.csv", "a.html"))
+    assert "faded/011.png" in Path("a.csv").read_text()
+    # The page sets a file's folder apart from its name.
+    assert "faded/011.png" in re.sub("<[^>]*>", "", Path("a.html").read_text())
     for line in ("attacked/000.png", "clean --fail-on image"):
         refused = run(f"scan b.sentry {line} {DIGITS}")
         assert refused.exit_code == 2
@@ -144,7 +147,7 @@ def test_a_downloaded_classifier_from_fit_to_scan():
         ("reproduce power --data absent --cache new", "no data set"),
         ("reproduce power --data clean --batch-size 5,ten --cache new", "--batch-size"),
         (f"reproduce power --data clean {DIGITS} --cache new", "smaller --holdout"),
-        (f"fit clean --model {MODEL} -o new", "--labels"),
+        (f"fit clean --model {MODEL} --outputs logits -o new", "--labels"),
         (f"fit normalised.npy {TINY} -o new", "already normalised"),
         ("fit clean --model empty -o new", "not an open_clip, timm or transformers"),
         ("fit clean --model absent:make -o new", "ModuleNotFoundError"),
