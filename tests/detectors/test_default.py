@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, cosine
 from scipy.special import logit, softmax
 from scipy.stats import entropy
 from sklearn.covariance import ledoit_wolf
@@ -17,6 +17,7 @@ from toposentry.detectors.default.confidence_drop import ConfidenceDrop
 from toposentry.detectors.default.novelty import Novelty
 from toposentry.detectors.default.prediction_change import PredictionChange
 from toposentry.detectors.default.second_opinion import SecondOpinion
+from toposentry.detectors.default.view_agreement import ViewAgreement
 from toposentry.detectors.log_probabilities import leading_classes
 from toposentry.detectors.views import CROP, JPEG, View
 from toposentry.images.convert import channels_first
@@ -132,3 +133,11 @@ def test_clip_names_attacked_cifar_images_but_not_noisy_ones(clip, data):
     assert report.verdict == "attacked"
     assert report.count("attacked") >= 7
     assert sentry.scan(noisy.astype(np.uint8), alpha=0.1).count("attacked") <= 2
+
+
+def test_view_agreement_is_the_cosine_of_the_two_strongest_views_moves():
+    points = torch.randn(5, 4, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    observed = Observations(None, None, points, None, torch.tensor([0.2, 0.5, 0.3]), {})
+    expected = [1 - cosine(one[1] - one[0], one[3] - one[0]) for one in points.numpy()]
+    np.testing.assert_allclose(ViewAgreement().fit(observed), expected)
+    assert ViewAgreement().fit(replace(observed, view_weights=torch.ones(1))) is None

@@ -72,6 +72,7 @@ EVIDENCE = {
     "label_drop": "How much less sure the model is of a label on the edited copies.",
     "label_flip": "How clearly the edited copies reverse the model's decision on a label.",
     "confidence_drop": "How much less sure the model is on the edited copies.",
+    "view_agreement": "How much two different edits change what the model sees in the same way.",
     "second_opinion": "How strongly a second model disagrees.",
     "embedding_opinion": "How far the model's view of it is from a second model's estimate.",
     "novelty": "How unlike the clean images it is, inside the model.",

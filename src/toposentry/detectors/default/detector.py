@@ -26,6 +26,7 @@ from toposentry.detectors.default.prediction_change import PredictionChange
 from toposentry.detectors.default.recovery import earlier_class, earlier_labels
 from toposentry.detectors.default.second_opinion import SecondOpinion
 from toposentry.detectors.default.stability import Stability
+from toposentry.detectors.default.view_agreement import ViewAgreement
 from toposentry.detectors.default.view_insertion import ViewInsertion
 from toposentry.detectors.log_probabilities import candidate_classes, narrow_classes
 from toposentry.detectors.protocol import ImageDetector, Scores
@@ -82,6 +83,7 @@ class DefaultDetector(ImageDetector):
         ConfidenceDrop(weight=0.6),
         LabelDrop(weight=1.0),
         LabelFlip(weight=1.0),
+        ViewAgreement(weight=2.0),
         SecondOpinion(weight=1.25),
         EmbeddingOpinion(weight=1.25),
         Novelty(altered_sign=1),
