@@ -20,36 +20,33 @@ from torch import nn
 import splits
 import tiny
 from pages import parse_arguments, write_section
-from subjects import CLIP, HARMLESS, RESNET, Subject, own_size
+from subjects import CLIP, HARMLESS, RESNET, Subject, own_size, spread
 from tiny import sized
 from toposentry import Model, Sentry, evaluate, load_model, wrap
+from toposentry.arrays import join, take
 from toposentry.demo.digits import trained_model
+from toposentry.detectors import DefaultDetector
 from toposentry.evaluation import Evaluation
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.datasets import Dataset
-from toposentry.evaluation.scoring import KEY
+from toposentry.evaluation.scoring import KEY, measure_group
 from toposentry.evaluation.study import Splits, Study
 from toposentry.images.convert import channels_first
 from toposentry.report.tables import Table
+from toposentry.sentry.clean_set import calibrate
 from toposentry.stats.intervals import share
 
 DINO = "facebook/dinov2-small"
-HEAD_IMAGES = sized(500, 100)
-# These are the classes of each label, by their indices in Imagenette or ImageNet.
-LABELS = {
-    "imagenette": {"animal": [0, 1], "machine": [2, 3, 6, 7], "outdoors": [4, 6, 7, 9], "sport": [0, 8, 9]},
-    "imagenet": sized(
-        {"animal": range(398), "dog": range(151, 269), "food": range(924, 970), "made": range(398, 924)},
-        {"low": range(5), "even": range(0, 10, 2), "round": [0, 6, 8, 9]},
-    ),
-}
+HEAD_IMAGES, REFITS = sized((500, 30), (100, 2))
+# These are the indices of each label's classes in Imagenette.
+LABELS = {"animal": [0, 1], "machine": [2, 3, 6, 7], "outdoors": [4, 6, 7, 9], "sport": [0, 8, 9]}
 INTRODUCTION = """# Multi-label, embedding and exported models
 
 `python benchmarks/deployed.py DATA` writes this page. Figures are percentages, and brackets hold 95%
 intervals. An attack's column counts the images that fooled the model and are called `attacked`. *Clean
 flagged* counts any verdict but `clean`. *Harmless* is the largest share called `attacked` under noise, JPEG,
-blur or brightening. No setting was chosen on these images. Most Imagenette photographs are among those that
-ResNet-18 was trained on, and no ImageNet validation image is.
+blur or brightening. Most Imagenette photographs are among those that ResNet-18 was trained on,
+and no ImageNet validation image is.
 """
 
 
@@ -103,10 +100,10 @@ def wrap_like(model: Model, network: object, **options: object) -> Model:
 
 
 @torch.no_grad()
-def multi_label_model(data: Path, images: str) -> Model:
+def multi_label_model(data: Path) -> Model:
     """ResNet-18 with one logistic regression per label in place of its head, trained on tuning images."""
     base = trained_model() if tiny.FOLDER else load_model(RESNET)
-    network, training = deepcopy(base.network), splits.dataset(data, images, tuning=True)
+    network, training = deepcopy(base.network), splits.dataset(data, "imagenette", tuning=True)
     head = list(dict(network.named_children()))[-1]
     setattr(network, head, nn.Identity())
     read = training.read(range(HEAD_IMAGES), base.preprocess.resize)
@@ -114,20 +111,20 @@ def multi_label_model(data: Path, images: str) -> Model:
     features = backbone(torch.stack([pixels for _, pixels in read])).outputs.numpy()
     fits = [
         LogisticRegression(max_iter=1_000).fit(features, np.isin(training.labels[:HEAD_IMAGES], classes))
-        for classes in LABELS[images].values()
+        for classes in LABELS.values()
     ]
     linear = nn.Linear(features.shape[1], len(fits)).requires_grad_(False)
     linear.weight[:] = torch.tensor(np.concatenate([fit.coef_ for fit in fits]))
     linear.bias[:] = torch.tensor(np.concatenate([fit.intercept_ for fit in fits]))
     setattr(network, head, linear)
-    return wrap_like(base, network, outputs="multi-label", labels=list(LABELS[images]))
+    return wrap_like(base, network, outputs="multi-label", labels=list(LABELS))
 
 
-def multi_label(images: str, run: Run) -> Iterator[Table]:
-    model, names = multi_label_model(run.data, images), ["default", "squeezing"]
+def multi_label(run: Run) -> Iterator[Table]:
+    model, names = multi_label_model(run.data), ["default", "squeezing"]
     attacks, sizes = own_size("minimal", 16) + own_size("fgsm", 4), (1_200, 800, 200)
     alpha = 0.05 if run.tuning else sized(0.01, 0.05)
-    result = run.evaluate(model, images, sizes, detectors=names, attacks=attacks, alpha=alpha)
+    result = run.evaluate(model, "imagenette", sizes, detectors=names, attacks=attacks, alpha=alpha)
     yield table("Four sigmoids on ResNet-18", "Detector", ((name, result, name) for name in names))
 
 
@@ -137,8 +134,31 @@ def embedding(checkpoint: str, run: Run) -> Iterator[Table]:
     else:
         model = load_model(checkpoint)
     attacks = own_size("pgd targeted", 4) + own_size("minimal", 4)
-    result = run.evaluate(model, "imagenette", (400, 300, 64), attacks=attacks)
+    result = run.evaluate(model, "imagenette", sizes := (400, 300, 64), attacks=attacks)
     yield table("Imagenette", "Detector", [("default", result, "default")])
+    yield refits(model, run, run.sizes(*sizes))
+
+
+def refits(model: Model, run: Run, sizes: dict[str, int]) -> Table:
+    """One fit's false positive rate lies above or below alpha, so this averages over other splits."""
+    study = Study(model, run.dataset("imagenette"), Cache(run.cache), Splits(sizes["holdout"], sizes["pool"]))
+    (detector := DefaultDetector()).prepare(model, 0)
+    clean, rates = join([measure_group(study, detector, group) for group in (study.holdout, study.pool)]), []
+    for seed in range(REFITS):
+        fitted, tested = np.split(
+            np.random.default_rng(seed).permutation(len(clean["predictions"])), [sizes["holdout"]]
+        )
+        calibration = calibrate(detector, take(clean, fitted), seed)
+        p_values = calibration.judge_images(detector.score(take(clean, tested)).both())
+        rates.append(np.mean([one.verdict(0.05) != "clean" for one in p_values]))
+    columns = ["Fits", "Clean flagged: the mean, and the range of 90% of the fits"]
+    return Table(
+        "Other splits of the same clean images",
+        columns,
+        [[REFITS, spread(np.array(rates))]],
+        digits=1,
+        scale=100,
+    )
 
 
 def exported(subject_name: str, run: Run) -> Iterator[Table]:
@@ -213,8 +233,7 @@ def as_saved_files(model: Model, pixels: np.ndarray) -> torch.Tensor:
 
 
 SECTIONS: dict[str, tuple[str, Callable[[Run], Iterator[Table]]]] = {
-    "multi-imagenette": ("Multi-label, on Imagenette", partial(multi_label, "imagenette")),
-    "multi-imagenet": ("Multi-label, on ImageNet", partial(multi_label, "imagenet")),
+    "multi-imagenette": ("Multi-label, on Imagenette", multi_label),
     "embedding-clip": ("CLIP ViT-B/32 without labels", partial(embedding, CLIP)),
     "embedding-dino": ("DINOv2-S", partial(embedding, DINO)),
     "exported-resnet": ("ResNet-18 exported, on ImageNet", partial(exported, "resnet-imagenet")),

@@ -97,9 +97,9 @@ def test_a_benchmark_writes_its_tables(name, subject, tables, folder, monkeypatc
 
 
 def test_the_benchmark_of_deployed_models_writes_its_tables(folder):
-    sections = "multi-imagenet", "embedding-dino", "exported-resnet", "protect-clip", "recovered"
+    sections = "multi-imagenette", "embedding-dino", "exported-resnet", "protect-clip", "recovered"
     run("deployed", folder, "--only", *sections)
-    assert len(tables_in((folder / "docs/tables/deployed.md").read_text())) == len(sections)
+    assert len(tables_in((folder / "docs/tables/deployed.md").read_text())) == len(sections) + 1
 
 
 def test_tuning_prints_its_table_and_writes_none(folder, capsys):
