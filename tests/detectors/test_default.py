@@ -122,17 +122,17 @@ def test_chosen_views_survive_the_file(digits, clean, tmp_path):
 
 
 def test_clip_names_attacked_cifar_images_but_not_noisy_ones(clip, data):
-    images = np.load(data / "cifar10-train-10k.npz")["images"][-120:-48]
+    images = np.load(data / "cifar10-train-10k.npz")["images"][-120:]
     precision = choose_precision("auto", clip.device)
     recipe = replace(clip.recipe, precision=precision, int8_views=precision == "bfloat16")
     clip = Model(clip.network, recipe, clip.class_vectors)
     sentry = Sentry(clip, key=b"tests").fit(images[20:])
     attacked = [result.image for result in attack(clip, images[:8]) if result.success]
     noisy = (images[8:20] + np.random.default_rng(0).choice([-4, 4], images[8:20].shape)).clip(0, 255)
-    report = sentry.scan(attacked, alpha=0.1)
+    report = sentry.scan(attacked)
     assert report.verdict == "attacked"
     assert report.count("attacked") >= 7
-    assert sentry.scan(noisy.astype(np.uint8), alpha=0.1).count("attacked") <= 2
+    assert sentry.scan(noisy.astype(np.uint8)).count("attacked") <= 2
 
 
 def test_view_agreement_is_the_cosine_of_the_two_strongest_views_moves():

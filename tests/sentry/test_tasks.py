@@ -203,7 +203,7 @@ def test_flagged_images_have_a_reason_and_attacked_ones_their_earlier_label(sent
 
 
 def test_the_earlier_class_of_a_photograph_is_recovered(clip, data):
-    images = np.load(data / "cifar10-test.npz")["images"][-3:]
+    images = np.load(data / "cifar10-test.npz")["images"][-6:]
     pixels = clip.preprocess.resize(torch.from_numpy(images).permute(0, 3, 1, 2))
     results = attack(clip, pixels, steps=5)
     (detector := DETECTORS["default"]()).prepare(clip, 0)
@@ -211,7 +211,7 @@ def test_the_earlier_class_of_a_photograph_is_recovered(clip, data):
     found = detector.measure(clip, attacked, [b"seed"] * len(results))["recovered"]
     assert (
         sum(clip.labels[index] == one.original_prediction for index, one in zip(found, results, strict=True))
-        == 3
+        >= 5
     )
 
 
