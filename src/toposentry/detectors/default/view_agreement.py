@@ -12,11 +12,11 @@ from toposentry.models import Model
 
 
 class ViewAgreement(Evidence):
-    """Measures the cosine between the moves that the two strongest views give an image's embedding.
+    """Measures whether two views move an image's embedding in the same direction, as a cosine.
 
-    Both undo an attack, and so both point back to the original picture. On a harmless image each has its own
-    direction, even if it moves the embedding far, as it does on a blurred one. An embedding model has no
-    class scores with which to tell such an image from an attack.
+    They are the two views that move clean embeddings furthest. Both undo an attack, so both point back to the
+    original picture. A blurred image's embedding also moves far, but each view moves it in its own direction.
+    An embedding model needs this evidence, because it has no class scores that would tell the two apart.
     """
 
     name = "view_agreement"

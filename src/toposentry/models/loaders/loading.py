@@ -98,12 +98,12 @@ def load_model(
     """
     names = None if labels is None else read_labels(labels, allow_one=outputs == "multi-label")
     stated = Stated(names, outputs, output, threshold, embedding, hidden)
-    source, target = _parse_source(name, revision), choose_device(device)
+    source, target = parse_source(name, revision), choose_device(device)
     choose_precision(precision, target)
     if source.kind in ("code", "file"):
         what = "a model made by a function" if source.kind == "code" else "an exported model"
         _refuse_options(what, template=template, revision=revision)
-        built, options = _build(source, target), vars(stated) | preprocessing
+        built, options = build_source(source, target), vars(stated) | preprocessing
         if isinstance(built, Model):
             _refuse_options("a model that is already wrapped", **options)
             built = _model_to_device(built, device)
@@ -162,7 +162,7 @@ def restore_model(
     one. Anything else gets the saved recipe.
     """
     if isinstance(given, str | os.PathLike) or given is None:
-        source = recipe.source if given is None else _parse_source(given, None)
+        source = recipe.source if given is None else parse_source(given, None)
         if source.kind == "code" and given is None:
             raise ToposentryError(
                 f"this sentry was fitted on your own code ({source.name}), which a file never imports; "
@@ -170,7 +170,7 @@ def restore_model(
             )
         target = choose_device(device)
         if source.kind in ("code", "file"):
-            given = _build(source, target)
+            given = build_source(source, target)
             given = _model_to_device(given, device) if isinstance(given, Model) else given
         elif source.kind == "folder" and not Path(source.name).is_dir():
             raise ToposentryError(
@@ -222,7 +222,7 @@ def _to_device(network: nn.Module, device: torch.device) -> nn.Module:
     return (network if current.type == "cpu" or current == device else shallow_copy(network)).to(device)
 
 
-def _parse_source(name: PathLike, revision: str | None) -> ModelSource:
+def parse_source(name: PathLike, revision: str | None) -> ModelSource:
     """Decide whether `name` is a folder, an exported file, a function or a Hugging Face id."""
     if not isinstance(name, str | os.PathLike):
         raise ToposentryError(f"cannot load a {type(name).__name__}; give a name, or use toposentry.wrap")
@@ -247,7 +247,7 @@ def _refuse_options(what: str, **options: object) -> None:
         raise ToposentryError(f"{', '.join(given)} cannot be set for {what}; leave that out")
 
 
-def _build(source: ModelSource, device: torch.device) -> Model | Wrappable:
+def build_source(source: ModelSource, device: torch.device) -> Model | Wrappable:
     """Read an exported file, or call `package.module:function`. All but a `Model` is then put on `device`."""
     if source.kind == "file":
         return open_graph(Path(source.name), device)
