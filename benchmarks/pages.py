@@ -1,6 +1,7 @@
 """Writing measurements into docs/tables and the README, so that nobody copies a figure by hand."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,10 +10,13 @@ import torch
 
 import tiny
 from tiny import sized
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.files import write_atomically
+from toposentry.models.loaders.second_models import VARIABLE
 from toposentry.report.tables import ExperimentResult
 
+# Only second_model.py measures the second model, which it names. The variable also reaches child processes.
+os.environ[VARIABLE] = "none"
 ROOT = Path(tiny.FOLDER or Path(__file__).parents[1])
 # A heading, the experiment, its settings, and the name of its picture if the docs show it.
 Run = tuple[str, str, object, str | None]
@@ -72,10 +76,15 @@ def write_headline(name: str, columns: Sequence[str], row: Sequence[str]) -> Non
 
 def parse_arguments(description: str, names: Sequence[str], *, can_tune: bool = False) -> argparse.Namespace:
     """Read the arguments that all benchmarks on data sets share."""
+    return argument_parser(description, names, can_tune=can_tune).parse_args()
+
+
+def argument_parser(description: str, names: Sequence[str], *, can_tune: bool) -> argparse.ArgumentParser:
+    """Return a parser of those arguments, to which a benchmark can add its own."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to write")
     parser.add_argument("--cache", type=Path, default=Path(".cache/toposentry"))
     if can_tune:
         parser.add_argument("--tuning", action="store_true", help="print the tables for the tuning images")
-    return parser.parse_args()
+    return parser

@@ -13,7 +13,7 @@ import tiny
 from pages import attacks, parse_arguments, write_section
 from tiny import sized
 from toposentry import Model, evaluate
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors.default import DefaultDetector
 from toposentry.evaluation import Evaluation
 from toposentry.evaluation.cache import Cache

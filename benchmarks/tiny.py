@@ -9,12 +9,15 @@ digits stands in for each checkpoint, and attacks take a few large steps.
 import os
 from dataclasses import replace
 
+import torch
+from torch import nn
 from torch.nn.functional import normalize
 
 import toposentry
 from toposentry import Model
 from toposentry.demo.digits import trained_model
 from toposentry.models.labels import Labels
+from toposentry.models.loaders import second_models
 
 FOLDER = os.environ.get("TOPOSENTRY_TINY")
 
@@ -38,3 +41,12 @@ def load_model(name: str, labels: Labels | None) -> Model:
     network, recipe = (model := trained_model()).network, model.recipe
     recipe = replace(recipe, layers=replace(recipe.layers, embedding=""), template="{}")
     return Model(network[:-1], recipe, 30 * normalize(network[-1].weight.detach()))
+
+
+def load_second_model(name: str, guarded: Model) -> Model:
+    """Return the second model `name` or, in a tiny run, a random projection of the pixels."""
+    if not FOLDER:
+        return second_models.load_second_model(name, guarded)
+    torch.manual_seed(len(name))
+    network = nn.Sequential(nn.Flatten(), nn.Linear(256, 64), nn.Tanh()).requires_grad_(False)
+    return toposentry.wrap(network, size=16, mean=0.5, std=0.5, outputs="embedding")

@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 limit_hub_timeouts()
 # Some tests start ONNX Runtime themselves, and its official builds would report to Microsoft.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The default second model costs a thousand times as much as the digits' network. Its tests name it.
+os.environ["TOPOSENTRY_SECOND_MODEL"] = "none"
 # A shell ignores SIGINT in its background jobs, and some tests stop a command with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Workers that each took every core would spend their time waiting for one another.

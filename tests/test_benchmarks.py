@@ -1,5 +1,6 @@
 """Every benchmark, at a tiny size and from an empty cache. These runs measure nothing."""
 
+import importlib
 import io
 import os
 import re
@@ -100,6 +101,17 @@ def test_the_benchmark_of_deployed_models_writes_its_tables(folder):
     sections = "multi-imagenette", "embedding-dino", "exported-resnet", "protect-clip", "recovered"
     run("deployed", folder, "--only", *sections)
     assert len(tables_in((folder / "docs/tables/deployed.md").read_text())) == len(sections) + 1
+
+
+def test_the_benchmark_of_the_second_model_writes_its_tables(folder):
+    parts = "", ":informed", ":file", ":ablation", ":cost"
+    with pytest.MonkeyPatch.context() as patch:
+        labelled = importlib.import_module("splits")._labelled
+        patch.setattr(
+            "splits._labelled", lambda data, name, part: labelled(data, name.removeprefix("fashion-"), part)
+        )
+        run("second_model", folder, "--only", *(f"clip-cifar10{part}" for part in parts), "cnn-fashion:rare")
+    assert len(tables_in((folder / "docs/tables/second-model.md").read_text())) == 5
 
 
 def test_tuning_prints_its_table_and_writes_none(folder, capsys):

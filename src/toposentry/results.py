@@ -335,6 +335,25 @@ class Extension:
 
 
 @dataclass(frozen=True)
+class SecondModelSummary:
+    """How well the second model agrees with the guarded model on the clean images.
+
+    Attributes:
+        name: The second model's name.
+        is_public: Whether it is one of toposentry's own choices, which any attacker can aim at.
+        compares: What is compared: `classes`, `labels` or `embeddings`.
+        agreement: The share of clean images on which the two models give the same class or the same labels.
+            For embeddings, it is the share of their variance that the second model predicts. Each image is
+            judged by a head that was fitted without it.
+    """
+
+    name: str
+    is_public: bool
+    compares: str
+    agreement: float
+
+
+@dataclass(frozen=True)
 class FitSummary:
     """How `Sentry.fit` used the clean images. A fitted sentry holds one as its `summary`.
 
@@ -355,11 +374,14 @@ class FitSummary:
             `altered` for both.
         smallest_alpha: The lowest false positive rate that a scan accepts. More clean images lower it, except
             for a batch detector, where it depends on the number of permutations in the test.
+        smallest_exact_alpha: The lowest alpha that rests on the ranks of the clean scores alone. Below it,
+            images are called `attacked` by a fitted tail, and none is called `altered`.
         accuracy: The model's accuracy on the images, or None if their true classes were not given, or do not
             match the model's classes.
         unreadable: The files that could not be read, each with the reason.
         skipped: The paths of the files that are not images.
         missing: A sentence for each thing that the model's backend lacks, such as hidden layers.
+        second_model: How well the second model agrees with the guarded one, or None without one.
         extension: What changed, if this summary is of `Sentry.extend`.
 
     Example:
@@ -382,10 +404,12 @@ class FitSummary:
     keeps_pixels: bool
     tells_attacks: bool
     smallest_alpha: float
+    smallest_exact_alpha: float
     accuracy: float | None
     unreadable: tuple[Unreadable, ...]
     skipped: tuple[str, ...]
     missing: tuple[str, ...] = ()
+    second_model: SecondModelSummary | None = None
     extension: Extension | None = None
 
 

@@ -14,7 +14,7 @@ from helpers import noise_images, save_images, tiny_network
 from toposentry import ToposentryError, attack, wrap
 from toposentry.attacks import save_attacks
 from toposentry.attacks.registry import ATTACKS
-from toposentry.attacks.run import AttackSettings, whole_levels
+from toposentry.attacks.settings import AttackSettings, whole_levels
 from toposentry.images import ImageStream
 
 

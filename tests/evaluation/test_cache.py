@@ -12,7 +12,7 @@ import torch
 
 from toposentry import wrap
 from toposentry.attacks import gradient, libraries
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors import DETECTORS, MMD
 from toposentry.detectors.default import DefaultDetector
 from toposentry.evaluation import identity

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from helpers import save_images, tiny_network
 from toposentry import Evader, ToposentryError, attack, evaluate, wrap
 from toposentry.attacks import save_attacks
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.cli.app import app
 from toposentry.demo import digits as digits_module
 from toposentry.detectors import ImageDetector, Scores

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from helpers import gudhi_deaths, noise_images, save_images
 from toposentry import Model
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.cli.app import app
 from toposentry.demo import digits as digits_module
 from toposentry.detectors.batch.mmd import MMD

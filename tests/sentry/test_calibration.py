@@ -57,6 +57,29 @@ def test_both_verdicts_together_spend_at_most_alpha(seed, alpha, share):
     assert 100 * share * alpha - 1 <= verdicts.count("attacked") <= 100 * share * alpha + 1e-6
 
 
+@pytest.mark.parametrize("law", ["standard_normal", "gumbel", "exponential"])
+def test_a_fitted_tail_keeps_an_alpha_of_one_in_a_thousand(law):
+    draw, rates = getattr(np.random.default_rng(0), law), []
+    for _ in range(30):
+        calibration = Calibration(draw(size=(2, 800)), Policy(has_light_tail=True))
+        calibration.check_alpha(0.001, Passthrough())
+        scores, threshold = draw(size=20_000), calibration.threshold(0.001)
+        is_flagged = calibration.per_share(0, calibration.p_values(0, scores)) <= 0.001
+        assert np.array_equal(is_flagged, scores > threshold)
+        rates.append(is_flagged.mean())
+    assert np.mean(rates) <= 0.001
+    far_out = calibration.judge_images(np.array([[30.0, 0.0], [0.0, 30.0]]))
+    assert [one.verdict(0.001) for one in far_out] == ["attacked", "clean"]
+    assert calibration.threshold(0.001, "altered") == np.inf
+
+
+def test_the_lowest_alpha_needs_a_fitted_tail_and_a_thousand_images():
+    scores = np.random.default_rng(0).normal(size=(2, 800))
+    for count, has_tail, advice in ((400, True, "at least 1,000"), (800, False, "at least 4,998")):
+        with pytest.raises(ToposentryError, match=advice):
+            Calibration(scores[:, :count], Policy(has_light_tail=has_tail)).check_alpha(0.001, Passthrough())
+
+
 def test_a_mild_excess_in_a_batch_is_altered_and_a_large_one_attacked():
     clean = np.tile(np.arange(10_000) / 10_000, (2, 1))
     calibration, verdicts = Calibration(clean, Policy()), []

@@ -1,24 +1,37 @@
 """An adaptive attack, which aims both to fool the model and to get the verdict `clean` from a sentry.
 
 The attack knows the sentry's default detector. That detector compares an image with its views, which are
-harmless copies such as random crops. The random choices are seeded by the image's pixels and a secret key, so
-that an attacker without the key cannot predict the views.
+harmless copies such as random crops, and with the opinion of a second model. An attacker with the `.sentry`
+file has the secret key that seeds the views, and the second model. An attacker without the file lacks the key
+and a private second model, and aims at public stand-ins for it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import one_hot, softplus
 
-from toposentry.attacks.task import AttackTask, as_saved, gradients_of
+from toposentry.attacks.attempts import Attempts
+from toposentry.attacks.goals import lead_of
+from toposentry.attacks.stand_ins import (
+    Opponent,
+    fit_stand_ins,
+    load_stand_ins,
+    random_crop,
+    standardised_rows,
+)
+from toposentry.attacks.task import AttackTask, as_saved, features_of, gradients_of
 from toposentry.detectors.default import DefaultDetector
+from toposentry.detectors.default.disagreement import confidences_of
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
-from toposentry.models import Model
+from toposentry.models import Features, Model
+from toposentry.models.loaders.second_models import SecondModel, is_public
+from toposentry.models.second import detail_preprocess
 from toposentry.sentry import Sentry
 from toposentry.sentry.calibration import DEFAULT_ALPHA, Calibration, check_rate
 from toposentry.sentry.measuring import keyed_digest
@@ -29,59 +42,74 @@ _LOGIT_MARGIN = 0.25
 # The attack aims this many standard deviations below each score at which the detector flags an image, because
 # other views give other scores.
 _SLACK = 1.0
-_MOMENTUM = 0.75
+_MOMENTUM, _TRANSFER_MOMENTUM = 0.75, 0.9
 # The step size falls from the first share of the budget to the second, on a cosine schedule.
 _STEP_SIZES = (0.25, 0.03)
+# Transfer from stand-ins needs far more steps than the guarded model and its views, which cost more. These
+# run at one in this many steps, and at every step of this last fraction of the attack.
+_GUARDED_EVERY, _FINAL_SHARE = 4, 0.1
+# A gradient's weight grows by this factor while its aim is not met, and shrinks while it is, within these
+# limits. The stand-ins' gradient has the weight 1.
+_WEIGHT_FACTOR, _WEIGHT_LIMITS = 1.3, (0.05, 5.0)
+# Among versions that pass the views, the attacker prefers those that the stand-ins doubt least.
+_STAND_IN_PREFERENCE = 0.1
 
 
-@dataclass
-class Attempts:
-    """The best versions of one image found so far that fool the model.
-
-    Each version is paired with its excess: how far its worst score is above the threshold at which the
-    detector flags an image, in standard deviations. An image with a negative excess is called `clean`.
+@dataclass(frozen=True)
+class _Losses:
+    """The quantities that the attack lowers, for n images.
 
     Attributes:
-        checked: The version with the lowest excess under the key that the attacker used. It starts as the
-            original image, with an infinite excess.
-        likeliest: The versions with the lowest excess on average over recent steps, best first. An attacker
-            without the real key has nothing better to go by.
+        own: The guarded model's results.
+        leads: The (n,) lead, in logits, of the classes to leave over those to reach.
+        excesses: The (thresholds, n) excess over each threshold on the guarded model's evidence, in standard
+            deviations.
+        disputes: The (1, n) excess of the second model's doubt. It has no rows if the attacker lacks that
+            model.
     """
 
-    checked: tuple[float, Tensor]
-    likeliest: list[tuple[float, Tensor]] = field(default_factory=list)
+    own: Features
+    leads: Tensor
+    excesses: Tensor
+    disputes: Tensor
 
-    def submissions(self) -> list[Tensor]:
-        """Return the images that an attacker without the key would submit, best first."""
-        return [image for _, image in self.likeliest] or [self.checked[1]]
+    def gradient(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return each image's direction against the guarded model and its evidence."""
+        fooling = gradients_of(self.leads, inputs, retain=True)
+        hiding = gradients_of(softplus(self.excesses + _SLACK, beta=2), inputs)
+        return list(map(_direction, fooling, hiding, self.leads.tolist(), strict=True))
 
-    def add(self, image: Tensor, excess: float, recent: float, keep: int) -> None:
-        """Record an `image` that fools the model, with its own `excess` and the `recent` average excess.
-
-        At most `keep` images stay in `likeliest`.
-        """
-        if excess < self.checked[0]:
-            self.checked = excess, image
-        if not any(torch.equal(image, other) for _, other in self.likeliest):
-            self.likeliest = sorted([*self.likeliest, (recent, image)], key=lambda pair: pair[0])[:keep]
+    def is_failing(self) -> Tensor:
+        """Return a mask of the images that do not yet fool the guarded model and pass its evidence."""
+        return (self.leads.cpu() > -_LOGIT_MARGIN) | (self.excesses.amax(dim=0) > -_SLACK / 2)
 
 
 @dataclass(frozen=True)
 class Evasion:
     """PGD against both the model and a fitted default detector at the false positive rate `alpha`.
 
-    If `key` is None, the attacker seeds the views with a random key of their own. The views also depend on
-    the pixels, so they differ at each step, and momentum averages the gradient over them.
+    Attributes:
+        detector: The fitted detector.
+        calibration: The clean scores that set its thresholds.
+        key: The key that seeds the views. If it is None, the attacker takes a random one. The views also
+            depend on the pixels, so they differ at each step, and momentum averages the gradient over them.
+        alpha: The false positive rate of the scan.
+        has_second: Whether the attacker has the detector's second model.
+        stand_ins: The models to aim at if it does not, or if the second model gives no gradients.
+        is_random: Whether each image must reach a random class, and not the easiest one.
     """
 
     detector: DefaultDetector
     calibration: Calibration
     key: bytes | None = field(repr=False)
     alpha: float = DEFAULT_ALPHA
+    has_second: bool = True
+    stand_ins: tuple[Opponent, ...] = ()
+    is_random: bool = False
 
     @classmethod
     def against(cls, sentry: Sentry, *, with_key: bool, alpha: float) -> Self:
-        """Return the attack on a fitted `sentry`. The attack gets the secret key only if `with_key`."""
+        """Return the attack on a fitted `sentry`. Only `with_key` does it get the file's secrets."""
         if not isinstance(sentry, Sentry):
             raise ToposentryError(
                 f"cannot evade a {type(sentry).__name__}; give a Sentry, as from Sentry.load"
@@ -93,7 +121,26 @@ class Evasion:
             )
         check_rate(alpha)
         calibration.check_alpha(alpha, detector)
-        return cls(detector, calibration, sentry.fitted.key if with_key else None, alpha)
+        evasion = cls(detector, calibration, sentry.fitted.key, alpha)
+        return evasion if with_key else replace(evasion.without_file(), key=None)
+
+    def without_file(self) -> Self:
+        """Return the attack without the second model, unless that is a public one."""
+        second = self.detector.second_model
+        return replace(self, has_second=second is None or is_public(second))
+
+    def with_stand_ins(
+        self, model: Model, given: Sequence[SecondModel] | None, own_images: Callable[[], Iterable[Tensor]]
+    ) -> Self:
+        """Return the attack with the `given` stand-ins, if it cannot take the second model's gradients.
+
+        `own_images` gives the attacker's clean images at the guarded `model`'s input size.
+        """
+        second = self.detector.second_model
+        if second is None or (self.has_second and second.has_gradients):
+            return self
+        models = load_stand_ins(given, model)
+        return replace(self, stand_ins=fit_stand_ins(model, models, own_images(), self.detector.protected))
 
     def __call__(self, task: AttackTask) -> list[Tensor]:
         """Return the best uint8 version of each image, or the original if no version fooled the model."""
@@ -113,59 +160,142 @@ class Evasion:
 
         `submissions` is the number of candidates to keep for each image.
         """
-        bounds = [task.bounds(original) for original in task.originals]
-        images = [original.to(task.model.device, torch.float32) for original in task.originals]
+        model, bounds = task.model, [task.bounds(original) for original in task.originals]
+        images = [original.to(model.device, torch.float32) for original in task.originals]
         attempts = [Attempts((math.inf, original)) for original in task.originals]
         momenta, recent = [torch.zeros_like(image) for image in images], torch.zeros(len(images))
+        weights, targets = torch.ones(2, len(images)), self._targets(task)
+        # Stand-ins that do not aim at a class need the guarded model's answer at every step.
+        on_classes = {one.test.opinion.compares for one in self.stand_ins} == {"classes"}
+        every = _GUARDED_EVERY if on_classes else 1
+        momentum = _TRANSFER_MOMENTUM if self.stand_ins else _MOMENTUM
         for step in range(task.steps + 1):
             inputs = [(image / 255).requires_grad_() for image in images]
-            leads, excesses = self._losses(task, inputs)
-            worst = excesses.detach().amax(dim=0)
-            recent = worst if step == 0 else (recent + worst) / 2
-            for row in torch.nonzero(leads.cpu() < -_LOGIT_MARGIN / 2).flatten().tolist():
-                saved = to_levels(inputs[row].detach()).cpu()
-                attempts[row].add(saved, float(worst[row]), float(recent[row]), submissions)
+            stride = 1 if step >= (1 - _FINAL_SHARE) * task.steps else every
+            if is_guarded := step % stride == 0:
+                losses = self._losses(task, inputs, targets)
+            doubts = self._stand_in_doubts(task, inputs, losses.own, targets)
+            if is_guarded:
+                merit = worst = torch.cat([losses.excesses, losses.disputes]).detach().amax(dim=0)
+                if self.stand_ins:
+                    merit = worst.clamp(min=-_SLACK / 2) + _STAND_IN_PREFERENCE * doubts.detach()
+                recent = merit if step == 0 else (recent + merit) / 2
+                for row in torch.nonzero(losses.leads.cpu() < -_LOGIT_MARGIN / 2).flatten().tolist():
+                    saved = to_levels(inputs[row].detach()).cpu()
+                    attempts[row].add(saved, float(worst[row]), float(recent[row]), submissions)
             yield attempts
             if step == task.steps:
                 return
-            fooling = gradients_of(leads, inputs, retain=True)
-            hiding = gradients_of(softplus(excesses + _SLACK, beta=2), inputs)
+
+            # Each term has a weight and a gradient for every image.
+            terms = list[tuple[Tensor, Sequence[Tensor]]]()
+            if self.stand_ins:
+                terms.append((torch.ones(len(images)), gradients_of(doubts, inputs, retain=True)))
+            elif len(losses.disputes):
+                weights[1] = _adapted(weights[1], losses.disputes[0] > -_SLACK)
+                terms.append((weights[1], gradients_of(losses.disputes, inputs, retain=True)))
+            if is_guarded:
+                weights[0] = _adapted(weights[0], losses.is_failing()) if terms else 1
+                terms.append((stride * weights[0], losses.gradient(inputs)))
             decay = (1 + math.cos(math.pi * step / task.steps)) / 2
             step_size = task.levels * (_STEP_SIZES[1] + (_STEP_SIZES[0] - _STEP_SIZES[1]) * decay)
             for row, (low, high) in enumerate(bounds):
-                direction = _direction(fooling[row], hiding[row], float(leads[row].detach()))
-                momenta[row] = _MOMENTUM * momenta[row] + direction
+                direction = sum(float(weight[row]) * _unit(gradients[row]) for weight, gradients in terms)
+                momenta[row] = momentum * momenta[row] + direction
                 images[row] = (images[row] - step_size * momenta[row].sign()).clamp(low, high)
 
-    def _losses(self, task: AttackTask, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Return the two quantities that the attack lowers.
+    @property
+    def _known(self) -> Opponent | None:
+        """The second model, if there is one and the attacker has it."""
+        second, test = self.detector.second_model, self.detector.disagreement
+        return (
+            Opponent(second, test, self.detector.protected) if second and test and self.has_second else None
+        )
 
-        The first is the (n,) lead of the original class: its logit minus the highest other logit. The second
-        is the (thresholds, n) excess over each of the detector's thresholds, in standard deviations.
+    @torch.no_grad()
+    def _targets(self, task: AttackTask) -> Tensor | None:
+        """Return a mask of the score that each image must make the highest, or None if any other will do.
+
+        The easiest class is the one that the guarded model and the opponents together find likeliest.
         """
+        if self.is_random and task.goal.task != "embedding":
+            return task.goal.random_target(task.generator)
+        own = features_of(task.model, task.originals)
+        opponents = [known] if (known := self._known) else self.stand_ins
+        crops = [task.model.preprocess.resize(image) for image in task.originals]
+        eases = (one.class_ease(one.compare(task.model, own, crops)) for one in opponents)
+        if not (votes := [ease for ease in eases if ease is not None]):
+            return None
+        ease = torch.stack([standardised_rows(own.logits), *votes]).sum(dim=0).to(task.goal.own.device)
+        return one_hot(ease.masked_fill(task.goal.own, -torch.inf).argmax(dim=1), ease.shape[1]).bool()
+
+    def _losses(self, task: AttackTask, inputs: Sequence[Tensor], targets: Tensor | None) -> _Losses:
         model, detector, calibration = task.model, self.detector, self.calibration
-        pixels = torch.stack([as_saved(model, image) for image in inputs])
+        pixels = torch.stack([as_saved(model.preprocess, image) for image in inputs])
         seeds = [keyed_digest(self.key or b"", to_levels(image.detach()).cpu()) for image in pixels]
         own = model(pixels)
-        evidence = detector.standardised_evidence(detector.measure_tensors(model, pixels, own, seeds))
-        attacked = detector.attacked_score(evidence) - calibration.threshold(self.alpha, "attacked")
+        measured = detector.measure_tensors(model, pixels, own, seeds)
+        evidence = detector.standardised_evidence(measured)
+        threshold, spread = (
+            calibration.threshold(self.alpha, "attacked"),
+            float(calibration.scores[0].std()) or 1,
+        )
+        if not self.has_second:
+            # The unknown second model may add to the sum, so the attack aims at the clean images' mean of 0.
+            threshold = min(threshold, _SLACK * spread)
+        attacked = detector.attacked_score(evidence) - threshold
         altered = detector.altered_evidence(evidence) - calibration.threshold(self.alpha, "altered")
-        spread = float(calibration.scores[0].std()) or 1
-        return task.goal.lead(own), torch.stack([attacked / spread, *altered])
+        disputes = torch.empty(0, len(inputs), dtype=torch.float64)
+        if (known := self._known) is not None:
+            seen, test = known.compare(model, own, _crops(model, known.model, inputs)), known.test
+            attacked = attacked + test.addition(test.opinion.doubt(seen), confidences_of(measured))
+            limit = test.standardised(torch.tensor(test.doubt_at(threshold)))
+            disputes = known.doubt(seen, _classes(model, targets))[None] - limit
+        leads = task.goal.lead(own) if targets is None else -lead_of(task.goal.scores(own), targets)
+        return _Losses(own, leads, torch.stack([attacked / spread, *altered]), disputes)
+
+    def _stand_in_doubts(
+        self, task: AttackTask, inputs: Sequence[Tensor], own: Features, targets: Tensor | None
+    ) -> Tensor:
+        """Return the stand-ins' mean doubt about each image, each under a new random crop."""
+        doubts, model = torch.zeros(len(inputs), dtype=torch.float64), task.model
+        for one in self.stand_ins:
+            crops = [random_crop(crop, task.generator) for crop in _crops(model, one.model, inputs)]
+            doubts = doubts + one.doubt(one.compare(model, own, crops), _classes(model, targets))
+        return doubts / max(1, len(self.stand_ins))
 
 
 def evasion_batch_size(model: Model, detector: DefaultDetector) -> int:
     """Return how many images to attack at once. An image's gradient needs all its views in memory."""
-    return max(1, model.batch_size // detector.passes)
+    second = detector.second_model
+    limit = model.batch_size if second is None else second.batch_size // 2
+    return max(1, min(limit, model.batch_size // detector.passes))
 
 
 def evasion_steps(attack: str, steps: int | None) -> int:
-    """Return the number of steps for an evasion, and refuse any `attack` other than PGD."""
-    if attack.lower() != "pgd":
+    """Return the number of steps for an evasion, and refuse any `attack` other than a form of PGD."""
+    if attack.lower() not in ("pgd", "targeted"):
         raise ToposentryError(
             f"evasion is a form of pgd, and cannot be combined with {attack}; leave that out"
         )
     return DEFAULT_STEPS if steps is None else steps
+
+
+def _crops(guarded: Model, second: Model, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the part of each image that both models see, in as much detail as `second` gets in a scan."""
+    preprocess = detail_preprocess(guarded.preprocess, second.preprocess) or guarded.preprocess
+    return [as_saved(preprocess, image) for image in inputs]
+
+
+def _classes(model: Model, targets: Tensor | None) -> Tensor | None:
+    """Return the index of each image's target class, or None if the attack has no such class."""
+    if targets is None or model.recipe.task != "single-label":
+        return None
+    return targets.int().argmax(dim=1).cpu()
+
+
+def _adapted(weights: Tensor, is_failing: Tensor) -> Tensor:
+    return (weights * torch.where(is_failing, _WEIGHT_FACTOR, 1 / _WEIGHT_FACTOR)).clamp(*_WEIGHT_LIMITS)
 
 
 def _direction(fooling: Tensor, hiding: Tensor, own_lead: float) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 
 from toposentry.arrays import Array
 from toposentry.attacks.evasion import Evasion
-from toposentry.attacks.run import AttackSettings, attack_stream
+from toposentry.attacks.run import attack_stream
+from toposentry.attacks.settings import AttackSettings
 from toposentry.errors import ToposentryError
 from toposentry.files import check_writable, write_atomically
 from toposentry.images import ImageStream

@@ -7,8 +7,7 @@ attack has succeeded once another score is the highest.
 - For a multi-label model, the first score is 0 and stands for no change. Each label then has a score, which
   turns positive when that label crosses its threshold.
 - For an embedding model, the first score is 0 too. The second turns positive when the cosine similarity to
-the
-  original embedding falls below the model's threshold.
+  the original embedding falls below the model's threshold.
 """
 
 from collections.abc import Sequence
@@ -94,8 +93,7 @@ class Goal:
 
     def lead(self, features: Features) -> Tensor:
         """Return each image's highest own score minus its highest other one. It is negative on success."""
-        inside, outside = _split(self.scores(features), self.own)
-        return inside.amax(dim=1) - outside.amax(dim=1)
+        return lead_of(self.scores(features), self.own)
 
     def is_reached(self, features: Features) -> Tensor:
         """Return a mask of the images on which the attack has succeeded."""
@@ -106,6 +104,12 @@ class Goal:
         is_barred = self.own | pad(self.start == 0, (1, 0)) if self.task == "multi-label" else self.own
         draws = torch.rand(is_barred.shape, generator=generator).to(is_barred.device)
         return one_hot(draws.masked_fill(is_barred, -1).argmax(dim=1), len(self.groups)).bool()
+
+
+def lead_of(scores: Tensor, marked: Tensor) -> Tensor:
+    """Return each image's highest `marked` score minus its highest other one."""
+    inside, outside = _split(scores, marked)
+    return inside.amax(dim=1) - outside.amax(dim=1)
 
 
 def log_odds(scores: Tensor, marked: Tensor) -> Tensor:

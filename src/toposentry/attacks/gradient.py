@@ -105,7 +105,7 @@ class FirstFlip:
         left = {row: image.to(model.device, torch.float32) for row, image in enumerate(task.originals)}
         for step in range(task.steps + 1):
             inputs = [(image / 255).requires_grad_() for image in left.values()]
-            features = model(torch.stack([as_saved(model, image) for image in inputs]))
+            features = model(torch.stack([as_saved(model.preprocess, image) for image in inputs]))
             leads = task.goal[list(left)].lead(features)
             for row, own_lead, gradient in zip(list(left), leads, gradients_of(leads, inputs), strict=True):
                 image, (low, high) = left.pop(row), task.bounds(task.originals[row])

@@ -40,7 +40,7 @@ class AsSaved(nn.Module):
         return logits
 
     def _logits(self, pixels: Tensor) -> Tensor:
-        scores = self.goal.scores(self.model(as_saved(self.model, pixels)))
+        scores = self.goal.scores(self.model(as_saved(self.model.preprocess, pixels)))
         merged = scores.new_full((len(scores), self.classes), -torch.inf)
         return merged.scatter_reduce(1, self.goal.groups.expand_as(scores), scores, "amax")
 

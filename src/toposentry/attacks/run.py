@@ -3,42 +3,33 @@
 An attack's budget is the most that it may change any pixel value. One level is 1/255 of the pixel range.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import partial
-from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Array
-from toposentry.attacks.evasion import Evasion, evasion_steps
+from toposentry.attacks.evasion import Evasion
 from toposentry.attacks.goals import Goal
 from toposentry.attacks.registry import find_attack
+from toposentry.attacks.settings import AttackSettings, settings_for
 from toposentry.attacks.task import AttackTask, features_of
 from toposentry.attacks.twin import with_twin
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, Images, ImageStream
 from toposentry.images.convert import to_levels
+from toposentry.images.encoded import is_file_object
 from toposentry.models import Features, Model
+from toposentry.models.loaders.second_models import SecondModel
 from toposentry.models.model import require_model
-from toposentry.models.protected import Protect, protected_classes
+from toposentry.models.protected import Protect
 from toposentry.progress import progress_bar
 from toposentry.sentry import Sentry
 from toposentry.sentry.calibration import DEFAULT_ALPHA
 
 _BATCH_PIXELS = 8_000_000
-# A budget of this many levels or more limits nothing, so titles leave it out.
-_UNBOUNDED = 254
-_TITLES = {
-    "targeted": "Targeted PGD",
-    "embedding": "Embedding PGD",
-    "minimal": "Minimal",
-    "deepfool": "DeepFool",
-    "boundary": "Boundary",
-}
 
 
 @dataclass(frozen=True)
@@ -71,69 +62,6 @@ class AttackedImage:
     similarity: float
 
 
-@dataclass(frozen=True)
-class AttackSettings:
-    """An attack with its options, as `attack` describes them.
-
-    `levels` is the budget in units of 1/255, and `protect` holds the indices of the protected classes.
-    """
-
-    attack: str
-    levels: int
-    steps: int
-    at_input_size: bool
-    seed: int
-    spare_black: bool = False
-    protect: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        if not find_attack(self.attack).can_spare_black and self.spare_black:
-            raise ToposentryError(
-                f"{self.attack} cannot spare black pixels; use pgd, cw or deepfool for that"
-            )
-        if not 0 <= self.seed < 2**63:
-            raise ToposentryError(f"seed is {self.seed}; give a whole number from 0 up, below 2**63")
-        if self.steps < 1:
-            raise ToposentryError(f"steps is {self.steps}; give at least 1")
-
-    @classmethod
-    def parse(
-        cls,
-        attack: str,
-        eps: float | str,
-        steps: int | None,
-        *,
-        at_input_size: bool,
-        seed: int,
-        spare_black: bool = False,
-    ) -> Self:
-        """Build settings from a user's input. If `steps` is None, the attack takes its default number."""
-        name = attack.lower()
-        usual = find_attack(name).default_steps
-        # FGSM has one step, whatever is asked.
-        steps = usual if steps is None else min(steps, 1) if usual == 1 else steps
-        return cls(name, whole_levels(eps), steps, at_input_size, seed, spare_black)
-
-    @property
-    def title(self) -> str:
-        """The attack's name and budget for a table, such as "PGD 4/255"."""
-        name = _TITLES.get(self.attack, self.attack.upper())
-        budget = "" if self.levels >= _UNBOUNDED else f" {self.levels}/255"
-        return f"{name}{budget}{', sparing black' * self.spare_black}"
-
-
-def whole_levels(eps: float | str) -> int:
-    """Convert a budget such as "4/255" or 0.03 to whole 8-bit levels, rounding down."""
-    try:
-        value = float(Fraction(eps.replace(" ", "")) if isinstance(eps, str) and "/" in eps else eps)
-    except ValueError, ArithmeticError:
-        value = math.nan
-    # Adding 0.01 of a level lets a truncated decimal such as 0.01568 mean 4/255.
-    if not (value * 255 + 0.01 >= 1 and value < 1):
-        raise ToposentryError(f"eps is '{eps}'; give a share of the pixel range from 1/255 up, such as 4/255")
-    return math.floor(value * 255 + 0.01)
-
-
 def attack(
     model: Model,
     images: Images,
@@ -147,6 +75,8 @@ def attack(
     twin: Model | None = None,
     evade: Sentry | None = None,
     with_key: bool = True,
+    stand_ins: Sequence[SecondModel] | None = None,
+    own_images: Images | None = None,
     alpha: float = DEFAULT_ALPHA,
     seed: int = 0,
     progress: bool = False,
@@ -194,11 +124,15 @@ def attack(
             are. With `evade`, the default is that sentry's protected classes.
         twin: A differentiable copy of a model that has no gradients, such as the PyTorch original of an ONNX
             file. The attack takes its gradients from the twin, and its success from `model`.
-        evade: A sentry with the default detector, fitted on this model. The attack, which must be `pgd`, then
-            also aims to get the verdict `clean` from that sentry.
-        with_key: Whether the attack may use the secret key of the sentry in `evade`. The key seeds the
-            detector's random transformations of each image, so an attack with the key can predict them.
-            Without the key, the attack still uses everything else in the sentry.
+        evade: A sentry with the default detector, fitted on this model. The attack then also aims to get the
+            verdict `clean` from that sentry. It must be `pgd`, which takes the easiest class, or `targeted`.
+        with_key: Whether the attack may use the secrets of the sentry in `evade`, as one who has its file
+            can. They are the key, which seeds the detector's random transformations of each image, and a
+            private second model. Without them, the attack still uses everything else in the sentry.
+        stand_ins: The models that the attack aims at if it lacks the second model or its gradients. By
+            default they are three public models.
+        own_images: The attacker's clean images, on which a head is fitted to each stand-in. The default is
+            `images`. A few hundred make a stronger attack.
         alpha: The false positive rate at which the evaded sentry is assumed to scan.
         seed: The random seed.
         progress: Whether to show a progress bar on standard error.
@@ -226,6 +160,10 @@ def attack(
     model = with_twin(model, twin)
     options = {"at_input_size": at_input_size, "spare_black": spare_black}
     settings = settings_for(model, evasion, attack, eps, steps, protect, seed=seed, **options)
+    if evasion is not None:
+        # The images may be read twice.
+        images = list(images) if isinstance(images, Iterator) and not is_file_object(images) else images
+        evasion = prepared(evasion, model, settings, stand_ins, images if own_images is None else own_images)
     stream = ImageStream(images)
     attacked = list(attack_stream(model, stream, settings, evasion, progress=progress))
     for file in stream.unreadable:
@@ -233,23 +171,20 @@ def attack(
     return attacked
 
 
-def settings_for(
+def prepared(
+    evasion: Evasion,
     model: Model,
-    evasion: Evasion | None,
-    attack: str | None,
-    eps: float | str,
-    steps: int | None,
-    protect: Protect,
-    **options: Any,
-) -> AttackSettings:
-    """Build settings from the arguments of `attack`, with defaults that suit the model and the evasion."""
-    protected = protected_classes(model.recipe, protect)
-    if evasion is not None:
-        attack = attack or "pgd"
-        steps, protected = evasion_steps(attack, steps), protected or evasion.detector.protected
-    return replace(
-        AttackSettings.parse(attack or usual_attack(model), eps, steps, **options), protect=protected
-    )
+    settings: AttackSettings,
+    stand_ins: Sequence[SecondModel] | None,
+    own_images: Images,
+) -> Evasion:
+    """Return `evasion` with the choice of class that `settings` make, and with stand-ins if it needs any."""
+
+    def read() -> Iterator[Tensor]:
+        frames = ImageStream(own_images).frames(lambda pixels: to_levels(model.preprocess.resize(pixels)))
+        return (frame.pixels for frame in frames)
+
+    return replace(evasion, is_random=settings.attack == "targeted").with_stand_ins(model, stand_ins, read)
 
 
 def attack_stream(
@@ -328,8 +263,3 @@ def perturb(
         for row, image in zip(rows, (evasion or find_attack(settings.attack))(task), strict=True):
             attacked[row] = image
     return attacked, before
-
-
-def usual_attack(model: Model) -> str:
-    """Return the attack to run if the user names none: PGD, or Square for a model without gradients."""
-    return "pgd" if model.has_gradients else "square"

@@ -14,6 +14,7 @@ from toposentry.attacks.goals import Goal
 from toposentry.errors import ToposentryError
 from toposentry.images.convert import to_levels
 from toposentry.models import Features, Model
+from toposentry.models.preprocess import Preprocess
 
 # An attack that seeks the smallest change must put another class ahead by this many logits, so that rounding
 # on another machine does not restore the original prediction.
@@ -55,12 +56,12 @@ def features_of(model: Model, images: Sequence[Tensor]) -> Features:
     return model(torch.stack([model.preprocess.resize(image) for image in images]))
 
 
-def as_saved(model: Model, pixels: Tensor) -> Tensor:
-    """Return the input that the model will get once `pixels` in [0, 1] are saved with 8 bits and resized.
+def as_saved(preprocess: Preprocess, pixels: Tensor) -> Tensor:
+    """Return the input that a model will get once `pixels` in [0, 1] are saved with 8 bits and resized.
 
     Gradients pass straight through the rounding.
     """
-    resize = model.preprocess.resize
+    resize = preprocess.resize
     seen = resize(to_levels(pixels.detach().clamp(0, 1))).to(pixels) / 255
     if not pixels.requires_grad:
         return seen

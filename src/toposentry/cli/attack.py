@@ -40,8 +40,27 @@ def attack(
         option("That sentry's detector as package.module:Class, if it is yours.", "CLASS", "Evasion"),
     ] = None,
     without_key: Annotated[
-        bool, flag("--without-key", "Do not use that sentry's secret key.", "Evasion")
+        bool,
+        flag("--without-key", "Do not use that file's secret key, or its private second model.", "Evasion"),
     ] = False,
+    second_model: Annotated[
+        str | None,
+        option("That sentry's second model, if it is your own code or has moved.", "MODEL", "Evasion"),
+    ] = None,
+    stand_in: Annotated[
+        list[str] | None,
+        option(
+            "Aim at this in place of a private second model. May be repeated. Default: three public models.",
+            "MODEL",
+            "Evasion",
+        ),
+    ] = None,
+    own_images: Annotated[
+        list[str] | None,
+        option(
+            "Clean images to fit the stand-ins on. May be repeated. Default: IMAGES.", "IMAGES", "Evasion"
+        ),
+    ] = None,
     alpha: Annotated[float, option("The alpha that the scan will use.", "A", "Evasion")] = 0.05,
     seed: Annotated[int, option("The seed for the attack's random choices.", "N")] = 0,
     model_options: options.ModelOrOutputOptions,
@@ -53,11 +72,18 @@ def attack(
     Example: `toposentry attack spare/ --model timm/resnet18.a1_in1k --attack pgd --eps 4/255 -o attacked/`
     """
     folder = Path(model_options.take_destination(to)).expanduser()
-    if without_key and evade is None:
-        raise ToposentryError("--without-key needs a sentry to aim at; give --evade FILE")
+    needing = {
+        "without-key": without_key,
+        "second-model": second_model,
+        "stand-in": stand_in,
+        "own-images": own_images,
+    }
+    if evade is None and (names := [name for name, value in needing.items() if value]):
+        raise ToposentryError(f"--{names[0]} needs a sentry to aim at; give --evade FILE")
     from toposentry.attacks.evasion import Evasion, evasion_steps
     from toposentry.attacks.folder import check_unused, save_attacks
-    from toposentry.attacks.run import AttackSettings, settings_for
+    from toposentry.attacks.run import prepared
+    from toposentry.attacks.settings import AttackSettings, settings_for
     from toposentry.attacks.twin import with_twin
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
@@ -72,11 +98,13 @@ def attack(
     if evade is None:
         loaded, evasion = model_options.load(model), None
     else:
-        sentry = model_options.load_sentry(evade, model, detector)
+        sentry = model_options.load_sentry(evade, model, second_model, detector)
         loaded, evasion = sentry.model, Evasion.against(sentry, with_key=not without_key, alpha=alpha)
     if twin is not None:
         loaded = with_twin(loaded, model_options.load_twin(twin, loaded))
     settings = settings_for(loaded, evasion, attack, eps, steps, protect, **more)
+    if evasion is not None:
+        evasion = prepared(evasion, loaded, settings, stand_in, own_images or images)
     manifest = save_attacks(
         loaded, stream, settings, folder, evasion, only_successful=only_successful, progress=True
     )

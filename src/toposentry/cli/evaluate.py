@@ -45,6 +45,7 @@ def evaluate(
         list[str] | None, option("Attack and guard only this class, as fit does. May be repeated.", "CLASS")
     ] = None,
     twin: options.Twin = None,
+    second: options.SecondModelOptions,
     json: Annotated[str | None, report_option("all the results as JSON")] = None,
     html: Annotated[str | None, report_option("a self-contained page, with ROC curves")] = None,
     protocol: _ProtocolOptions,
@@ -103,6 +104,7 @@ def evaluate(
             detectors=items(detector) if detector else None,
             twin=None if twin is None else model_options.load_twin(twin, loaded),
             protect=protect,
+            second_model=second.load(loaded),
             attacks=items(attack) if attack else None,
             eps=items(eps),
             attacked={name: name for name in attacked},

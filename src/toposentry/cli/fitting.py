@@ -77,6 +77,7 @@ def fit(
         bool,
         typer.Option(help="Set aside clean images that score as high as attacks, and refuse many such."),
     ] = True,
+    second: options.SecondModelOptions,
     detector_options: _DetectorOptions,
     seed: Annotated[
         int, option("The seed that splits the images. It does not affect the secret key.", "N")
@@ -93,7 +94,17 @@ def fit(
         raise ToposentryError(
             "a sentry holds a secret key and is not written to standard output; give a file"
         )
-    check_outputs([file], [*images, *(attacked or ()), model, model_options.labels, detector_options.initial])
+    check_outputs(
+        [file],
+        [
+            *images,
+            *(attacked or ()),
+            model,
+            second.second_model,
+            model_options.labels,
+            detector_options.initial,
+        ],
+    )
     from toposentry.detectors import is_built_in, make_detector
     from toposentry.images import ImageStream
     from toposentry.report.terminal import Terminal
@@ -110,18 +121,22 @@ def fit(
             "independent": independent,
             "seed": seed,
             **settings,
+            **{name: value for name, value in given(second).items() if name != "second_model"},
         }
         fixed["precision"] = model_options.precision != "auto"
         fixed["detector"] = detector not in ("default", own_detector)
         if names := [f"--{name.replace('_', '-')}" for name, value in fixed.items() if value]:
             raise ToposentryError(f"--extend keeps the old sentry's settings; leave {', '.join(names)} out")
-        sentry = model_options.load_sentry(extend, model, own_detector)
+        sentry = model_options.load_sentry(extend, model, second.second_model, own_detector)
         sentry.extend(stream, screen=screen, progress=True)
     elif model is None:
         raise ToposentryError("no model was named; give --model, or --extend with a .sentry file")
     else:
         make_detector(detector, settings)  # This reports a wrong setting before the model is downloaded.
-        sentry = Sentry(model_options.load(model), detector, protect=protect, seed=seed, **settings)
+        loaded = model_options.load(model)
+        sentry = Sentry(
+            loaded, detector, protect=protect, second_model=second.load(loaded), seed=seed, **settings
+        )
         sentry.fit(stream, attacked=examples, independent=independent, screen=screen, progress=True)
     sentry.save(file)
     Terminal().fit(sentry, Path(file))

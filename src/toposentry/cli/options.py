@@ -63,6 +63,12 @@ def _module_option(text: str, metavar: str) -> Any:
     return option(text, metavar, "Your own model (an .onnx or .pt2 file, or package.module:function)")
 
 
+def _second_option(what: str, metavar: str) -> Any:
+    return option(
+        f"An exported file's or a function's {what}. Default: as for --model.", metavar, "Second model"
+    )
+
+
 def _loss_option(text: str, metavar: str) -> Any:
     return option(text, metavar, "Topological losses (tpsammd, mksammd)")
 
@@ -80,6 +86,18 @@ SentryFile = Annotated[str, typer.Argument(metavar="FILE", help="The .sentry fil
 Twin = Annotated[
     str | None,
     option("A differentiable copy of a model without gradients, to attack it with.", "MODEL", "Model"),
+]
+FittedSecondModel = Annotated[
+    str | None, option("The fitted second model, if it is your own code or has moved.", "MODEL")
+]
+SecondModel = Annotated[
+    str | None,
+    option(
+        "A model whose opinion is compared with the guarded one's, in any form that --model takes, or none. "
+        "A private one is the real defence. Default: a small public model.",
+        "MODEL",
+        "Second model",
+    ),
 ]
 Device = Annotated[str, _model_option("cpu, cuda, cuda:1, ... Default: CUDA if it is available.", "NAME")]
 Alpha = Annotated[float, option("The false positive rate: the chance of flagging clean input.", "A")]
@@ -145,14 +163,14 @@ class ModelOptions:
 
         return load_model(name, default_labels=default_labels, **self._arguments())
 
-    def load_sentry(self, file: str, name: str | None, detector: str | None) -> Sentry:
+    def load_sentry(self, file: str, name: str | None, second: str | None, detector: str | None) -> Sentry:
         """Open a sentry. Given only the model's `name`, it loads the model with its own recipe."""
         from toposentry.sentry import Sentry
 
         if name is None and self.describes_model:
             raise ToposentryError(f"{file} describes its model; leave the model's options out")
         model = self.load(name) if name and self.describes_model else name
-        return Sentry.load(file, model, detector=detector, device=self.device)
+        return Sentry.load(file, model, second_model=second, detector=detector, device=self.device)
 
     def load_twin(self, name: str, model: Model) -> Model:
         """Load the model `name` as a differentiable copy of `model`, which these options describe."""
@@ -161,15 +179,37 @@ class ModelOptions:
         return load_twin(name, model, self.device)
 
     def _arguments(self) -> dict[str, Any]:
-        options = given(self)
-        for key, kind in (("size", int), ("mean", float), ("std", float)):
-            if (text := options.get(key)) is None:
-                continue
-            try:
-                options[key] = list(map(kind, text.strip("()[]").replace(",", " ").replace("x", " ").split()))
-            except ValueError:
-                raise ToposentryError(f"--{key} is '{text}'; give numbers, with commas between") from None
-        return options
+        return _parse_inputs(given(self), "")
+
+
+@dataclass
+class SecondModelOptions:
+    """The options that choose and describe a second model."""
+
+    second_model: SecondModel = None
+    second_size: Annotated[str | None, _second_option("input size", "N")] = None
+    second_mean: Annotated[str | None, _second_option("channel means", "LIST")] = None
+    second_std: Annotated[str | None, _second_option("channel standard deviations", "LIST")] = None
+
+    def load(self, guarded: Model) -> Model | str | None:
+        """Return the `second_model` argument for `guarded`. A model that needs no options is only named."""
+        from toposentry.models.loaders.second_models import load_second_model
+
+        inputs = {name.removeprefix("second_"): value for name, value in given(self).items()}
+        name = inputs.pop("model", "default")
+        return load_second_model(name, guarded, **_parse_inputs(inputs, "second-")) if inputs else name
+
+
+def _parse_inputs(options: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Turn the texts under `size`, `mean` and `std` into lists of numbers."""
+    for key, kind in (("size", int), ("mean", float), ("std", float)):
+        if (text := options.get(key)) is None:
+            continue
+        try:
+            options[key] = list(map(kind, text.strip("()[]").replace(",", " ").replace("x", " ").split()))
+        except ValueError:
+            raise ToposentryError(f"--{prefix}{key} is '{text}'; give numbers, with commas between") from None
+    return options
 
 
 @dataclass

@@ -14,7 +14,7 @@ from toposentry.cli.status import exits
 from toposentry.errors import ToposentryError
 
 if TYPE_CHECKING:
-    from toposentry.attacks.run import AttackSettings
+    from toposentry.attacks.settings import AttackSettings
     from toposentry.report.tables import ExperimentResult
 
 app = typer.Typer(

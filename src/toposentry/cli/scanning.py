@@ -38,6 +38,7 @@ def scan(
     file: options.SentryFile,
     images: options.Images,
     model: FittedModel = None,
+    second_model: options.FittedSecondModel = None,
     detector: FittedDetector = None,
     alpha: options.Alpha = 0.05,
     fail_on: Annotated[
@@ -74,10 +75,18 @@ def scan(
             from toposentry.serving.cluster import scan_on_ray
 
             report = scan_on_ray(
-                file, stream, ray, model=model, detector=detector, alpha=alpha, device=device, progress=True
+                file,
+                stream,
+                ray,
+                model=model,
+                second_model=second_model,
+                detector=detector,
+                alpha=alpha,
+                device=device,
+                progress=True,
             )
         else:
-            sentry = Sentry.load(file, model, detector=detector, device=device)
+            sentry = Sentry.load(file, model, second_model=second_model, detector=detector, device=device)
             if fail_on is FailOn.IMAGE:
                 sentry.fitted.per_image()  # This refuses a batch detector, which judges no single image.
             report = sentry.scan(stream, alpha=alpha, progress=True)
@@ -100,6 +109,7 @@ def watch(
     file: options.SentryFile,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that images arrive in.")],
     model: FittedModel = None,
+    second_model: options.FittedSecondModel = None,
     detector: FittedDetector = None,
     alpha: options.Alpha = 0.05,
     run_length: RunLength = 10_000,
@@ -142,7 +152,7 @@ def watch(
         from toposentry.serving.watch.watching import Watch
 
         terminal, seen = Terminal(stderr=True), set[str | None]()
-        sentry = Sentry.load(file, model, detector=detector, device=device)
+        sentry = Sentry.load(file, model, second_model=second_model, detector=detector, device=device)
         monitor = Monitor(sentry, alpha=alpha, run_length=run_length)
         journal = stack.enter_context(open_journal(Path(state).expanduser()))
         log = stack.enter_context(closing(Log(target)))

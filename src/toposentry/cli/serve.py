@@ -13,6 +13,7 @@ from toposentry.errors import ToposentryError, check_positive
 def serve(
     file: options.SentryFile,
     model: FittedModel = None,
+    second_model: options.FittedSecondModel = None,
     detector: FittedDetector = None,
     host: Annotated[
         str,
@@ -57,7 +58,9 @@ def serve(
         from toposentry.serving.http.listening import bind
         from toposentry.serving.http.settings import Settings
 
-        settings = Settings(file, model, detector, device, alpha, run_length, max_mb, queue, timeout)
+        settings = Settings(
+            file, model, detector, device, alpha, run_length, max_mb, queue, timeout, second_model
+        )
         settings.check_host(host)
         if not ray:
             with bind(host, port) as bound:

@@ -34,7 +34,9 @@ def run_demo(folder: Path, *, offline: bool, terminal: Terminal) -> None:
     terminal.say("1. Fit on clean images")
     # The key seeds the detector's random transformations, so a fixed key gives the same result on each run.
     # `toposentry fit` generates a secret key, so that an attacker cannot predict them.
-    sentry = Sentry(setup.model, key=b"demo").fit(folder / "clean.npz", progress=True)
+    sentry = Sentry(setup.model, second_model=None if offline else "default", key=b"demo").fit(
+        folder / "clean.npz", progress=True
+    )
     sentry.save(folder / "demo.sentry")
     terminal.fit(sentry, folder / "demo.sentry")
 
@@ -73,7 +75,7 @@ def _setup(offline: bool, terminal: Terminal) -> DemoSetup:
         return digit_setup(500 + 2 * _BATCH_SIZE)
     from toposentry.demo.photographs import MODEL, photograph_setup
 
-    terminal.say(f"Loading {MODEL} (600 MB on the first run; --offline needs no download)")
+    terminal.say(f"Loading {MODEL} (700 MB on the first run; --offline needs no download)")
     return photograph_setup(200 + 2 * _BATCH_SIZE)
 
 

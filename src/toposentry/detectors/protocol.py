@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Array, Arrays, Floats
+from toposentry.arrays import Array, Arrays, Floats, Integers
 from toposentry.detectors.saving import Saveable
 from toposentry.errors import ToposentryError
 from toposentry.models import Model
@@ -156,6 +156,25 @@ class ImageDetector(_Detector):
             The detector itself.
         """
         return self
+
+    def cross_fit(
+        self, clean: Arrays, scenes: Integers, reference: Integers, calibration: Integers
+    ) -> Arrays:
+        """Learn from the calibration images too, after `fit`. Most detectors leave this as it is.
+
+        A detector scores the images that it learnt from too low. It must therefore return measurements under
+        which `score` treats each image as new, for example by cross-validation over the scenes.
+
+        Args:
+            clean: What `measure` gave for all the clean images, with their copies.
+            scenes: The number of each row's scene. Near copies have the same number.
+            reference: The rows that `fit` got.
+            calibration: One row for each scene whose score will be kept.
+
+        Returns:
+            The measurements to score in place of `clean`.
+        """
+        return clean
 
     @abstractmethod
     def score(self, measured: Arrays) -> Scores:

@@ -6,7 +6,8 @@ import numpy as np
 
 from toposentry.attacks.libraries import LibraryAttack
 from toposentry.attacks.registry import find_attack
-from toposentry.attacks.run import AttackSettings, batches, perturb
+from toposentry.attacks.run import batches, perturb
+from toposentry.attacks.settings import AttackSettings
 from toposentry.attacks.twin import TwinnedModel
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.code_hash import code_digest

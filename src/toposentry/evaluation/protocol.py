@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from toposentry.arrays import Arrays
 from toposentry.attacks.registry import find_attack
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors import BatchDetector, Detector
 from toposentry.detectors.batch.topological import TopologicalMMD
 from toposentry.detectors.views import is_small

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache as memoised
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.attacks.twin import with_twin
 from toposentry.detectors import DefaultDetector, Detector, ImageDetector, is_built_in, make_detector
 from toposentry.errors import ToposentryError
@@ -23,6 +24,7 @@ from toposentry.evaluation.study import ImageSet, Splits, Study, TooFewSuccesses
 from toposentry.files import PathLike
 from toposentry.images import Images
 from toposentry.models import Model
+from toposentry.models.loaders.second_models import SecondModel, load_second_model
 from toposentry.models.model import require_model
 from toposentry.models.protected import Protect, protected_classes
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
@@ -48,6 +50,7 @@ def evaluate(
     transfer: Model | None = None,
     twin: Model | None = None,
     protect: Protect = None,
+    second_model: SecondModel = "default",
     evade: Evader | None = None,
     mixed: bool = False,
     count: int = 100,
@@ -89,6 +92,7 @@ def evaluate(
         twin: A differentiable copy of a `model` that has no gradients, for the attacks to take theirs from.
         protect: The classes to protect, as for `Sentry`. The attacks then push images out of these classes,
             and the default detector looks for only that.
+        second_model: The default detector's second model, as for `Sentry`.
         evade: The settings of further attacks, which know the default detector and try to pass as clean. That
             detector must then be among the `detectors`.
         mixed: Whether a quarter of the holdout gets noise, and another quarter JPEG compression. This tests
@@ -125,7 +129,7 @@ def evaluate(
     is_embedding = model.recipe.task == "embedding"
     if detectors is None:
         detectors = _EMBEDDING_DETECTORS if is_embedding else USUAL_DETECTORS
-    prepared = _detectors(detectors, model, seed, protected)
+    prepared = _detectors(detectors, model, seed, protected, second_model)
     if evade is not None and "default" not in prepared:
         raise ToposentryError("evasion aims at the default detector; add it to the detectors")
     if attacks is None:
@@ -177,7 +181,9 @@ def _splits(dataset: Dataset, holdout: int | None, pool: int | None, seed: int) 
     return Splits(usual[0] if holdout is None else holdout, usual[1] if pool is None else pool, seed)
 
 
-def _detectors(given: Detectors, model: Model, seed: int, protected: tuple[int, ...]) -> dict[str, Detector]:
+def _detectors(
+    given: Detectors, model: Model, seed: int, protected: tuple[int, ...], second_model: SecondModel
+) -> dict[str, Detector]:
     """Return the detectors by title, each prepared for the model."""
     if not isinstance(given, Mapping):
         listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -186,10 +192,11 @@ def _detectors(given: Detectors, model: Model, seed: int, protected: tuple[int, 
             raise ToposentryError("two detectors have one name; give a dict from names to detectors")
     if not given:
         raise ToposentryError("no detectors were given; name at least one")
-    detectors = {}
+    detectors, second = {}, memoised(partial(load_second_model, second_model, model))
     for name, one in given.items():
         detectors[name] = make_detector(one.lower() if is_built_in(one) else one, {})
         if isinstance(detector := detectors[name], DefaultDetector):
+            detector.second_model = second()
             detector.protect(protected)
         detector.prepare(model, seed)
     return detectors

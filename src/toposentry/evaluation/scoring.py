@@ -4,9 +4,10 @@ The results are called measurements. They are arrays with one row per image, whi
 """
 
 from collections.abc import Callable
+from copy import copy
 
 from toposentry.arrays import Array, Arrays, join
-from toposentry.detectors import Detector
+from toposentry.detectors import DefaultDetector, Detector
 from toposentry.errors import ToposentryError
 from toposentry.evaluation.study import Study
 from toposentry.images import Frame
@@ -20,6 +21,8 @@ KEY = b"experiments"
 
 def measure_group(study: Study, detector: Detector, group: Arrays, title: str = "Measuring") -> Arrays:
     """Return the detector's measurements of a `group` of the study's images, through the study's cache."""
+    if isinstance(detector, DefaultDetector) and (second := detector.second_model) is not None:
+        (detector := copy(detector)).second_model = study.with_cache(second)
     with study.progress(title, len(group["pixels"])) as show:
         return measure_pixels(study.cached_model, detector, group["pixels"], show=show)
 

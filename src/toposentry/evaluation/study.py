@@ -15,7 +15,8 @@ from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, Floats, join, take
 from toposentry.attacks.goals import Goal
-from toposentry.attacks.run import AttackSettings, attackable, batches, perturb
+from toposentry.attacks.run import attackable, batches, perturb
+from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors.views import recompress
 from toposentry.errors import ToposentryError
 from toposentry.evaluation import controls
@@ -105,6 +106,7 @@ class Study:
         self._chunk_size = max(16, model.batch_size // 2)
         self.dataset, shuffled = dataset, dataset.shuffled(model.preprocess.resize, splits.seed)
         self._unread = (item for item in shuffled if not (is_excluded and is_excluded(item[1])))
+        self._cached: dict[Model, Model] = {}
         self._read: list[tuple[int, Array]] = []
         self._first_original = splits.holdout + splits.pool
         if len(self._images(self._first_original, MIN_SET_SIZE)) < MIN_SET_SIZE:
@@ -121,9 +123,16 @@ class Study:
     @cached_property
     def cached_model(self) -> Model:
         """The model, with each pass kept in the cache unless it is cheap."""
-        if np.prod(self.model.preprocess.size) <= _CHEAP_PASS_PIXELS:
-            return self.model
-        return CachedModel(self.model, self.identity, self.cache.folder / "passes.sqlite")
+        return self.with_cache(self.model)
+
+    def with_cache(self, model: Model) -> Model:
+        """Return any `model`, with each pass kept in the cache unless it is cheap."""
+        if np.prod(model.preprocess.size) <= _CHEAP_PASS_PIXELS:
+            return model
+        if model not in self._cached:
+            identity = self.identity if model is self.model else identify(model, self.cache)
+            self._cached[model] = CachedModel(model, identity, self.cache.folder / "passes.sqlite")
+        return self._cached[model]
 
     @cached_property
     def holdout(self) -> Arrays:

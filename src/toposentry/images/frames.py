@@ -1,6 +1,6 @@
 """One decoded image, and the limits on its size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -28,6 +28,8 @@ class Frame:
         other_readings: The readings that differ from the usual one, by name.
         storage: "palette" for a file with at most 256 colours, "deep grey" for a grey file with more than 8
             bits, and otherwise "".
+        details: Each reading at a higher resolution, for a second model with a larger input. It is empty if
+            none was asked for, or if the image has no more detail than `readings` show.
     """
 
     path: str
@@ -37,6 +39,7 @@ class Frame:
     class_name: str | None = None
     other_readings: Mapping[str, Tensor] = field(default_factory=dict)
     storage: str = ""
+    details: Sequence[Tensor] = ()
 
     @property
     def readings(self) -> list[Tensor]:

@@ -5,7 +5,7 @@ they convert to RGB, and how to bring 16 bits down to 8. An image can be adversa
 harmless in the others.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -75,6 +75,24 @@ def distinct_readings(picture: Picture, resizer: Resizer) -> list[tuple[str, Ten
     if len(distinct) == 1:
         return distinct
     return [(name, pixels) for name, pixels in distinct if not is_blank(pixels)] or distinct[:1]
+
+
+def detailed_readings(
+    picture: Picture, readings: Sequence[tuple[str, Tensor]], resizer: Resizer
+) -> list[Tensor]:
+    """Return each of the named `readings` again, at the higher resolution of `resizer`.
+
+    The list is empty if the picture has the size of the readings, and so has no more detail to give.
+    """
+    image, usual = picture.image, readings[0][1]
+    shape = image.shape if isinstance(image, Tensor) else (len(image.getbands()), image.height, image.width)
+    if shape[1:] == usual.shape[1:] and shape[0] <= len(usual):
+        return []
+    detailed = dict(_readings(picture, resizer))
+    # A palette image is resized by taking the nearest pixel, so another size could show another picture.
+    return [
+        pixels if name.startswith(_RESIZED_FIRST) else detailed.get(name, pixels) for name, pixels in readings
+    ]
 
 
 def hides_a_picture(readings: Mapping[str, Tensor]) -> bool:

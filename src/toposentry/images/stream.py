@@ -22,14 +22,21 @@ from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
 from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory, held_bytes
 from toposentry.images.frames import Frame
-from toposentry.images.readings import Resizer, distinct_readings, hides_a_picture, usual_reading
+from toposentry.images.readings import (
+    Resizer,
+    detailed_readings,
+    distinct_readings,
+    hides_a_picture,
+    usual_reading,
+)
 from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
 from toposentry.results import Skipped, Unreadable
 
 Images = (
     PathLike | Bytes | IO[bytes] | EncodedImage | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
 )
-_Read = Callable[[Picture], list[tuple[str, Tensor]]]
+# This gives a picture's readings by name, and their `Frame.details`.
+_Read = Callable[[Picture], tuple[list[tuple[str, Tensor]], list[Tensor]]]
 _THREADS = min(8, os.cpu_count() or 1)
 _MAX_BYTES_AHEAD = 256 << 20
 
@@ -89,18 +96,26 @@ class ImageStream:
             prepare: A function that is applied to each frame's (C, H, W) pixels, on a decoding thread.
             ahead: The number of files or array rows to decode in advance.
         """
-        return self._read(lambda picture: [("", prepare(usual_reading(picture)))], ahead)
+        return self._read(lambda picture: ([("", prepare(usual_reading(picture)))], []), ahead)
 
-    def resized_frames(self, resizer: Resizer, *, ahead: int = 32) -> Iterator[Frame]:
+    def resized_frames(
+        self, resizer: Resizer, detail: Resizer | None = None, *, ahead: int = 32
+    ) -> Iterator[Frame]:
         """Return an iterator over the frames at a model's input size, each with all its readings.
 
         A reading is the pixels that one common way of decoding gives, such as ignoring the EXIF orientation.
 
         Args:
             resizer: The model's preprocessing.
+            detail: The preprocessing for `Frame.details`, if they are wanted.
             ahead: The number of files or array rows to decode in advance.
         """
-        return self._read(lambda picture: distinct_readings(picture, resizer), ahead)
+
+        def read(picture: Picture) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
+            readings = distinct_readings(picture, resizer)
+            return readings, [] if detail is None else detailed_readings(picture, readings, detail)
+
+        return self._read(read, ahead)
 
     def _read(self, read: _Read, ahead: int) -> Iterator[Frame]:
         """Yield the frames in order, while threads decode up to `ahead` later entries."""
@@ -157,11 +172,14 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Unreadable:
     frames = []
     try:
         for number, picture in enumerate(pictures):
-            (_, pixels), *others = readings = read(picture)
+            readings, details = read(picture)
+            (_, pixels), *others = readings
             # A file that was built to show two pictures gets no allowance for its format.
             is_crafted = picture.storage == "palette" and hides_a_picture(dict(readings))
             storage = "" if is_crafted else picture.storage
-            frames.append(Frame(name, pixels, number, entry.class_index, class_name, dict(others), storage))
+            frames.append(
+                Frame(name, pixels, number, entry.class_index, class_name, dict(others), storage, details)
+            )
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(name, first_line(error))
     return frames or Skipped(name, "it is no image")

@@ -147,15 +147,19 @@ def backend_for(
     return CallableBackend(network, _probe_inputs(recipe.preprocess), recipe.layers)
 
 
+def declared_size(network: object) -> tuple[int, int] | None:
+    """Return the input height and width that an exported graph declares, or None if there are none."""
+    height, width = network.input.size if isinstance(network, Graph) else (None, None)
+    return (height, width) if height and width else None
+
+
 def _read_inputs(
     network: object, size: int | tuple[int, int] | None, mean: ArrayLike | None, std: ArrayLike | None
 ) -> tuple[list[int], tuple[float, ...], tuple[float, ...]]:
     """Return the sides, the means and the standard deviations, completed by what `network` declares."""
     channels = None
     if isinstance(network, Graph):
-        (height, width), channels = network.input.size, network.input.channels
-        if size is None and height and width:
-            size = height, width
+        size, channels = declared_size(network) if size is None else size, network.input.channels
         if network.input.dtype == torch.uint8 and mean is None and std is None:
             mean, std = 0, 1
     elif isinstance(network, nn.Module):

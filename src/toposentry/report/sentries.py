@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from toposentry.detectors.default.disagreement import GOOD_AGREEMENT
 from toposentry.models import ModelRecipe
 from toposentry.report.wording import plural
-from toposentry.results import Extension, FitSummary
+from toposentry.results import Extension, FitSummary, SecondModelSummary
 from toposentry.sentry.calibration import DEFAULT_ALPHA, round_up
 
 if TYPE_CHECKING:
@@ -14,9 +15,13 @@ if TYPE_CHECKING:
 _MAX_NAMES = 20
 # An extension is worth a warning if it makes the sentry less than this share as sensitive as before.
 _MUCH_LOWER = 0.5
+# Below this agreement, many attacks pass for the two models' ordinary disagreements.
+_HIGH_AGREEMENT = 0.95
 
 
-def fit_lines(summary: FitSummary, recipe: ModelRecipe, protect: Sequence[str]) -> Iterator[str]:
+def fit_lines(
+    summary: FitSummary, recipe: ModelRecipe, protect: Sequence[str], *, detector_is_default: bool
+) -> Iterator[str]:
     """Yield the lines that say how a fit used its images, and what the user should check."""
     if summary.extension is None:
         uses = {
@@ -34,6 +39,8 @@ def fit_lines(summary: FitSummary, recipe: ModelRecipe, protect: Sequence[str]) 
     yield f"Model: {recipe.source.name}, {recipe.output_summary}, {_precision(recipe)}{hidden}."
     if recipe.template is None or recipe.task == "multi-label":
         yield _reading(recipe)
+    if detector_is_default:
+        yield from _second_model_lines(summary.second_model)
     if protect:
         yield f"Only images that were pushed out of these classes will be flagged: {_listed(protect)}."
     yield from (f"Missing: {sentence}" for sentence in summary.missing)
@@ -51,6 +58,35 @@ def fit_lines(summary: FitSummary, recipe: ModelRecipe, protect: Sequence[str]) 
     smallest = round_up(summary.smallest_alpha)
     caution = f" The default is {DEFAULT_ALPHA}, so add images or give scan --alpha."
     yield f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}"
+    if (exact := round_up(summary.smallest_exact_alpha)) > smallest:
+        yield f"At an alpha below {exact:g}, images can be called attacked, but not altered."
+
+
+def _second_model_lines(second: SecondModelSummary | None) -> Iterator[str]:
+    if second is None:
+        yield "There is no second model, so an attacker who has your model and knows toposentry gets through."
+        return
+    if second.compares == "embeddings":
+        meaning = (
+            f"It predicts {second.agreement:.0%} of the variance of your model's embeddings, and can dispute "
+            "only attacks that move an embedding far."
+        )
+    else:
+        meaning = f"It agrees with your model on {second.agreement:.1%} of these images, so "
+        if second.agreement < GOOD_AGREEMENT:
+            meaning += "it will dispute few attacks. Give more images, or a model that knows your subject."
+        elif second.agreement < _HIGH_AGREEMENT:
+            meaning += "it will miss attacks between classes that the two often disagree on."
+        else:
+            meaning += "it can dispute most changed predictions."
+    yield f"Second model: {second.name}. {meaning}"
+    if second.is_public:
+        yield (
+            "This second model is public, so an attacker who knows toposentry can fool it too. A private one "
+            "is the real defence: give --second-model."
+        )
+    else:
+        yield "It stops an attacker who knows toposentry only if they lack it. Keep it and its name private."
 
 
 def _extension_lines(extension: Extension, calibration: int) -> Iterator[str]:
@@ -94,6 +130,7 @@ def inspect_rows(info: SentryInfo) -> list[tuple[str, str]]:
         "Thresholds": _thresholds(recipe) if recipe.labels else "",
         "Prompt": recipe.template or "",
         "Precision": f"{_precision(recipe)}, fitted on {info.device}",
+        "Second model": "" if info.second_model is None else info.second_model.source.name,
         "Detector": info.detector,
         "Evidence": ", ".join(info.evidence),
         "Protects": _listed(info.protect),

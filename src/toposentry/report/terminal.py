@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from toposentry.detectors import DefaultDetector
 from toposentry.report.review import Finding, Review
 from toposentry.report.sentries import fit_lines, inspect_rows
 from toposentry.report.wording import ALARM_ADVICE, image_name, plural
@@ -73,7 +74,12 @@ class Terminal:
         """Print how a fit used its images, what the user should check, and where the sentry was saved."""
         summary = sentry.summary
         assert summary is not None
-        for line in fit_lines(summary, sentry.model.recipe, sentry.protect):
+        for line in fit_lines(
+            summary,
+            sentry.model.recipe,
+            sentry.protect,
+            detector_is_default=isinstance(sentry.fitted.detector, DefaultDetector),
+        ):
             self.say(line)
         self._list_unscored(summary.unreadable, summary.skipped)
         pixels = " and pixels of the reference images" if summary.keeps_pixels else ""

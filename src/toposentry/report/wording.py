@@ -73,8 +73,9 @@ EVIDENCE = {
     "label_flip": "How clearly the edited copies reverse the model's decision on a label.",
     "confidence_drop": "How much less sure the model is on the edited copies.",
     "view_agreement": "How much two different edits change what the model sees in the same way.",
-    "second_opinion": "How strongly a second model disagrees.",
-    "embedding_opinion": "How far the model's view of it is from a second model's estimate.",
+    "second_opinion": "How strongly a simple classifier of the pixels disagrees.",
+    "embedding_opinion": "How far the model's view of it is from an estimate made from its pixels.",
+    "disagreement": "How strongly the second model disputes the model's answer.",
     "novelty": "How unlike the clean images it is, inside the model.",
     "stability": "How little the edits change what the model sees.",
 }

@@ -28,6 +28,8 @@ from toposentry.stats.extremes import FittedTail
 from toposentry.stats.tail import DEPTHS, TOLERANCE, Tail
 
 DEFAULT_ALPHA = 0.05
+# A fitted tail supports this alpha once it has this many scores. A fit on 1,000 images gives about 800.
+_LOW_ALPHA, _LOW_ALPHA_SIZE, _LOW_ALPHA_IMAGES = 0.001, 720, 1_000
 # Alpha is multiplied by this, so that rounding in a division cannot turn p = alpha into p > alpha.
 _ROUNDING = 1 + 1e-9
 
@@ -150,14 +152,25 @@ class Calibration:
 
     @property
     def smallest_alpha(self) -> float:
-        """The lowest alpha at which a score above all the clean ones can earn each of the verdicts."""
+        """The lowest alpha that a scan accepts. Below `smallest_exact_alpha` it rests on the fitted tail."""
+        has_tail = self.size >= _LOW_ALPHA_SIZE and self._fitted_tail is not None
+        return min(self.smallest_exact_alpha, _LOW_ALPHA if has_tail else math.inf)
+
+    @property
+    def smallest_exact_alpha(self) -> float:
+        """The lowest alpha at which the rank of a score can earn each of the verdicts.
+
+        Only `attacked` has a fitted tail, so no image is called `altered` at a lower alpha.
+        """
         return 1 / ((self.size + 1) * min(filter(None, self.policy.shares)))
 
     def check_alpha(self, alpha: float, detector: ImageDetector) -> None:
         """Raise an error if `alpha` is below `smallest_alpha`, and say how many clean images it needs."""
         if alpha * _ROUNDING < self.smallest_alpha:
-            size = math.ceil((self.size + 1) * self.smallest_alpha / alpha / _ROUNDING) - 1
+            size = math.ceil((self.size + 1) * self.smallest_exact_alpha / alpha / _ROUNDING) - 1
             needed = size + min((size - 1) // (detector.reference_every - 1), detector.max_reference)
+            if self.policy.has_light_tail and alpha * _ROUNDING >= _LOW_ALPHA and self.size < _LOW_ALPHA_SIZE:
+                needed = min(needed, _LOW_ALPHA_IMAGES)
             raise ToposentryError(
                 f"too few clean images for alpha {alpha:g}; fit on at least {needed:,} "
                 f"distinct ones, or use an alpha of {round_up(self.smallest_alpha):g} or more"
@@ -167,14 +180,16 @@ class Calibration:
         """Return the score above which an image gets `verdict`, which is by default the main verdict."""
         kind = int((verdict or self.main_verdict) == "altered")
         rate = alpha * _ROUNDING * self.policy.shares[kind]
+        if rate * (self.size + 1) < 1 and alpha * _ROUNDING >= self.smallest_alpha:
+            tail = self._fitted_tail if kind == 0 else None
+            return math.inf if tail is None else max(self._highest(0), tail.threshold(rate))
         ordered = (np.sort(scores[kind]) for scores in self._score_sets)
         return max(float(scores[-max(1, math.floor(rate * (len(scores) + 1)))]) for scores in ordered)
 
     def p_values(self, kind: int, scores: Floats) -> Floats:
         """Return the p-values of `scores` of any shape, before division by the share of alpha.
 
-        They are conformal down to 1 / (n + 1), and that range decides every verdict on an image. Smaller
-        values come from the fitted tail, if there is one.
+        They are conformal down to 1 / (n + 1). Smaller values come from the fitted tail, if there is one.
         """
         flat = scores.ravel()
         p_values = np.max([conformal_p_values(flat, clean[kind]) for clean in self._score_sets], axis=0)

@@ -42,6 +42,7 @@ class CleanLayout:
     Attributes:
         starts: The row at which each image's readings begin. The usual reading comes first.
         scenes: The index of one image from each scene.
+        scene_of: The number of each image's scene.
         is_harmless: For each image, whether it is known to be harmless however it scores, like a blank image.
         is_trusted: For each image, whether it recurs so often that a scan will not flag it.
         storages: Each image's `Frame.storage`.
@@ -50,6 +51,7 @@ class CleanLayout:
 
     starts: Integers
     scenes: Integers
+    scene_of: Integers
     is_harmless: Mask
     is_trusted: Mask
     storages: Array
@@ -98,7 +100,7 @@ def calibrate(
     """
     rows = np.arange(len(clean["predictions"]))
     nowhere = np.zeros(len(rows), bool)
-    layout = layout or CleanLayout(rows, rows, nowhere, nowhere, np.full(len(rows), ""))
+    layout = layout or CleanLayout(rows, rows, rows, nowhere, nowhere, np.full(len(rows), ""))
     policy = Policy(
         has_light_tail=detector.has_light_tail,
         reading_margins=detector.reading_margins,
@@ -107,8 +109,8 @@ def calibrate(
     counts = np.diff(layout.starts, append=len(rows))
     is_kept = np.ones(len(layout.starts), bool)
 
-    def fit_and_score(*, score_reference: bool) -> tuple[Integers, Integers, Scores, Floats]:
-        """Return the reference images, the calibration images, the raw scores and each image's highest."""
+    def fit_on_kept() -> tuple[Integers, Integers]:
+        """Fit the detector, and return the reference images and the calibration images."""
         scenes = layout.scenes[is_kept[layout.scenes]]
         reference, held_out = (scenes[part] for part in split(detector, len(scenes), seed))
         # Setting a few images aside must not cost a small fit the default alpha, so the reference gives way.
@@ -117,16 +119,19 @@ def calibrate(
             reference, held_out = np.split(np.concatenate([reference, held_out]), [len(reference) - lacking])
         check_examples(attacked)
         detector.fit(take(clean, layout.starts[reference]), attacked)
-        is_scored = is_kept | layout.is_harmless
-        is_scored[reference] = score_reference
-        raw = checked_scores(detector, take(clean, np.repeat(is_scored, counts)))
+        return reference, held_out
+
+    def score(measured: Arrays, is_scored: Mask) -> tuple[Scores, Floats]:
+        """Return the raw scores of these images' readings, and each image's highest."""
+        raw = checked_scores(detector, take(measured, np.repeat(is_scored, counts)))
         starts, scores = counts[is_scored].cumsum() - counts[is_scored], np.zeros((2, len(is_kept)))
         scores[:, is_scored] = worst_readings(raw.both(), starts, layout.storages[is_scored], policy)[0]
-        return reference, held_out, raw, scores
+        return raw, scores
 
-    screen &= detector.has_light_tail
-    reference, held_out, raw, scores = fit_and_score(score_reference=screen)
-    if screen:
+    reference, held_out = fit_on_kept()
+    screened = None
+    if screen and detector.has_light_tail:
+        _, scores = screened = score(clean, is_kept)
         limit = outlier_limit(scene_scores := scores[0, layout.scenes])
         # The many copies of a common scene could raise the threshold without being outliers.
         harmless_limit = min(limit, float(np.quantile(scene_scores, _HARMLESS_QUANTILE)))
@@ -135,7 +140,17 @@ def calibrate(
     if are_too_many(len(set_aside), len(is_kept)):
         raise TooManyOutliersError(set_aside, len(is_kept))
     if not is_kept.all():
-        reference, held_out, raw, scores = fit_and_score(score_reference=False)
+        (reference, held_out), screened = fit_on_kept(), None
+
+    # The scenes are numbered in the order of their content, so the folds do not depend on file names.
+    ranks = np.argsort(layout.scene_of[layout.scenes])
+    scenes = np.repeat(ranks[layout.scene_of], counts)
+    measured = detector.cross_fit(clean, scenes, layout.starts[reference], layout.starts[held_out])
+    if screened is None or measured is not clean:
+        is_scored = is_kept | layout.is_harmless
+        is_scored[reference] = False
+        screened = score(measured, is_scored)
+    raw, scores = screened
     harmless = {int(i): float(scores[0, i]) for i in np.flatnonzero(~is_kept & layout.is_harmless)}
     scores[:, layout.is_trusted] = -np.inf
 

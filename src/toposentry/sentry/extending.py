@@ -20,6 +20,7 @@ from toposentry.sentry.file import SEEN_BYTES, FittedSentry
 from toposentry.sentry.measuring import nothing_usable
 from toposentry.sentry.missing import missing_evidence
 from toposentry.sentry.scanning import judge
+from toposentry.sentry.second_record import second_summary
 from toposentry.stats.extremes import FittedTail, outlier_limit
 
 # The new images are refused if many of them score as high as this share of the old source does. Few of the
@@ -80,10 +81,12 @@ def extend(
         keeps_pixels=detector.keeps_pixels,
         tells_attacks=verdict == "attacked",
         smallest_alpha=new.smallest_alpha,
+        smallest_exact_alpha=new.smallest_exact_alpha,
         accuracy=None,
         unreadable=tuple(stream.unreadable),
         skipped=tuple(stream.skipped),
         missing=missing_evidence(model, detector),
+        second_model=second_summary(detector),
         extension=Extension(len(scenes), flagged, alpha, above / old.policy.shares[kind]),
     )
     return replace(fitted, calibration=new, seen=seen), summary

@@ -24,6 +24,7 @@ from toposentry.sentry.copies import HarmlessOutliers
 from toposentry.sentry.fingerprint import Fingerprint
 from toposentry.sentry.migration import from_version_1
 from toposentry.sentry.reference import Reference
+from toposentry.sentry.second_record import SecondRecord
 
 FORMAT_VERSION = 2
 MAX_BYTES = 2 << 30
@@ -53,6 +54,7 @@ class FittedSentry:
             was restored correctly. It is None for a built-in detector.
         seen: The start of every clean image's hash, made with `key`. A file of format 1 has none.
         reference_size: The number of images that a per-image detector learnt from, if it is known.
+        second: What identifies the second model, if the default detector has one.
     """
 
     detector_name: str
@@ -68,6 +70,7 @@ class FittedSentry:
     probe_scores: Floats | None = None
     seen: frozenset[bytes] = frozenset()
     reference_size: int | None = None
+    second: SecondRecord | None = None
 
     @property
     def protected(self) -> tuple[int, ...]:
@@ -93,6 +96,15 @@ class FittedSentry:
 
 
 @dataclass(frozen=True)
+class SecondHeader:
+    """The part of the header that describes the second model."""
+
+    model: ModelRecipe
+    weights_sha256: str
+    device: str
+
+
+@dataclass(frozen=True)
 class Header:
     """The JSON part of the file. `chosen` holds the user's options, and `settings` the detector's state."""
 
@@ -109,6 +121,7 @@ class Header:
     permutations: int = 0
     reference_size: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    second_model: SecondHeader | None = None
 
 
 def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
@@ -134,6 +147,10 @@ def write_sentry(path: PathLike, fitted: FittedSentry) -> None:
     else:
         header = replace(header, permutations=calibration.permutations)
         clean = {**add_prefix("reference", calibration.sample)}
+    if (second := fitted.second) is not None:
+        own = second.fingerprint
+        header = replace(header, second_model=SecondHeader(own.recipe, own.weights, own.device))
+        clean |= {"second_model.probe": own.probe, "second_model.class_vectors": second.class_vectors}
     named = {
         **clean,
         "trusted": np.array([list(digest) for digest in sorted(fitted.trusted)], np.uint8),
@@ -174,6 +191,7 @@ def read_sentry(path: PathLike, own_class: type[ImageDetector] | str | None = No
             arrays.get("probe_scores"),
             frozenset(row.tobytes() for row in arrays.get("seen", ())),
             header.reference_size,
+            _second_record(header.second_model, strip_prefix("second_model", arrays)),
         )
 
 
@@ -208,6 +226,13 @@ def _detector_class(name: str, is_own: bool, given: type[ImageDetector] | str | 
             "with --detector package.module:Class, or detector= in Python"
         )
     return kind
+
+
+def _second_record(header: SecondHeader | None, arrays: Arrays) -> SecondRecord | None:
+    if header is None:
+        return None
+    fingerprint = Fingerprint(header.model, header.weights_sha256, arrays["probe"], header.device)
+    return SecondRecord(fingerprint, arrays.get("class_vectors"))
 
 
 def _calibration(detector: Detector, header: Header, arrays: Arrays) -> Calibration | Reference:

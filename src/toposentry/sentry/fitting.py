@@ -8,99 +8,63 @@ kept to compare new scores with. For a batch detector, the fit keeps a reference
 compare each batch with.
 """
 
-from collections import Counter
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from toposentry.arrays import Arrays, Floats, Integers, join, take
+from toposentry.arrays import Arrays, Integers
 from toposentry.detectors import (
     BatchDetector,
     DefaultDetector,
-    Detector,
     ImageDetector,
     is_built_in,
     make_detector,
 )
-from toposentry.detectors.views import is_small
 from toposentry.errors import ToposentryError
-from toposentry.images import Frame, ImageStream
-from toposentry.images.convert import to_levels
-from toposentry.images.readings import is_blank
+from toposentry.images import ImageStream
 from toposentry.models import Model
 from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration
-from toposentry.sentry.clean_set import MIN_IMAGES, CleanLayout, TooManyOutliersError, calibrate, check_enough
-from toposentry.sentry.copies import HarmlessOutliers, choose_radius, find_scenes, first_frames, one_per_group
+from toposentry.sentry.clean_set import TooManyOutliersError, calibrate, check_enough
+from toposentry.sentry.copies import HarmlessOutliers
 from toposentry.sentry.file import SEEN_BYTES, FittedSentry
 from toposentry.sentry.fingerprint import Fingerprint
-from toposentry.sentry.measuring import content_digest, joined_digest, measure_stream, nothing_usable
+from toposentry.sentry.measured_set import MeasuredSet, measure_set
 from toposentry.sentry.missing import missing_evidence
 from toposentry.sentry.own_detector import probe_scores
 from toposentry.sentry.reference import Reference, fit_reference
+from toposentry.sentry.second_record import SecondRecord, second_summary
 
-# Scans do not flag an image that comes at least this many times, and makes up this fraction of the clean
-# files.
-_MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE = 5, 0.025
-# A scene that makes up this fraction of the clean files is taken to be harmless, however it scores.
-_COMMON_SHARE = 0.2
 _MAX_HARMLESS_OUTLIERS = 1_000
-# An image is in colour if a pixel's largest and smallest channel differ by this many levels on average.
-_MIN_CHROMA = 10
 
 
 @dataclass(frozen=True)
-class _Image:
-    """What the fit remembers of an image or frame.
-
-    `content` is a hash of its pixels, and `digest` is a hash that also depends on the sentry's secret key.
-    """
-
-    path: str
-    frame: int
-    content: bytes
-    digest: bytes
-    is_blank: bool
-    is_colour: bool
-    storage: str
-    class_index: int | None
-    class_name: str | None
-
-
-@dataclass(frozen=True)
-class _MeasuredSet:
-    """All the given images and frames, with their measurements.
+class FitPlan:
+    """What the user chose when making the `Sentry`.
 
     Attributes:
-        images: One entry per image or frame.
-        arrays: The detector's measurements. An image has a row for each way to decode it (a reading).
-        sketches: An 8 x 8 thumbnail of each image.
-        layout: Which rows belong to which image, and which images represent the scenes.
-        radius: The distance between sketches up to which two images are near copies.
+        detector: The detector's name, or the user's own detector.
+        settings: The options of a built-in detector.
+        key: The secret that seeds the detector's random choices for each image.
+        seed: The seed that splits the clean images.
+        protected: The indices of the classes to protect.
+        second_model: The second model, or None without one.
     """
 
-    images: list[_Image]
-    arrays: Arrays
-    sketches: Floats
-    layout: CleanLayout
-    radius: float
-
-    def one_of_each_scene(self, without: Container[bytes] = ()) -> Arrays:
-        """Return the measurements of one image per scene, except images whose digest is in `without`."""
-        kept = [image for image in self.layout.scenes if self.images[image].digest not in without]
-        return take(self.arrays, self.layout.starts[kept])
+    detector: str | ImageDetector
+    settings: dict[str, Any]
+    key: bytes = field(repr=False)
+    seed: int
+    protected: Sequence[int]
+    second_model: Model | None
 
 
 def fit(
     model: Model,
-    given: str | ImageDetector,
-    settings: dict[str, Any],
-    key: bytes,
-    seed: int,
-    protected: Sequence[int],
+    plan: FitPlan,
     stream: ImageStream,
     attacked: ImageStream | None,
     *,
@@ -110,13 +74,10 @@ def fit(
 ) -> tuple[FittedSentry, FitSummary]:
     """Run the model on the clean images in `stream`, and fit a new detector on the results.
 
-    `given` is the detector's name, or the user's own detector, and `settings` are its options. `key` is the
-    secret that seeds the detector's random choices for each image, and `seed` decides how the clean images
-    are split. `protected` holds the indices of the classes to protect. The other arguments are those of
-    `Sentry.fit`.
-
-    Return everything that a scan needs, and a summary of how the images were used.
+    The other arguments are those of `Sentry.fit`. Return everything that a scan needs, and a summary of how
+    the images were used.
     """
+    given, settings, key, seed = plan.detector, plan.settings, plan.key, plan.seed
     if stream.total is not None:
         check_enough(stream.total)
     detector = make_detector(given, settings)
@@ -125,16 +86,18 @@ def fit(
         raise ToposentryError(
             f"the detector '{name}' learns from clean images alone; leave the attacked ones out"
         )
-    if protected and isinstance(detector, DefaultDetector):
-        detector.protect(protected)
+    if isinstance(detector, DefaultDetector):
+        detector.second_model = plan.second_model
+        detector.protect(plan.protected or detector.protected)
     detector.prepare(model, seed)
     fingerprint, chosen = Fingerprint.of(model), _settings_to_save(settings)
+    second = None if plan.second_model is None else SecondRecord.of(plan.second_model, fingerprint)
     vectors = None if model.class_vectors is None else model.class_vectors.cpu().numpy()
 
-    clean = _measure(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
+    clean = measure_set(model, detector, key, stream, 0.0 if independent else None, "Fitting", progress)
     digests, examples = frozenset(image.digest for image in clean.images), None
     if attacked is not None:
-        measured = _measure(model, detector, key, attacked, 0.0, "Attacked examples", progress)
+        measured = measure_set(model, detector, key, attacked, 0.0, "Attacked examples", progress)
         examples = measured.one_of_each_scene(without=digests)
 
     calibration: Calibration | Reference
@@ -151,11 +114,11 @@ def fit(
     )
     summary = _summarise(model, fitted, clean, sizes, [stream] if attacked is None else [stream, attacked])
     seen = frozenset(digest[:SEEN_BYTES] for digest in digests)
-    return replace(fitted, seen=seen, reference_size=summary.reference), summary
+    return replace(fitted, seen=seen, reference_size=summary.reference, second=second), summary
 
 
 def _fit_image_detector(
-    detector: ImageDetector, clean: _MeasuredSet, examples: Arrays | None, seed: int, screen: bool
+    detector: ImageDetector, clean: MeasuredSet, examples: Arrays | None, seed: int, screen: bool
 ) -> Calibration:
     """Fit and calibrate a per-image detector. If it finds too many outliers, the error names a few."""
     try:
@@ -164,7 +127,7 @@ def _fit_image_detector(
         raise error.naming([image.path for image in clean.images]) from None
 
 
-def _harmless_outliers(clean: _MeasuredSet, calibration: Calibration) -> HarmlessOutliers | None:
+def _harmless_outliers(clean: MeasuredSet, calibration: Calibration) -> HarmlessOutliers | None:
     """Return the blank or common images that scored high, up to the highest 1,000, or None without any."""
     scores = calibration.harmless_outliers
     if not (images := sorted(scores, key=scores.__getitem__)[-_MAX_HARMLESS_OUTLIERS:]):
@@ -176,7 +139,7 @@ def _harmless_outliers(clean: _MeasuredSet, calibration: Calibration) -> Harmles
 def _summarise(
     model: Model,
     fitted: FittedSentry,
-    clean: _MeasuredSet,
+    clean: MeasuredSet,
     sizes: Sequence[int] | None,
     streams: list[ImageStream],
 ) -> FitSummary:
@@ -205,10 +168,14 @@ def _summarise(
         keeps_pixels=fitted.detector.keeps_pixels,
         tells_attacks=isinstance(calibration, Calibration) and calibration.main_verdict == "attacked",
         smallest_alpha=calibration.smallest_alpha,
+        smallest_exact_alpha=calibration.smallest_exact_alpha
+        if isinstance(calibration, Calibration)
+        else calibration.smallest_alpha,
         accuracy=_accuracy(clean, scenes, model.labels) if model.recipe.task == "single-label" else None,
         unreadable=tuple(file for stream in streams for file in stream.unreadable),
         skipped=tuple(file for stream in streams for file in stream.skipped),
         missing=missing_evidence(model, fitted.detector),
+        second_model=second_summary(fitted.detector),
     )
 
 
@@ -223,75 +190,7 @@ def _settings_to_save(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "initial": None, "select": settings.get("select") or "change"}
 
 
-def _measure(
-    model: Model,
-    detector: Detector,
-    key: bytes,
-    stream: ImageStream,
-    radius: float | None,
-    title: str,
-    progress: bool,
-) -> _MeasuredSet:
-    """Run the detector's `measure` on a whole stream, and group its images into scenes.
-
-    `radius` is the distance between thumbnails up to which images are near copies. If it is None, it is
-    chosen from the images.
-    """
-    parts, sketch_parts, images, counts = list[Arrays](), list[Floats](), list[_Image](), list[int]()
-    for measured in measure_stream(model, detector, key, stream, title=title, progress=progress):
-        if isinstance(detector, BatchDetector):
-            parts.append(take(measured.arrays, measured.secret_readings()))
-            counts += [1] * len(measured.frames)
-        else:
-            parts.append(measured.arrays)
-            counts += [len(frame.readings) for frame in measured.frames]
-        sketch_parts.append(measured.sketches[measured.starts])
-        images += map(_remember, measured.frames, measured.digests, strict=True)
-    if not parts:
-        raise nothing_usable(stream)
-    arrays, starts, sketches = join(parts), np.cumsum(counts) - counts, np.concatenate(sketch_parts)
-
-    # A file is represented by its first frame.
-    is_first = first_frames([image.path for image in images], [image.frame for image in images])
-    files = np.flatnonzero(is_first)
-    contents = [images[row].content for row in files]
-    if radius is None:
-        radius = choose_radius(sketches[files[np.unique(contents, return_index=True)[1]]])
-    scenes = find_scenes(contents, sketches[files], arrays["predictions"][starts[files], 0].tolist(), radius)
-    # Ordering by content makes the later split into reference and calibration images independent of the
-    # secret key, and of the order and names of the files.
-    chosen = sorted(one_per_group(scenes.tolist(), range(len(files)), contents), key=contents.__getitem__)
-    if len(chosen) < min(distinct := len(set(contents)), MIN_IMAGES):
-        raise ToposentryError(
-            f"the {distinct:,} clean images are near copies of only {len(chosen)} scenes; give more "
-            "varied ones or, if they are independent although alike, use --independent"
-        )
-
-    is_common = (np.bincount(scenes)[scenes] >= _COMMON_SHARE * len(files))[is_first.cumsum() - 1]
-    copies = Counter(images[row].digest for row in files)
-    min_copies = max(_MIN_TRUSTED_COPIES, _MIN_TRUSTED_SHARE * len(files))
-    is_trusted = np.array([copies[image.digest] >= min_copies for image in images])
-    is_harmless = is_common | is_trusted | [image.is_blank for image in images]
-    # A palette can hold a grey or a small image almost exactly, so a margin for it would only help attackers.
-    is_colour = (
-        not is_small(model.preprocess.size) and np.mean([images[row].is_colour for row in files]) > 0.5
-    )
-    storages = np.array([image.storage for image in images])
-    layout = CleanLayout(starts, files[chosen], is_harmless, is_trusted, storages, bool(is_colour))
-    return _MeasuredSet(images, arrays, sketches, layout, radius)
-
-
-def _remember(frame: Frame, digest: bytes) -> _Image:
-    content = joined_digest([content_digest(pixels) for pixels in frame.readings])
-    levels = to_levels(frame.pixels)
-    is_colour = (
-        not frame.storage and float((levels.amax(dim=0) - levels.amin(dim=0)).float().mean()) > _MIN_CHROMA
-    )
-    traits = is_blank(frame.pixels), is_colour, frame.storage
-    return _Image(frame.path, frame.frame, content, digest, *traits, frame.class_index, frame.class_name)
-
-
-def _accuracy(clean: _MeasuredSet, scenes: Integers, labels: Sequence[str]) -> float | None:
+def _accuracy(clean: MeasuredSet, scenes: Integers, labels: Sequence[str]) -> float | None:
     """Return the model's accuracy on the scenes, or None without true classes that match the model's.
 
     `labels` are the model's class names. An image's true class is matched by name if every image's class name

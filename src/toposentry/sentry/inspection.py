@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from toposentry.arrays import strip_prefix
+from toposentry.detectors.default.disagreement import Disagreement
 from toposentry.files import PathLike
 from toposentry.models import ModelRecipe
 from toposentry.sentry.calibration import Calibration
@@ -14,7 +15,7 @@ from toposentry.sentry.reference import Reference
 
 @dataclass(frozen=True)
 class SentryInfo:
-    """What a `.sentry` file holds. None of it is secret.
+    """What a `.sentry` file holds, without its key. Keep the name of a private second model to yourself.
 
     Attributes:
         format_version: The version of the file's format.
@@ -22,6 +23,7 @@ class SentryInfo:
         model: The model's source, task, labels, thresholds, preprocessing and precision.
         weights_sha256: The digest of the model's weights.
         device: The kind of device that the fit ran on.
+        second_model: The second model's source and preprocessing, or None without one.
         detector: The detector's name.
         evidence: The kinds of evidence that the default detector uses.
         protect: The protected classes. Without any, every change of the prediction counts.
@@ -36,6 +38,7 @@ class SentryInfo:
     model: ModelRecipe
     weights_sha256: str
     device: str
+    second_model: ModelRecipe | None
     detector: str
     evidence: tuple[str, ...]
     protect: tuple[str, ...]
@@ -86,8 +89,9 @@ def inspect(path: PathLike) -> SentryInfo:
             model=header.model,
             weights_sha256=header.weights_sha256,
             device=header.device,
+            second_model=header.second_model.model if header.second_model else None,
             detector=header.detector,
-            evidence=tuple(settings.get("evidence", ())),
+            evidence=(*settings.get("evidence", ()), *[Disagreement.name] * bool(header.second_model)),
             protect=tuple(
                 dict.fromkeys(header.model.labels[index] for index in settings.get("protected", ()))
             ),

@@ -18,11 +18,14 @@ from torch import Tensor
 
 from toposentry.arrays import Arrays, Floats, Integers, take
 from toposentry.detectors import Detector
+from toposentry.detectors.default.detector import second_model_of
+from toposentry.detectors.default.disagreement import measure_second
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Features, Model
 from toposentry.models.model import Watch
+from toposentry.models.second import detail_preprocess
 from toposentry.progress import progress_bar
 from toposentry.results import Unreadable
 from toposentry.sentry.calibration import Policy
@@ -77,12 +80,19 @@ def measure_stream(
 
     An image for which the model gives NaN or infinity is added to `stream.unreadable`.
     """
-    frames = stream.resized_frames(model.preprocess, ahead=2 * model.inference_batch_size)
+    frames = frames_for(model, detector, stream)
     with progress_bar(title, stream.total, shown=progress) as show:
         for measured in measure(model, detector, key, frames, stream.unreadable, with_outputs=with_outputs):
             yield measured
             show(stream.done)
         show(stream.done)
+
+
+def frames_for(model: Model, detector: Detector, stream: ImageStream) -> Iterator[Frame]:
+    """Return the frames of `stream` at the model's input size, with the detail that a second model needs."""
+    second = second_model_of(detector)
+    detail = None if second is None else detail_preprocess(model.preprocess, second.preprocess)
+    return stream.resized_frames(model.preprocess, detail, ahead=2 * model.inference_batch_size)
 
 
 def measure(
@@ -123,6 +133,8 @@ def measure(
                 f"{type(detector).__name__}.measure must give arrays with one row per image, and among them "
                 "`predictions`, with one column of class indices per model pass"
             )
+        details = [pixels for frame in batch for pixels in frame.details or frame.readings]
+        arrays = {**arrays, **second_arrays(model, detector, details)}
         counts = np.array([len(frame.readings) for frame in batch])
         finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
         starts = counts.cumsum() - counts
@@ -140,6 +152,14 @@ def measure(
                 names = list(compress(model.rule.names(_features(model, watch).logits), rows))
             features = take(_as_arrays(_features(model, watch)), rows) if with_outputs else {}
             yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows), names, features)
+
+
+@torch.no_grad()
+def second_arrays(model: Model, detector: Detector, crops: Sequence[Tensor]) -> Arrays:
+    """Return the measurements of the detector's second model for (C, H, W) `crops`, or none without one."""
+    if (second := second_model_of(detector)) is None:
+        return {}
+    return {name: values.numpy() for name, values in measure_second(second, model.recipe, crops).items()}
 
 
 @torch.no_grad()

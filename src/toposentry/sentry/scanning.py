@@ -12,6 +12,7 @@ import torch
 
 from toposentry.arrays import Floats
 from toposentry.detectors import Scores
+from toposentry.detectors.default.detector import second_model_of
 from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -60,6 +61,8 @@ def judge(
     detector, calibration = fitted.per_image(alpha)
     policy = calibration.policy
     fitted.fingerprint.check_device(model)
+    if fitted.second is not None and (second := second_model_of(detector)) is not None:
+        fitted.second.fingerprint.check_device(second)
     options = {"progress": progress, "with_outputs": with_outputs}
     for measured in measure_stream(model, detector, fitted.key, stream, title="Scanning", **options):
         scores = checked_scores(detector, measured.arrays)

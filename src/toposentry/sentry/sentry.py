@@ -8,12 +8,14 @@ import torch
 
 from toposentry.arrays import join, take
 from toposentry.detectors import BatchDetector, DefaultDetector, ImageDetector, is_built_in, make_detector
+from toposentry.detectors.default.detector import second_model_of
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
 from toposentry.models import Model
-from toposentry.models.loaders.loading import restore_model
+from toposentry.models.loaders.restoring import restore_model
+from toposentry.models.loaders.second_models import SecondModel
 from toposentry.models.model import require_model
 from toposentry.models.protected import Protect, protected_classes
 from toposentry.models.wrapping import Wrappable
@@ -22,10 +24,11 @@ from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 from toposentry.sentry.comparing import compare
 from toposentry.sentry.extending import extend
 from toposentry.sentry.file import FittedSentry, read_sentry, write_sentry
-from toposentry.sentry.fitting import fit
+from toposentry.sentry.fitting import FitPlan, fit
 from toposentry.sentry.own_detector import check_restored
 from toposentry.sentry.reference import MIN_BATCH_SIZE, Reference
 from toposentry.sentry.scanning import judge, scan
+from toposentry.sentry.second_record import second_model_for
 
 
 class Sentry:
@@ -45,6 +48,12 @@ class Sentry:
             only images that may have been pushed out of them, and catches more of those. An image that the
             model still puts in a protected class is always `clean`. For a multi-label model, it looks for
             these labels being turned off.
+        second_model: Another model, whose opinion of each image the default detector compares with the
+            guarded model's. Give anything that `load_model` or `wrap` takes or returns. A model that
+            attackers lack is the real defence against one who knows this library. `"default"` downloads a
+            small public model, unless the variable `TOPOSENTRY_SECOND_MODEL` names another. None or `"none"`
+            turns it off. A module or an exported file that is not wrapped gets the guarded model's
+            preprocessing.
         seed: Decides how the clean images are split. The detector learns from some, and the scores of the
             others are kept to compare new scores with.
         key: The secret that seeds each image's views, which are random harmless variations such as a crop. An
@@ -54,6 +63,7 @@ class Sentry:
 
     Attributes:
         model: The guarded model.
+        second_model: The second model, or None without one.
         detector: The detector's name.
         summary: How the latest `fit` used its images, or None before the first.
 
@@ -75,6 +85,7 @@ class Sentry:
         detector: str | ImageDetector = "default",
         *,
         protect: Protect = None,
+        second_model: SecondModel = "default",
         seed: int = 0,
         key: bytes | None = None,
         **settings: Any,
@@ -96,7 +107,7 @@ class Sentry:
             raise ToposentryError(
                 "only the default detector can protect classes; leave protect or the detector out"
             )
-        self.model = model
+        self.model, self.second_model = model, second_model_for(built, second_model, model)
         self.detector = detector if is_built_in(detector) else type(built).__name__
         self.summary: FitSummary | None = None
         self._given_detector, self._seed, self._key, self._settings = detector, seed, key, settings
@@ -116,7 +127,7 @@ class Sentry:
         Args:
             images: Images that you know to be clean, from the same source as those you will scan. More images
                 support a lower false positive rate: the default detector needs 100 for 0.05, and reaches
-                0.005 with 1,000. Give paths, folders, PIL images, arrays, tensors, or any list or loader of
+                0.001 with 1,000. Give paths, folders, PIL images, arrays, tensors, or any list or loader of
                 them.
             attacked: Attacked examples, for a detector that can train on them, such as `lid` or `mmd`. They
                 must be made from other images than the clean ones. The default detector takes none.
@@ -139,10 +150,10 @@ class Sentry:
         key = secrets.token_bytes(32) if self._key is None else self._key
         clean, examples = as_stream(images), None if attacked is None else as_stream(attacked)
         options = {"independent": independent, "screen": screen, "progress": progress}
-        detector, settings = self._given_detector, self._settings
-        self._fitted, self.summary = fit(
-            self.model, detector, settings, key, self._seed, self._protected, clean, examples, **options
+        plan = FitPlan(
+            self._given_detector, self._settings, key, self._seed, self._protected, self.second_model
         )
+        self._fitted, self.summary = fit(self.model, plan, clean, examples, **options)
         return self
 
     def extend(self, images: Images | ImageStream, *, screen: bool = True, progress: bool = False) -> Self:
@@ -268,7 +279,9 @@ class Sentry:
         """
         if (expected := self.fitted.probe_scores) is not None:
             detector, calibration = self.fitted.per_image()
-            check_restored(self.model, detector.restore(*detector.state()), calibration, expected)
+            if isinstance(restored := detector.restore(*detector.state()), DefaultDetector):
+                restored.second_model = self.second_model
+            check_restored(self.model, restored, calibration, expected)
         write_sentry(path, self.fitted)
 
     @classmethod
@@ -277,6 +290,7 @@ class Sentry:
         path: PathLike,
         model: Model | Wrappable | PathLike | None = None,
         *,
+        second_model: SecondModel = None,
         detector: type[ImageDetector] | str | None = None,
         device: str | torch.device = "auto",
     ) -> Self:
@@ -293,6 +307,7 @@ class Sentry:
             model: The model that the sentry was fitted on. It is needed only if the model is your own code,
                 or its files have moved. A model with other weights, preprocessing or outputs raises an error,
                 because the saved scores of clean images would not apply to it.
+            second_model: The same for the second model.
             detector: The class of your own detector, or the text `package.module:Class`.
             device: Where to run the model. By default that is CUDA, if it is available. A sentry that was
                 fitted in bfloat16 on a CPU stays on the CPU, because other devices round differently.
@@ -315,12 +330,22 @@ class Sentry:
         device = fitted.fingerprint.default_device() if device == "auto" else device
         fitted.fingerprint.verify(found := restore_model(recipe, vectors, model, device))
         restored, given = Model(found.backend, recipe, vectors), None
+        if fitted.second is not None and isinstance(fitted.detector, DefaultDetector):
+            fitted.detector.second_model = fitted.second.restore(second_model, restored.device)
+        elif second_model not in (None, "none"):
+            raise ToposentryError(f"{path} was fitted without a second model; leave that out, or fit again")
         if fitted.probe_scores is not None:
             given, calibration = fitted.per_image()
             check_restored(restored, given, calibration, fitted.probe_scores)
         try:
             detector_or_name = fitted.detector_name if given is None else given
-            sentry = cls(restored, detector_or_name, protect=fitted.protected, **fitted.chosen)
+            sentry = cls(
+                restored,
+                detector_or_name,
+                protect=fitted.protected,
+                second_model=second_model_of(fitted.detector),
+                **fitted.chosen,
+            )
             sentry._fitted = fitted
             sentry._trial_scan()
         except Exception as error:  # Arrays that do not fit one another fail in many ways.

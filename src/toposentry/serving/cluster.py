@@ -39,6 +39,7 @@ def scan_on_ray(
     address: str = "auto",
     *,
     model: str | None = None,
+    second_model: str | None = None,
     detector: str | None = None,
     alpha: float = DEFAULT_ALPHA,
     device: str = "auto",
@@ -59,6 +60,7 @@ def scan_on_ray(
         address: The cluster's `host:port`, `auto` to find a running cluster, or `local` to start one on this
             machine for this scan alone.
         model: The model's folder if it has moved, or `package.module:function` if it is your own code.
+        second_model: The same for the second model.
         detector: `package.module:Class`, if the sentry was fitted with your own detector.
         alpha: The false positive rate, as for `Sentry.scan`.
         device: Where the workers run the model. By default that is CUDA, if the cluster has GPUs. A sentry
@@ -82,7 +84,12 @@ def scan_on_ray(
         wanted = fitted.fingerprint.default_device() if device == "auto" else device
         workers, cores, on_gpus = plan_workers(ray, wanted)
         # Ray makes only a worker's own GPU visible to it, so any index in `cuda:N` is dropped.
-        options = {"model": model, "detector": detector, "device": "cuda" if device[:4] == "cuda" else device}
+        options = {
+            "model": model,
+            "second_model": second_model,
+            "detector": detector,
+            "device": "cuda" if device[:4] == "cuda" else device,
+        }
         # A task holds whole batches of the model, and is small enough for the workers to finish together.
         fewest, most = _FILES_PER_TASK
         size = min(most, max(1, (stream.total or 0) // (8 * workers * fewest)) * fewest)

@@ -15,13 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Arrays, add_prefix, strip_prefix
+from toposentry.arrays import Arrays, Integers, add_prefix, strip_prefix, take
 from toposentry.detectors.default.confidence_drop import ConfidenceDrop
+from toposentry.detectors.default.disagreement import (
+    FEATURES,
+    SCORES,
+    Disagreement,
+    comparison_of,
+    confidences_of,
+)
 from toposentry.detectors.default.embedding_opinion import EmbeddingOpinion
 from toposentry.detectors.default.evidence import Evidence, Observations
 from toposentry.detectors.default.label_drop import LabelDrop
 from toposentry.detectors.default.label_flip import LabelFlip
 from toposentry.detectors.default.novelty import Novelty
+from toposentry.detectors.default.opinions import ClassOpinion
 from toposentry.detectors.default.prediction_change import PredictionChange
 from toposentry.detectors.default.recovery import earlier_class, earlier_labels
 from toposentry.detectors.default.second_opinion import SecondOpinion
@@ -29,7 +37,7 @@ from toposentry.detectors.default.stability import Stability
 from toposentry.detectors.default.view_agreement import ViewAgreement
 from toposentry.detectors.default.view_insertion import ViewInsertion
 from toposentry.detectors.log_probabilities import candidate_classes, narrow_classes
-from toposentry.detectors.protocol import ImageDetector, Scores
+from toposentry.detectors.protocol import Detector, ImageDetector, Scores
 from toposentry.detectors.views import (
     View,
     check_views,
@@ -60,6 +68,9 @@ class DefaultDetector(ImageDetector):
     the largest of the values after each is multiplied by its `altered_sign`, leaving out kinds whose sign is
     0.
 
+    With a second model, an image is also `attacked` if that model strongly disputes the guarded model's
+    answer.
+
     Args:
         views: The views to try. `fit` drops those that change too many predictions on clean images. By
             default they are a crop, a shrunk copy and a JPEG, with four more for inputs of at most 64 pixels
@@ -70,6 +81,8 @@ class DefaultDetector(ImageDetector):
         evidence: The candidates that are in use, because they suit the model and the clean images.
         views: The views that are in use.
         protected: The indices of the protected classes.
+        second_model: The second model, which `Sentry` sets, or None.
+        disagreement: The fitted test of the second model, or None.
 
     Example:
         >>> [kind.name for kind in DefaultDetector.candidates if kind.altered_sign]
@@ -90,6 +103,8 @@ class DefaultDetector(ImageDetector):
         Stability(altered_sign=1),
     )
     protected: tuple[int, ...] = ()
+    second_model: Model | None = None
+    disagreement: Disagreement | None = None
     has_light_tail = True
     reading_margins = (2.0, 2.0)
     # `novelty` cannot tell a palette's rounding and dithering from any other noise.
@@ -110,11 +125,19 @@ class DefaultDetector(ImageDetector):
         self.protected = tuple(classes)
 
     def prepare(self, model: Model, seed: int) -> None:
-        names = [*_OF_EACH_PASS, "recovered", *(kind.name for kind in self.candidates)]
+        names = [
+            *_OF_EACH_PASS,
+            "recovered",
+            FEATURES,
+            SCORES,
+            Disagreement.name,
+            *(kind.name for kind in self.candidates),
+        ]
         if len(set(names)) < len(names):
             raise ToposentryError(
                 f"the name '{max(names, key=names.count)}' is taken; give each Evidence its own"
             )
+        self._recipe = model.recipe
         self._offer(self._chosen_views or default_views(model))
         self._suitable = self.evidence = [kind for kind in self.candidates if kind.suits(model)]
 
@@ -177,7 +200,7 @@ class DefaultDetector(ImageDetector):
                 "the clean images are nearly all in the protected classes, so every other image would be "
                 "flagged; fit on images like your traffic, of all classes"
             )
-        predictions = reference["predictions"]
+        self.disagreement, predictions = None, reference["predictions"]
         flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
         max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)
         self._keep_views(np.flatnonzero(flips <= max_flips).tolist())
@@ -194,28 +217,64 @@ class DefaultDetector(ImageDetector):
         self._moments = torch.stack([raw.mean(dim=1), raw.std(dim=1).clamp(min=_MIN_SPREAD)], dim=1)
         return self
 
+    def cross_fit(
+        self, clean: Arrays, scenes: Integers, reference: Integers, calibration: Integers
+    ) -> Arrays:
+        if self.second_model is None:
+            return clean
+        rows, seen = np.concatenate([reference, calibration]), comparison_of(self._tensors(clean))
+        test, doubts = Disagreement.fit(self._recipe, self.protected, seen, scenes, rows)
+        measured = self._tensors(take(clean, calibration))
+        sums = self.attacked_score(self.standardised_evidence(measured))
+        is_tested = ~self._is_inside(measured) | self._is_inside(measured).all()
+        self.disagreement = test.matched_to(
+            sums[is_tested].numpy(),
+            doubts[calibration][is_tested],
+            confidences_of(measured)[is_tested],
+            is_classifier=self._recipe.task != "embedding",
+        )
+        return {**clean, Disagreement.name: doubts.numpy()}
+
     def score(self, measured: Arrays) -> Scores:
         tensors = self._tensors(measured)
-        evidence = self.standardised_evidence(tensors)
-        altered = self.altered_evidence(evidence)
-        weighted = torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence])
-        scores = {"attacked": self.attacked_score(evidence)}
-        reasons = {"attacked": [self.evidence[index].reason for index in weighted.argmax(dim=0).tolist()]}
+        evidence = dict(self.standardised_evidence(tensors))
+        scores, recovered = {"attacked": self.attacked_score(evidence)}, measured.get("recovered")
+        heaviest, kinds = torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence]).max(
+            dim=0
+        )
+        reasons = {"attacked": [self.evidence[index].reason for index in kinds.tolist()]}
         if words := [kind.altered_reason for kind in self.evidence if kind.altered_sign]:
-            scores["altered"], strongest = altered.max(dim=0)
+            scores["altered"], strongest = self.altered_evidence(evidence).max(dim=0)
             reasons["altered"] = [words[index] for index in strongest.tolist()]
+        if (test := self.disagreement) is not None:
+            seen = comparison_of(tensors)
+            # The clean images of a fit bring their doubts from `cross_fit`.
+            doubts = tensors[test.name] if test.name in tensors else test.opinion.doubt(seen)
+            evidence[test.name] = test.standardised(doubts)
+            added, alone = test.addition(doubts, confidences_of(tensors)), test.score(doubts)
+            is_disputed = ((added > heaviest) | (alone > scores["attacked"] + added)).numpy()
+            scores["attacked"] = torch.maximum(scores["attacked"] + added, alone)
+            reasons["attacked"] = np.where(is_disputed, "disputed", reasons["attacked"]).tolist()
+            if isinstance(test.opinion, ClassOpinion):
+                has_rival = (test.opinion.agreement(seen) == 0).numpy()
+                recovered = np.where(has_rival, test.opinion.rival(seen).numpy(), measured["recovered"])
         if self.protected:
-            is_inside = (tensors["margins"][:, 0] >= 0).all(dim=1)
             for values in scores.values():
-                values.clamp_(min=_PROTECTED_SCORE).masked_fill_(is_inside, _PROTECTED_SCORE)
+                values.clamp_(min=_PROTECTED_SCORE).masked_fill_(self._is_inside(tensors), _PROTECTED_SCORE)
         return Scores(
             attacked=scores["attacked"].numpy(),
             altered=scores["altered"].numpy() if words else None,
             evidence={name: values.numpy() for name, values in evidence.items()},
             clouds=(tensors["embeddings"] - self._offsets).numpy(),
             reasons=reasons,
-            recovered=measured.get("recovered"),
+            recovered=recovered,
         )
+
+    def _is_inside(self, measured: Tensors) -> Tensor:
+        """Return a mask of the images that are still in the protected classes."""
+        if not self.protected:
+            return torch.zeros(len(measured["predictions"]), dtype=torch.bool)
+        return (measured["margins"][:, 0] >= 0).all(dim=1)
 
     def standardised_evidence(self, measured: Tensors) -> Tensors:
         """Score each kind of evidence, in standard deviations from the clean images' mean.
@@ -282,11 +341,11 @@ class DefaultDetector(ImageDetector):
         for kind in self.evidence:
             kinds[kind.name], own = kind.state()
             arrays |= add_prefix(kind.name, own)
-        return {
-            "views": list(map(asdict, self.views)),
-            "evidence": kinds,
-            "protected": self.protected,
-        }, arrays
+        settings = {"views": list(map(asdict, self.views)), "evidence": kinds, "protected": self.protected}
+        if (test := self.disagreement) is not None:
+            settings[test.name], own = test.state()
+            arrays |= add_prefix(test.name, own)
+        return settings, arrays
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
@@ -300,4 +359,11 @@ class DefaultDetector(ImageDetector):
         detector._offsets, detector._view_weights, detector._moments = (
             torch.tensor(arrays[name]) for name in ("offsets", "view_weights", "moments")
         )
+        if (name := Disagreement.name) in settings:
+            detector.disagreement = Disagreement.restore(settings[name], strip_prefix(name, arrays))
         return detector
+
+
+def second_model_of(detector: Detector) -> Model | None:
+    """Return a detector's second model, or None if it has none."""
+    return detector.second_model if isinstance(detector, DefaultDetector) else None

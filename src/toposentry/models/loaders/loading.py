@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from toposentry.compute.hardware import choose_device, choose_precision
 from toposentry.errors import ToposentryError
@@ -30,7 +30,6 @@ from toposentry.models.thresholds import Threshold
 from toposentry.models.wrapping import (
     Wrappable,
     as_runnable,
-    backend_for,
     wrap,
     wrap_network,
 )
@@ -106,7 +105,7 @@ def load_model(
         built, options = build_source(source, target), vars(stated) | preprocessing
         if isinstance(built, Model):
             _refuse_options("a model that is already wrapped", **options)
-            built = _model_to_device(built, device)
+            built = model_to_device(built, device)
         else:
             built = wrap(built, precision=precision, **options)
         recipe = replace(built.recipe, source=source)
@@ -125,8 +124,8 @@ def load_model(
         model = _load_zero_shot(checkpoint, stated, template, target, precision)
     else:
         _refuse_options("a classifier", template=template)
-        network = _load_network(checkpoint, target)
-        preprocess, own_names = _loader(checkpoint.library).describe(checkpoint, network)
+        network = load_network(checkpoint, target)
+        preprocess, own_names = library_loader(checkpoint.library).describe(checkpoint, network)
         if names is None and outputs != "embedding":
             stated = replace(stated, labels=own_names)
         model = wrap_network(network, checkpoint.source, preprocess, stated, precision)
@@ -149,55 +148,6 @@ def _with_int8_views(model: Model) -> Model:
     return faster if error <= _MAX_INT8_ERROR else model
 
 
-def restore_model(
-    recipe: ModelRecipe,
-    class_vectors: Tensor | None,
-    given: Model | Wrappable | PathLike | None,
-    device: str | torch.device,
-) -> Model:
-    """Load the model that a saved `recipe` describes, or use the `given` one in its place.
-
-    Code is imported only by a name in `given`. A name in the recipe is never imported, so that opening a file
-    cannot run code. A given `Model` keeps its own recipe, so that the caller can compare it with the saved
-    one. Anything else gets the saved recipe.
-    """
-    if isinstance(given, str | os.PathLike) or given is None:
-        source = recipe.source if given is None else parse_source(given, None)
-        if source.kind == "code" and given is None:
-            raise ToposentryError(
-                f"this sentry was fitted on your own code ({source.name}), which a file never imports; "
-                "give that model again with --model, or model= in Python"
-            )
-        target = choose_device(device)
-        if source.kind in ("code", "file"):
-            given = build_source(source, target)
-            given = _model_to_device(given, device) if isinstance(given, Model) else given
-        elif source.kind == "folder" and not Path(source.name).is_dir():
-            raise ToposentryError(
-                f"the model's folder {source.name} is gone; give its new place with --model"
-            )
-        else:
-            # If the user names the model that the sentry was fitted on, the saved revision is loaded.
-            is_fitted = (source.kind, source.name) == (recipe.source.kind, recipe.source.name)
-            checkpoint = find_checkpoint(recipe.source if is_fitted else source)
-            return Model(_load_network(checkpoint, target), recipe, class_vectors)
-    if isinstance(given, Model):
-        return given
-    network = as_runnable(given)
-    if (
-        isinstance(network, nn.Module)
-        and network.__module__.startswith("open_clip.")
-        and recipe.source.kind != "code"
-    ):
-        network = _loader("open_clip").speed_up_copy(network)
-    try:
-        return Model(backend_for(network, recipe), recipe, class_vectors)
-    except ToposentryError as error:
-        raise ToposentryError(
-            f"this is another model than the fitted one ({recipe.source.name}), or cannot run here: {error}"
-        ) from error
-
-
 def _check_file_options(model: Model, device: str | torch.device, precision: str) -> None:
     """Raise an error if the user asked for a device or a precision that an exported `model` cannot follow."""
     if device != "auto" and model.device.type != choose_device(device).type:
@@ -209,7 +159,7 @@ def _check_file_options(model: Model, device: str | torch.device, precision: str
         raise ToposentryError("an exported model computes in its own dtypes; leave precision out")
 
 
-def _model_to_device(model: Model, device: str | torch.device) -> Model:
+def model_to_device(model: Model, device: str | torch.device) -> Model:
     """Move `model` if the user named a device and it is a PyTorch module. Otherwise leave it in place."""
     if device == "auto" or not isinstance(model.backend, TorchBackend):
         return model
@@ -260,14 +210,21 @@ def build_source(source: ModelSource, device: torch.device) -> Model | Wrappable
     return _to_device(network, device) if isinstance(network, nn.Module) else network
 
 
-def _load_network(checkpoint: Checkpoint, device: torch.device) -> nn.Module:
-    """Return a checkpoint's classifier, or a zero-shot checkpoint's image tower, on `device`."""
-    loader, is_zero_shot = _loader(checkpoint.library), checkpoint.is_zero_shot
-    network = loader.ZeroShot(checkpoint).network if is_zero_shot else loader.load_network(checkpoint)
-    return cast(nn.Module, network.to(device))
+def load_network(
+    checkpoint: Checkpoint, device: torch.device, size: tuple[int, int] | None = None
+) -> nn.Module:
+    """Return a checkpoint's classifier, or a zero-shot checkpoint's image tower, on `device`.
+
+    A timm checkpoint is prepared for inputs of `size`, if that is given.
+    """
+    loader = library_loader(checkpoint.library)
+    if checkpoint.is_zero_shot:
+        return cast(nn.Module, loader.ZeroShot(checkpoint).network.to(device))
+    options = {"size": size} if checkpoint.library == "timm" else {}
+    return cast(nn.Module, loader.load_network(checkpoint, **options).to(device))
 
 
-def _loader(library: Library) -> ModuleType:
+def library_loader(library: Library) -> ModuleType:
     """Import the loader module for `library`. Each takes seconds to import, so none is imported early.
 
     A module for classifiers has `load_network` and `describe`. One for zero-shot models has a class
@@ -292,7 +249,7 @@ def _load_zero_shot(
         )
     elif "{}" not in (template := template or DEFAULT_TEMPLATE):
         raise ToposentryError(f"the template '{template}' has no {{}}; put one where the class name goes")
-    clip = _loader(checkpoint.library).ZeroShot(checkpoint)
+    clip = library_loader(checkpoint.library).ZeroShot(checkpoint)
     if kind == "multi-label" and not clip.logit_bias:
         raise ToposentryError(
             f"the logits of '{checkpoint.source.name}' only rank the labels, so no threshold applies; "

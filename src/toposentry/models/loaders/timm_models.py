@@ -10,10 +10,16 @@ from toposentry.models.loaders.checkpoints import Checkpoint, building, for_infe
 from toposentry.models.preprocess import Preprocess
 
 
-def load_network(checkpoint: Checkpoint) -> nn.Module:
-    """Return the checkpoint's classifier, frozen and in evaluation mode."""
+def load_network(checkpoint: Checkpoint, size: tuple[int, int] | None = None) -> nn.Module:
+    """Return the checkpoint's classifier, frozen and in evaluation mode.
+
+    If `size` is not the checkpoint's own input size, a vision transformer resamples its position embeddings.
+    """
+    own_size = tuple(checkpoint.config.get("pretrained_cfg", {}).get("input_size", ()))[1:]
+    is_resized = size not in (None, own_size) and checkpoint.config["architecture"].startswith("vit_")
+    options: dict[str, Any] = {"dynamic_img_size": True} if is_resized else {}
     with building(checkpoint):
-        network = timm.create_model(f"local-dir:{checkpoint.folder}", pretrained=True)
+        network = timm.create_model(f"local-dir:{checkpoint.folder}", pretrained=True, **options)
     return for_inference(network)
 
 

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from toposentry.arrays import Arrays, Floats, take
 from toposentry.attacks.registry import find_attack
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.evaluation.plan import MIN_SET_SIZE
 from toposentry.evaluation.study import ImageSet, Study, TooFewSuccessesError
 from toposentry.papers.goibert.networks import is_lenet_input

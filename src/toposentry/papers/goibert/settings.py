@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.evaluation.plan import check_at_least, check_counts
 from toposentry.graphs.selection import RULES, check_selection
 

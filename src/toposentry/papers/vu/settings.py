@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from toposentry.attacks.run import AttackSettings
+from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors import BATCH_DETECTORS
 from toposentry.evaluation.plan import check_at_least, check_counts
 from toposentry.evaluation.study import ImageSet, Study

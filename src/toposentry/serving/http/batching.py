@@ -11,6 +11,7 @@ from itertools import islice
 from toposentry.errors import first_line
 from toposentry.images import Frame, ImageStream
 from toposentry.images.readings import Resizer
+from toposentry.models.second import SecondModelError
 from toposentry.results import printable
 from toposentry.sentry.scanning import judge
 from toposentry.serving.history import ScoredFrame, scored_frames
@@ -138,6 +139,7 @@ class Batcher:
                 return [outcome for frame in frames for outcome in self._score_apart(loaded, [frame])]
             self._has_failed, cause = True, f"{type(error).__name__}: {first_line(error)}"
             log.error("The model failed on an image: %s", printable(cause))
+            cause = "see the log" if isinstance(error, SecondModelError) else cause
             return [
                 RefusalError(500, f"the model failed on this image ({cause}); keep the image from your model")
             ]
@@ -169,5 +171,7 @@ class _DecodedStream(ImageStream):
         (stream := cls.part([]))._decoded = frames
         return stream
 
-    def resized_frames(self, resizer: Resizer, *, ahead: int = 32) -> Iterator[Frame]:
+    def resized_frames(
+        self, resizer: Resizer, detail: Resizer | None = None, *, ahead: int = 32
+    ) -> Iterator[Frame]:
         return iter(self._decoded)

@@ -11,7 +11,8 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.images import EncodedImage, Frame, ImageStream
 from toposentry.images.files import MAX_FRAMES, open_image
 from toposentry.images.frames import MAX_PIXELS
-from toposentry.images.readings import Resizer
+from toposentry.sentry import Sentry
+from toposentry.sentry.measuring import frames_for
 from toposentry.serving.http.bodies import HOW_TO_SEND
 from toposentry.serving.http.refusals import Budget, RefusalError
 
@@ -35,24 +36,24 @@ class Decoder:
         )
 
     @asynccontextmanager
-    async def frames(self, content: bytes, resizer: Resizer) -> AsyncIterator[list[Frame]]:
+    async def frames(self, content: bytes, sentry: Sentry) -> AsyncIterator[list[Frame]]:
         """Yield the file's frames. A large file keeps its turn until the caller is done with them."""
-        if frames := await to_thread.run_sync(_decode, content, resizer, False, limiter=self._threads):
+        if frames := await to_thread.run_sync(_decode, content, sentry, False, limiter=self._threads):
             yield frames
             return
         with self._large.share() as take:
             take(1)
             async with self._turn:
-                yield await to_thread.run_sync(_decode, content, resizer, True, limiter=self._large_thread)
+                yield await to_thread.run_sync(_decode, content, sentry, True, limiter=self._large_thread)
 
 
-def _decode(content: bytes, resizer: Resizer, allow_large: bool) -> list[Frame]:
+def _decode(content: bytes, sentry: Sentry, allow_large: bool) -> list[Frame]:
     """Return the file's frames, or none if it is large and that is not allowed."""
     status, is_large = _read_header(content)
     if is_large and not allow_large:
         return []
     stream = ImageStream.part(ImageStream([EncodedImage(UPLOAD_NAME, content)]).sources)
-    if frames := list(stream.resized_frames(resizer)):
+    if frames := list(frames_for(sentry.model, sentry.fitted.detector, stream)):
         return frames
     reason = stream.unreadable[0].reason
     if status == 415:

@@ -38,8 +38,9 @@ def build(arguments: Mapping[str, Any]) -> Any:
     which it runs, and only its hash goes to the replicas.
 
     Args:
-        arguments: `file`, and any of `model`, `detector`, `device`, `alpha`, `run_length`, `max_mb`, `queue`
-            and `timeout`. They mean what the options of `toposentry serve` do.
+        arguments: `file`, and any of `model`, `second_model`, `detector`, `device`, `alpha`,
+            `run_length`, `max_mb`, `queue` and `timeout`. They mean what the options of `toposentry serve`
+            do.
     """
     for name in arguments:
         check_choice("argument", name, [field.name for field in fields(Settings) if field.init])

@@ -81,7 +81,11 @@ class SentryFile:
     def _load(self, name: str) -> Loaded:
         settings = self._settings
         sentry = Sentry.load(
-            settings.file, settings.model, detector=settings.detector, device=settings.device
+            settings.file,
+            settings.model,
+            second_model=settings.second_model,
+            detector=settings.detector,
+            device=settings.device,
         )
         return Loaded(sentry, Fit(name, sentry.fitted.per_image(settings.alpha)[1], sentry.fitted.radius))
 

@@ -71,7 +71,7 @@ class Service:
 
         async def judge() -> Answer | None:
             with scope:
-                async with self._decoder.frames(content, loaded.sentry.model.preprocess) as frames:
+                async with self._decoder.frames(content, loaded.sentry) as frames:
                     return await self._batcher.answer(loaded, frames)
             return None
 

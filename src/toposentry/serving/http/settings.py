@@ -33,6 +33,7 @@ class Settings:
     Attributes:
         file: The `.sentry` file, which is loaded again whenever it changes.
         model: The fitted model, if it is the user's own code or has moved.
+        second_model: The same for the second model.
         detector: The user's own detector, as `package.module:Class`.
         device: Where to run the model.
         alpha: The false positive rate of each image's verdict.
@@ -52,6 +53,7 @@ class Settings:
     max_mb: float = 32
     queue: int = 64
     timeout: float = 30
+    second_model: str | None = None
     token_digest: bytes | None = field(default_factory=_token_digest, init=False, repr=False)
 
     def __post_init__(self) -> None:
