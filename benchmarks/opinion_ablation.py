@@ -25,7 +25,7 @@ def rivals(clean: Comparison, classes: int) -> dict[str, Callable[[Comparison], 
         return [(new @ old.T).topk(count).indices for new, old in pairs]
 
     def tree_distance(seen: Comparison) -> torch.Tensor:
-        """A new point joins each model's tree at its nearest clean image. This is the path between the two."""
+        """An image joins each model's tree at its nearest clean image. This is the path between the two."""
         return torch.from_numpy(np.asarray(paths[tuple(one[:, 0].numpy() for one in nearest(seen, 1))]))
 
     def neighbourhood(seen: Comparison) -> torch.Tensor:

@@ -101,10 +101,14 @@ class Case:
         model = self.study.model
         return name and tiny.load_second_model(default_name(model) if name == "default" else name, model)
 
-    def sentry(self, second: str | None) -> CalibratedDetector:
-        """The default detector with this second model, fitted as `Sentry.fit` does."""
+    def detector(self, second: str | None) -> DefaultDetector:
         (detector := DefaultDetector()).second_model = self.second(second)
         detector.prepare(self.study.model, 0)
+        return detector
+
+    def sentry(self, second: str | None) -> CalibratedDetector:
+        """The default detector with this second model, fitted as `Sentry.fit` does."""
+        detector = self.detector(second)
         return CalibratedDetector(
             "default", detector, self.study, Plan((1,), (1,), 2, 0.05), self.study.holdout
         )
@@ -159,7 +163,7 @@ def rare(case: Case) -> str:
     study, rows = case.study, []
     pixels = splits.training_set(case.data, case.images)[0]
     for title, second, count in (("No second model", None, len(pixels)), ("Default", "default", RARE_IMAGES)):
-        detector = case.sentry(second).detector
+        detector = case.detector(second)
         clean, rates = measure_group(study, detector, {"pixels": pixels[:count]}), []
         for seed in range(RARE_FITS):
             fitted, left = np.split(np.random.default_rng(seed).permutation(count), [study.splits.holdout])
@@ -171,7 +175,7 @@ def rare(case: Case) -> str:
         rows.append(
             [title, f"{len(left):,}", spread(np.array(rates)), f"{np.sum(np.array(rates) <= ALPHAS[-1])}"]
         )
-    title = f"False positives at alpha {ALPHAS[-1]}: the mean of {RARE_FITS} fits, with their 5th and 95th percentiles"
+    title = f"Alpha {ALPHAS[-1]}: the mean of {RARE_FITS} fits, with their 5th and 95th percentiles"
     return Table(
         title, ["Sentry", "Clean images", "Attacked", "Fits within alpha"], rows, digits=3, scale=100
     ).markdown()

@@ -59,6 +59,8 @@ if __name__ == "__main__":
     print(f"The loaded {sentry.detector} flags {len(report.flagged())} of {len(report.images)} attacks.")
 
     detectors = ["default", BlurDrift()]
-    found = evaluate(digits.model, digits.images, detectors=detectors, attacks=["pgd:32/255"], count=30)
+    found = evaluate(
+        digits.model, digits.images, detectors=detectors, second_model=None, attacks=["pgd:32/255"], count=30
+    )
     for row in found.images:
         print(f"{row.images:18} {row.detector:10} attacked: {row.attacked.value:.0%}")

@@ -30,7 +30,7 @@ for rows in torch.randint(1_000, (400, 32)):
 
 # Give the size and normalisation that the network was trained with, and fit on images that it has not seen.
 model = toposentry.wrap(network, size=32, mean=0.3, std=0.3)
-fitted = toposentry.Sentry(model).fit(images[1_000:1_700])
+fitted = toposentry.Sentry(model, second_model=None).fit(images[1_000:1_700])
 
 with tempfile.TemporaryDirectory() as folder:
     fitted.save(path := Path(folder, "digits.sentry"))
