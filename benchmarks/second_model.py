@@ -219,7 +219,9 @@ def informed(case: Case, attacker: str, count: int) -> str:
     sentries = {title: case.sentry(name) for title, name in names.items()}
     target = list(sentries.values())[-1]
     key = b"experiments" if has_file else b"attacker"
-    evasion = Evasion(target.detector, target.calibration, key, has_second=has_file, is_random=is_random)
+    evasion = Evasion(
+        target.detector, target.calibration, key, has_second=has_file, has_detail=False, is_random=is_random
+    )
     # The attacker is even given the sentry's own clean images to fit its stand-ins on.
     stand_ins = [study.with_cache(case.second(name)) for name in PUBLIC_SIDES]
     evasion = evasion.with_stand_ins(

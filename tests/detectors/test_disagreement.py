@@ -44,13 +44,17 @@ def test_the_head_is_ridge_regression_and_its_held_out_estimates_are_refits():
 
 def test_held_out_doubts_are_like_those_of_new_images_even_with_copies(digits):
     """With as many features as images, a head fits its own images, and their copies, far better."""
-    options = {"noise": 4.0, "width": 200}
-    clean, new = comparison(200, **options)[torch.arange(600) % 200], comparison(2_000, seed=1, **options)
-    test, doubts = fitted(digits.model.recipe, clean, np.arange(600) % 200)
-    limit = doubts.quantile(0.9)
-    assert 0.04 < (test.opinion.doubt(new) > limit).float().mean() < 0.14
-    assert (test.opinion.doubt(clean) > limit).float().mean() < 0.02
-    assert test.agreement == pytest.approx(float(test.opinion.agreement(new).mean()), abs=0.08)
+    options, scenes, rates = {"noise": 4.0, "width": 200}, np.arange(600) % 200, []
+    new = comparison(2_000, seed=99, **options)
+    # One fit's rate has a standard deviation of 0.02.
+    for seed in range(8):
+        test, doubts = fitted(digits.model.recipe, clean := comparison(200, seed, **options)[scenes], scenes)
+        rates.append(
+            [(test.opinion.doubt(seen) > doubts.quantile(0.9)).float().mean() for seen in (new, clean)]
+        )
+        assert test.agreement == pytest.approx(float(test.opinion.agreement(new).mean()), abs=0.1)
+    of_new, of_own = np.mean(rates, axis=0)
+    assert of_own < 0.02 < 0.07 < of_new < 0.12
 
 
 def test_classes_that_are_often_confused_are_disputed_less():
@@ -80,6 +84,30 @@ def test_a_head_that_cannot_learn_the_classes_gives_way_to_embeddings(digits):
     recipe = replace(digits.model.recipe, labels=tuple(map(str, range(300))))
     assert fitted(recipe, comparison(200, classes=300))[0].opinion.compares == "embeddings"
     assert fitted(digits.model.recipe, comparison(200, noise=30))[0].opinion.compares == "embeddings"
+
+
+def test_a_head_must_do_better_than_naming_the_commonest_class(digits):
+    clean = comparison(400, noise=30)
+    for rare in (0, 8):
+        classes = (torch.arange(400) < rare).long()
+        assert (
+            fitted(digits.model.recipe, replace(clean, classes=classes))[0].opinion.compares == "embeddings"
+        )
+
+
+def test_a_rare_class_does_not_take_all_the_false_positives():
+    def imbalanced(seed):
+        seen = comparison(10_000, seed, noise=1.0)
+        return seen[(seen.classes == 2) | ((seen.classes == 3) & (torch.arange(10_000) < 300))]
+
+    head, new = ClassHead(10).fit(imbalanced(0)), imbalanced(1)
+    doubts = head.doubt(new)
+    limit, rare = doubts.quantile(0.98), new[new.classes == 3]
+    assert (doubts[new.classes == 3] > limit).float().mean() < 0.2
+    for seen, claimed in ((rare, 2), (new[new.classes == 2], 3)):
+        assert (
+            head.doubt(replace(seen, classes=torch.full_like(seen.classes, claimed))) > limit
+        ).float().mean() > 0.8
 
 
 @pytest.fixture(scope="module")

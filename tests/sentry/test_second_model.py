@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import second_digits
 from digit_tasks import embedder, tagger
 from exports import export_onnx
-from helpers import save_images
+from helpers import bursts, save_images
 from serving.served import MODEL, encoded, in_thread
 from toposentry import Evader, Sentry, ToposentryError, attack, evaluate, inspect, wrap
 from toposentry.cli.app import app
@@ -47,6 +47,17 @@ def test_no_clean_image_is_lost_to_the_head_and_the_rate_holds(guarded, sentry, 
     assert guarded.summary.second_model.compares == "classes"
     assert guarded.summary.second_model.agreement > 0.85
     assert len(guarded.scan(clean).flagged()) <= 0.1 * len(clean)
+
+
+def test_a_common_scene_that_is_disputed_neither_raises_the_threshold_nor_is_flagged(digits, guarded, clean):
+    images = guarded.scan(clean).images
+    burst = bursts(clean[[np.argmax([image.evidence["disagreement"] for image in images])]], 60)
+    plain, mixed = (
+        Sentry(digits.model, second_model=guarded.second_model, key=b"tests").fit(fitted)
+        for fitted in (digits.images[:200], [digits.images[:200], burst])
+    )
+    assert mixed.fitted.calibration.threshold(0.05) < 1.2 * plain.fitted.calibration.threshold(0.05)
+    assert mixed.scan(burst).count("attacked") <= 1
 
 
 def test_a_private_second_model_catches_what_evades_the_views(digits, guarded, sentry, clean):

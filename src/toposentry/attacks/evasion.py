@@ -96,6 +96,8 @@ class Evasion:
         alpha: The false positive rate of the scan.
         has_second: Whether the attacker has the detector's second model.
         stand_ins: The models to aim at if it does not, or if the second model gives no gradients.
+        has_detail: Whether the second model reads the original image, as in a scan. In an evaluation it
+            reads the guarded model's input.
         is_random: Whether each image must reach a random class, and not the easiest one.
     """
 
@@ -105,6 +107,7 @@ class Evasion:
     alpha: float = DEFAULT_ALPHA
     has_second: bool = True
     stand_ins: tuple[Opponent, ...] = ()
+    has_detail: bool = True
     is_random: bool = False
 
     @classmethod
@@ -247,10 +250,14 @@ class Evasion:
         altered = detector.altered_evidence(evidence) - calibration.threshold(self.alpha, "altered")
         disputes = torch.empty(0, len(inputs), dtype=torch.float64)
         if (known := self._known) is not None:
-            seen, test = known.compare(model, own, _crops(model, known.model, inputs)), known.test
-            attacked = attacked + test.addition(test.opinion.doubt(seen), confidences_of(measured))
+            seen, test = known.compare(model, own, self._crops(model, known.model, inputs)), known.test
+            added = test.addition(test.opinion.doubt(seen), confidences_of(measured))
+            attacked = attacked + added
             limit = test.standardised(torch.tensor(test.doubt_at(threshold)))
             disputes = known.doubt(seen, _classes(model, targets))[None] - limit
+            # The addition has no gradient, so a doubt that keeps the sum too high counts as too high itself.
+            is_adding = (added > 0) & (attacked > -_SLACK * spread)
+            disputes = disputes + (-_SLACK / 2 - disputes.detach()).clamp(min=0) * is_adding
         leads = task.goal.lead(own) if targets is None else -lead_of(task.goal.scores(own), targets)
         return _Losses(own, leads, torch.stack([attacked / spread, *altered]), disputes)
 
@@ -260,9 +267,14 @@ class Evasion:
         """Return the stand-ins' mean doubt about each image, each under a new random crop."""
         doubts, model = torch.zeros(len(inputs), dtype=torch.float64), task.model
         for one in self.stand_ins:
-            crops = [random_crop(crop, task.generator) for crop in _crops(model, one.model, inputs)]
+            crops = [random_crop(crop, task.generator) for crop in self._crops(model, one.model, inputs)]
             doubts = doubts + one.doubt(one.compare(model, own, crops), _classes(model, targets))
         return doubts / max(1, len(self.stand_ins))
+
+    def _crops(self, guarded: Model, second: Model, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the part of each image that both models see, in as much detail as `second` gets."""
+        detail = detail_preprocess(guarded.preprocess, second.preprocess) if self.has_detail else None
+        return [as_saved(detail or guarded.preprocess, image) for image in inputs]
 
 
 def evasion_batch_size(model: Model, detector: DefaultDetector) -> int:
@@ -279,12 +291,6 @@ def evasion_steps(attack: str, steps: int | None) -> int:
             f"evasion is a form of pgd, and cannot be combined with {attack}; leave that out"
         )
     return DEFAULT_STEPS if steps is None else steps
-
-
-def _crops(guarded: Model, second: Model, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Return the part of each image that both models see, in as much detail as `second` gets in a scan."""
-    preprocess = detail_preprocess(guarded.preprocess, second.preprocess) or guarded.preprocess
-    return [as_saved(preprocess, image) for image in inputs]
 
 
 def _classes(model: Model, targets: Tensor | None) -> Tensor | None:

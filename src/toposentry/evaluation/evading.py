@@ -87,7 +87,7 @@ def evasion_rows(
     detector = calibrated.detector
     if not isinstance(detector, DefaultDetector):
         raise ToposentryError("evasion aims at the default detector, but 'default' names another")
-    with_file = Evasion(detector, calibrated.calibration, _ATTACKERS_KEY, calibrated.alpha)
+    with_file = Evasion(detector, calibrated.calibration, _ATTACKERS_KEY, calibrated.alpha, has_detail=False)
     without_file = with_file.without_file()
     outcomes = _all_outcomes(study, calibrated, without_file, evader, at_input_size)
     if not without_file.has_second:

@@ -92,7 +92,8 @@ def evaluate(
         twin: A differentiable copy of a `model` that has no gradients, for the attacks to take theirs from.
         protect: The classes to protect, as for `Sentry`. The attacks then push images out of these classes,
             and the default detector looks for only that.
-        second_model: The default detector's second model, as for `Sentry`.
+        second_model: The default detector's second model, as for `Sentry`. Here it reads the guarded
+            model's input, and so gets no detail that a larger original has beyond that.
         evade: The settings of further attacks, which know the default detector and try to pass as clean. That
             detector must then be among the `detectors`.
         mixed: Whether a quarter of the holdout gets noise, and another quarter JPEG compression. This tests

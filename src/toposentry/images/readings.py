@@ -6,6 +6,7 @@ harmless in the others.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -84,11 +85,12 @@ def detailed_readings(
 
     The list is empty if the picture has the size of the readings, and so has no more detail to give.
     """
-    image, usual = picture.image, readings[0][1]
-    shape = image.shape if isinstance(image, Tensor) else (len(image.getbands()), image.height, image.width)
-    if shape[1:] == usual.shape[1:] and shape[0] <= len(usual):
+    image = picture.image
+    size = image.shape[1:] if isinstance(image, Tensor) else (image.height, image.width)
+    if size == readings[0][1].shape[1:]:
         return []
-    detailed = dict(_readings(picture, resizer))
+    # As an array, it is cropped as the readings were, even if it happens to have the size of the result.
+    detailed = dict(_readings(replace(picture, came_as="array"), resizer))
     # A palette image is resized by taking the nearest pixel, so another size could show another picture.
     return [
         pixels if name.startswith(_RESIZED_FIRST) else detailed.get(name, pixels) for name, pixels in readings

@@ -60,6 +60,8 @@ def fit_lines(
     yield f"Smallest alpha supported: {smallest:g}.{caution if smallest > DEFAULT_ALPHA else ''}"
     if (exact := round_up(summary.smallest_exact_alpha)) > smallest:
         yield f"At an alpha below {exact:g}, images can be called attacked, but not altered."
+        if summary.second_model is not None:
+            yield f"At {smallest:g}, the second model's doubt is not enough by itself to flag an image."
 
 
 def _second_model_lines(second: SecondModelSummary | None) -> Iterator[str]:

@@ -151,7 +151,15 @@ def calibrate(
         is_scored[reference] = False
         screened = score(measured, is_scored)
     raw, scores = screened
-    harmless = {int(i): float(scores[0, i]) for i in np.flatnonzero(~is_kept & layout.is_harmless)}
+    as_scanned = scores
+    if measured is not clean and layout.is_harmless.any():
+        as_scanned = score(clean, layout.is_harmless)[1]
+        if screen:
+            # The screening could not yet see what `cross_fit` adds to the copies of a common scene.
+            is_high = scores[0] > np.quantile(scores[0, held_out], _HARMLESS_QUANTILE)
+            is_high[layout.scenes] = False
+            is_kept &= ~(is_high & layout.is_harmless)
+    harmless = {int(i): float(as_scanned[0, i]) for i in np.flatnonzero(~is_kept & layout.is_harmless)}
     scores[:, layout.is_trusted] = -np.inf
 
     if raw.attacked is None or raw.altered is None:

@@ -35,8 +35,9 @@ FEATURES, SCORES = "second_features", "second_scores"
 # From this agreement on, the second model's doubt also adds to the other evidence. Below it, that only adds
 # noise.
 GOOD_AGREEMENT = 0.6
-# With less agreement than this on the classes, whole embeddings tell more.
-_MIN_AGREEMENT = 0.4
+# Whole embeddings tell more than classes, unless the agreement on those is this fraction of the way from
+# always naming the commonest class to always being right.
+_MIN_SKILL = 0.4
 _FOLDS, _MAX_TRAINING = 10, 5_000
 # A head needs about this many clean images for each class.
 _MIN_IMAGES_PER_CLASS = 2
@@ -157,7 +158,7 @@ class Disagreement:
 
         found = map(held_out, _candidates(guarded, protected, clean, len(training)))
         best = max(found, key=lambda result: result[0], default=None)
-        if best is None or (best[0] < _MIN_AGREEMENT and best[1].compares == "classes"):
+        if best is None or not _is_skilled(best[1], best[0], clean.classes[rows]):
             best = held_out(EmbeddingHead(0))
         agreement, opinion, doubts = best
         own = doubts[rows].double().numpy()
@@ -242,10 +243,20 @@ def _candidates(
         yield ClassHead(outputs, protected)
 
 
+def _is_skilled(opinion: Opinion, agreement: float, classes: Tensor) -> bool:
+    """Return whether an `opinion` with this `agreement` on the predicted `classes` is worth keeping."""
+    # A head can agree often just by naming the commonest class, which a model's own scores do not know.
+    commonest = float(classes.unique(return_counts=True)[1].max()) / len(classes)
+    chance = commonest if isinstance(opinion, ClassHead) else 0.0
+    return opinion.compares != "classes" or agreement > chance + _MIN_SKILL * (1 - chance)
+
+
 def _knots(doubts: Floats) -> Floats:
     """Return a few quantiles of the clean `doubts` in one row, and their rarities in another."""
     rates = [rate for rate in _KNOTS if rate * len(doubts) >= _MIN_ABOVE_KNOT]
     values = np.append(np.quantile(doubts, 1 - np.array(rates)), doubts.max())
     # Equal doubts get the lowest of their rarities.
     values, first = np.unique(values, return_index=True)
-    return np.array([values, -np.log([*rates, 1 / (len(doubts) + 1)])[first]])
+    knots = np.array([values, -np.log([*rates, 1 / (len(doubts) + 1)])[first]])
+    # If the highest doubts are equal, one that is just above them is as rare as any can be.
+    return np.column_stack([knots, [values[-1] + 1e-3, math.log(len(doubts) + 1)]])

@@ -107,9 +107,15 @@ class ClassOpinion(Opinion, ABC):
         """Return the second model's (N, classes) scores."""
 
     def doubt(self, seen: Comparison) -> Tensor:
-        votes, own = self.votes(seen), seen.classes[:, None]
-        leads = self._scaled(votes - votes.gather(1, own), seen.classes).scatter(1, own, _MIN_LOGIT)
-        return leads[:, list(self.protected) or slice(None)].amax(dim=1)
+        votes = self.votes(seen)
+        leads = self._scaled(votes - votes.gather(1, seen.classes[:, None]), seen.classes)
+        return self._best_lead(leads, seen.classes)
+
+    def _best_lead(self, leads: Tensor, classes: Tensor) -> Tensor:
+        """Return the highest of the (N, classes) `leads`, among the classes that an image may have left."""
+        return leads.scatter(1, classes[:, None], _MIN_LOGIT)[:, list(self.protected) or slice(None)].amax(
+            dim=1
+        )
 
     def agreement(self, seen: Comparison) -> Tensor:
         return (self.votes(seen).argmax(dim=1) == seen.classes).float()
@@ -134,7 +140,8 @@ class ClassHead(_Head, ClassOpinion):
     """Predicts the guarded model's class, and weighs a dispute by what is usual for that pair of classes.
 
     The second model may often confuse cats with dogs, and never with ships. Each lead is therefore divided by
-    its standard deviation among the clean images of the predicted class.
+    its standard deviation among the clean images of the predicted class. A head also gives a rare class
+    few votes, so the doubt of such a class is lowered towards that of the others.
     """
 
     def fit(self, clean: Comparison) -> Self:
@@ -145,7 +152,18 @@ class ClassHead(_Head, ClassOpinion):
         means = (members.T @ leads + _PRIOR_IMAGES * rivals.mean()) / counts
         squares = members.T @ (leads - means[clean.classes]).square() + _PRIOR_IMAGES * rivals.var()
         self.spreads = (squares / counts).sqrt().clamp(min=_MIN_SPREAD)
+        doubts, sizes = (
+            self._best_lead(leads / self.spreads[clean.classes], clean.classes),
+            members.sum(dim=0),
+        )
+        # An image in the only protected class has no rival, and so no doubt.
+        centred = (doubts - doubts[doubts > _MIN_LOGIT].mean()) * (doubts > _MIN_LOGIT)
+        excesses = members.T @ centred.nan_to_num() / sizes.clamp(min=1)
+        self.offsets = (1 - sizes / sizes[sizes > 0].mean()).clamp(min=0) * excesses.clamp(min=0)
         return self
+
+    def doubt(self, seen: Comparison) -> Tensor:
+        return super().doubt(seen) - self.offsets[seen.classes]
 
     def votes(self, seen: Comparison) -> Tensor:
         return self._estimate(seen)

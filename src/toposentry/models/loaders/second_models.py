@@ -12,6 +12,7 @@ from toposentry.models.loaders.loading import (
     library_loader,
     load_model,
     load_network,
+    model_to_device,
     parse_source,
 )
 from toposentry.models.model import Model
@@ -81,7 +82,11 @@ def _load(given: Model | Wrappable | PathLike, guarded: Model, preprocessing: di
     source, device, precision = parse_source(given, None), guarded.device, guarded.recipe.precision
     if source.kind in ("code", "file"):
         built = build_source(source, device)
-        model = built if isinstance(built, Model) else _wrapped(built, guarded, preprocessing)
+        model = (
+            model_to_device(built, device)
+            if isinstance(built, Model)
+            else _wrapped(built, guarded, preprocessing)
+        )
         return Model(model.backend, replace(model.recipe, source=source), model.class_vectors)
     if source.kind == "hub" and source.name in PUBLIC_SIDES:
         checkpoint, size = find_checkpoint(source), (PUBLIC_SIDES[source.name],) * 2
