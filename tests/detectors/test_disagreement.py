@@ -50,7 +50,7 @@ def test_held_out_doubts_are_like_those_of_new_images_even_with_copies(digits):
     for seed in range(8):
         test, doubts = fitted(digits.model.recipe, clean := comparison(200, seed, **options)[scenes], scenes)
         rates.append(
-            [(test.opinion.doubt(seen) > doubts.quantile(0.9)).float().mean() for seen in (new, clean)]
+            [(test.opinion.doubt(seen) > doubts[:, 0].quantile(0.9)).float().mean() for seen in (new, clean)]
         )
         assert test.agreement == pytest.approx(float(test.opinion.agreement(new).mean()), abs=0.1)
     of_new, of_own = np.mean(rates, axis=0)
@@ -121,12 +121,12 @@ def test_the_doubt_alone_flags_as_many_clean_images_as_the_sum(matched):
     test, sums, doubts = matched
     limit = np.quantile(sums + test.addition(doubts, torch.ones(4_000)).numpy(), 0.98)
     assert (test.score(doubts) > limit).float().mean() == pytest.approx(0.02, abs=0.003)
-    assert test.score(torch.tensor([test.doubt_at(limit)])) == pytest.approx(limit)
+    assert torch.equal(test.score(doubts) > limit, test.standardised(doubts)[:, 0] > test.limit(limit))
 
 
 @given(st.floats(-1e3, 1e3), st.floats(0, 10), st.floats(0, 100))
 def test_more_doubt_never_lowers_a_score_and_agreement_pays_for_nothing(matched, doubt, more, confidence):
-    test, doubts = matched[0], torch.tensor([doubt, doubt + more])
+    test, doubts = matched[0], torch.tensor([[doubt] * 2, [doubt + more] * 2])
     added, alone = test.addition(doubts, torch.full((2,), confidence)), test.score(doubts)
     assert 0 <= added[0] <= added[1]
     assert alone[0] <= alone[1] < np.inf

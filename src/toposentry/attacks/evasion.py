@@ -251,13 +251,14 @@ class Evasion:
         disputes = torch.empty(0, len(inputs), dtype=torch.float64)
         if (known := self._known) is not None:
             seen, test = known.compare(model, own, self._crops(model, known.model, inputs)), known.test
-            added = test.addition(test.opinion.doubt(seen), confidences_of(measured))
+            added = test.addition(test.doubts(seen), confidences_of(measured))
             attacked = attacked + added
-            limit = test.standardised(torch.tensor(test.doubt_at(threshold)))
-            disputes = known.doubt(seen, _classes(model, targets))[None] - limit
-            # The addition has no gradient, so a doubt that keeps the sum too high counts as too high itself.
+            first, second = (known.doubt(seen, _classes(model, targets), index) for index in (0, 1))
+            disputes = first[None] - test.limit(threshold)
+            # The addition has no gradient. While it keeps the sum too high, both doubts count as too high.
             is_adding = (added > 0) & (attacked > -_SLACK * spread)
-            disputes = disputes + (-_SLACK / 2 - disputes.detach()).clamp(min=0) * is_adding
+            raised = (-_SLACK / 2 - disputes.detach()).clamp(min=0) + (second - second.detach())
+            disputes = disputes + raised * is_adding
         leads = task.goal.lead(own) if targets is None else -lead_of(task.goal.scores(own), targets)
         return _Losses(own, leads, torch.stack([attacked / spread, *altered]), disputes)
 

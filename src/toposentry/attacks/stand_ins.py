@@ -39,10 +39,10 @@ class Opponent:
         second = measure_second(self.model, guarded.recipe, crops)
         return Comparison(*_answers(guarded, own, self.protected), second[FEATURES], second[SCORES])
 
-    def doubt(self, seen: Comparison, classes: Tensor | None) -> Tensor:
-        """Return the doubt in standard deviations, as if the guarded model had given `classes`, if any."""
-        seen = seen if classes is None else replace(seen, classes=classes)
-        return self.test.standardised(self.test.opinion.doubt(seen))
+    def doubt(self, seen: Comparison, classes: Tensor | None, index: int = 0) -> Tensor:
+        """Return one doubt in standard deviations, as if the guarded model had given `classes`, if any."""
+        seen, scale = seen if classes is None else replace(seen, classes=classes), self.test.scales[index]
+        return (self.test.opinions[index].doubt(seen).double() - scale.mean) / scale.spread
 
     def class_ease(self, seen: Comparison) -> Tensor | None:
         """Return (N, classes) scores for how readily the model would accept each class, if it has any."""

@@ -249,8 +249,8 @@ class DefaultDetector(ImageDetector):
         if (test := self.disagreement) is not None:
             seen = comparison_of(tensors)
             # The clean images of a fit bring their doubts from `cross_fit`.
-            doubts = tensors[test.name] if test.name in tensors else test.opinion.doubt(seen)
-            evidence[test.name] = test.standardised(doubts)
+            doubts = tensors[test.name] if test.name in tensors else test.doubts(seen)
+            evidence[test.name] = test.standardised(doubts)[:, 0]
             added, alone = test.addition(doubts, confidences_of(tensors)), test.score(doubts)
             is_disputed = ((added > heaviest) | (alone > scores["attacked"] + added)).numpy()
             scores["attacked"] = torch.maximum(scores["attacked"] + added, alone)

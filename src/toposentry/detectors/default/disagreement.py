@@ -11,14 +11,14 @@ the false positive rate: the score for `attacked` is the higher of two scores.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Arrays, Floats, Integers, add_prefix, strip_prefix
+from toposentry.arrays import Array, Arrays, Floats, Integers, add_prefix, strip_prefix
 from toposentry.detectors.default.opinions import (
     OPINIONS,
     ClassHead,
@@ -30,6 +30,7 @@ from toposentry.detectors.default.opinions import (
 )
 from toposentry.models import Model, ModelRecipe
 from toposentry.models.second import second_features
+from toposentry.stats.rarity import RarityScale
 
 FEATURES, SCORES = "second_features", "second_scores"
 # From this agreement on, the second model's doubt also adds to the other evidence. Below it, that only adds
@@ -41,23 +42,17 @@ _MIN_SKILL = 0.4
 _FOLDS, _MAX_TRAINING = 10, 5_000
 # A head needs about this many clean images for each class.
 _MIN_IMAGES_PER_CLASS = 2
-# The sum gains this many of its standard deviations for each unit of rarity above the median's.
-_WEIGHT, _MEDIAN_RARITY = 0.8, math.log(2)
+# The sum gains this many of its standard deviations for each unit of a doubt's rarity above the median's.
+_WEIGHT, _MEDIAN_RARITY = 0.3, math.log(2)
 # The guarded model makes its own mistakes with little confidence, so a disputed answer adds this many
 # standard deviations more for each multiple of the usual confidence, up to the second number of multiples.
-_CONFIDENCE_WEIGHT, _MAX_CONFIDENCE = 0.7, 3.0
+_CONFIDENCE_WEIGHT, _MAX_CONFIDENCE = 0.55, 3.0
 # This fraction of the false positive rate for `attacked` goes to the doubt alone. A classifier gives it the
 # second fraction if the agreement is below the third number.
 _SHARE, _WEAK_SHARE, _FULL_SHARE_AGREEMENT = 0.5, 0.25, 0.8
-# Rarity is interpolated between the doubts that these fractions of clean images exceed.
-_KNOTS = (0.99, 0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 0.0005, 0.0002)
-_MIN_ABOVE_KNOT = 3
-# A doubt above all the clean ones adds at most this much rarity.
-_MAX_EXTRA_RARITY = 1.0
-# The two scores are put on one scale where this fraction of clean images exceeds them, and five times as
-# many.
-_MATCHED_RATE = 0.02
-_SAVED = "agreement", "moments", "unit", "usual_confidence", "line"
+# The two scores are put on one scale where this fraction of clean images exceeds them, or at least this many,
+# and where five times as many do.
+_MATCHED_RATE, _MIN_ABOVE_MATCH = 0.02, 3
 
 
 def measure_second(second: Model, guarded: ModelRecipe, crops: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -102,23 +97,22 @@ def confidences_of(measured: Mapping[str, Tensor]) -> Tensor:
 class Disagreement:
     """The fitted test of the second model.
 
-    A doubt's *rarity* is minus the logarithm of the fraction of clean images with a higher doubt.
+    Each image has two doubts. The first is about the guarded model's answer, and the second is about its
+    whole embedding. Tensors of doubts have the shape (N, 2).
 
     Attributes:
-        opinion: What gives each image's doubt.
-        agreement: The mean agreement on clean images that the opinion was fitted without.
-        moments: The mean and the standard deviation of those images' doubts.
-        knots: Increasing doubts in the first row, and their rarities in the second.
-        unit: The standard deviation of the sum of the other evidence, or 0 if the doubt adds nothing to it.
+        opinions: What gives each of the two doubts.
+        scales: How rare each doubt is among clean images that its opinion was fitted without.
+        agreement: The first opinion's mean agreement on those images.
+        unit: The standard deviation of the sum of the other evidence, or 0 if the doubts add nothing to it.
         usual_confidence: The guarded model's mean confidence on the clean images that are disputed.
-        line: The offset and the slope that turn a rarity into the score of the doubt alone.
+        line: The offset and the slope that turn the first doubt's rarity into its score.
     """
 
     name: ClassVar[str] = "disagreement"
-    opinion: Opinion
+    opinions: tuple[Opinion, ...]
+    scales: tuple[RarityScale, ...]
     agreement: float
-    moments: tuple[float, float]
-    knots: Floats = field(repr=False)
     unit: float = 0.0
     usual_confidence: float = 1.0
     line: tuple[float, float] = (0.0, 1.0)
@@ -132,7 +126,7 @@ class Disagreement:
         scenes: Integers,
         rows: Integers,
     ) -> tuple[Self, Tensor]:
-        """Fit the opinion that suits the models best.
+        """Fit the opinions that suit the models best.
 
         Args:
             guarded: The guarded model's recipe.
@@ -142,7 +136,7 @@ class Disagreement:
             rows: The images to learn from, one per scene.
 
         Returns:
-            The test, and each clean image's doubt under a fit that left its scene out.
+            The test, and each clean image's doubts under a fit that left its scene out.
         """
         training, folds = torch.from_numpy(rows[:_MAX_TRAINING]), torch.from_numpy(scenes % _FOLDS)
 
@@ -154,18 +148,19 @@ class Disagreement:
                     clean[folds == fold],
                 )
                 doubts[folds == fold], agreements[folds == fold] = fitted.doubt(seen), fitted.agreement(seen)
-            return max(0.0, float(agreements[rows].mean())), opinion, doubts
+            return max(0.0, float(agreements[rows].mean())), opinion.fit(clean[training]), doubts
 
-        found = map(held_out, _candidates(guarded, protected, clean, len(training)))
-        best = max(found, key=lambda result: result[0], default=None)
-        if best is None or not _is_skilled(best[1], best[0], clean.classes[rows]):
-            best = held_out(EmbeddingHead(0))
-        agreement, opinion, doubts = best
-        own = doubts[rows].double().numpy()
+        whole, found = (
+            held_out(EmbeddingHead(0)),
+            map(held_out, _candidates(guarded, protected, clean, len(training))),
+        )
+        best = max(found, key=lambda result: result[0], default=whole)
+        best = best if _is_skilled(best[1], best[0], clean.classes[rows]) else whole
+        doubts = torch.stack([best[2], whole[2]], dim=1)
+        first, second = doubts[rows].T.double().numpy()
         # An image in a protected class has no rival there, and so has no doubt to speak of.
-        own = own[own > own.min()] if protected and own.max() > own.min() else own
-        moments = float(own.mean()), max(float(own.std()), 1e-6)
-        return cls(opinion.fit(clean[training]), agreement, moments, _knots(own)), doubts
+        first = first[first > first.min()] if protected and first.max() > first.min() else first
+        return cls((best[1], whole[1]), (RarityScale.of(first), RarityScale.of(second)), best[0]), doubts
 
     def matched_to(self, sums: Floats, doubts: Tensor, confidences: Tensor, *, is_classifier: bool) -> Self:
         """Return the test with its scale set by clean images.
@@ -177,57 +172,69 @@ class Disagreement:
             is_classifier: Whether the guarded model has classes or labels.
         """
         is_good = self.opinion.compares != "embeddings" and self.agreement >= GOOD_AGREEMENT
-        usual = float(torch.cat([confidences[doubts > 0], confidences.mean()[None]]).mean())
+        usual = float(torch.cat([confidences[doubts[:, 0] > 0], confidences.mean()[None]]).mean())
         weighted = replace(self, unit=float(sums.std()) * is_good, usual_confidence=max(usual, 1e-6))
-        share = (
-            _SHARE
-            if not is_classifier or (is_good and self.agreement >= _FULL_SHARE_AGREEMENT)
-            else _WEAK_SHARE
-        )
-        rates = np.array([5, 1]) * min(0.1, max(_MATCHED_RATE, _MIN_ABOVE_KNOT / len(sums)))
+        has_full_share = not is_classifier or (is_good and self.agreement >= _FULL_SHARE_AGREEMENT)
+        share = _SHARE if has_full_share else _WEAK_SHARE
+        rates = np.array([5, 1]) * min(0.1, max(_MATCHED_RATE, _MIN_ABOVE_MATCH / len(sums)))
         low, high = np.quantile(sums + weighted.addition(doubts, confidences).numpy(), 1 - rates)
         slope = max(high - low, 1e-3) / math.log(5)
         offset = high + slope * math.log(rates[1] * share / (1 - share))
         return replace(weighted, line=(float(offset), float(slope)))
 
+    @property
+    def opinion(self) -> Opinion:
+        """The opinion on the guarded model's answer."""
+        return self.opinions[0]
+
+    def doubts(self, seen: Comparison) -> Tensor:
+        """Return the two doubts of each image, with their gradients."""
+        return torch.stack([opinion.doubt(seen) for opinion in self.opinions], dim=1)
+
     def standardised(self, doubts: Tensor) -> Tensor:
         """Return `doubts` in standard deviations from the clean images' mean."""
-        return (doubts.double() - self.moments[0]) / self.moments[1]
+        means, spreads = torch.tensor(
+            [[scale.mean, scale.spread] for scale in self.scales], dtype=torch.float64
+        ).T
+        return (doubts - means) / spreads
 
     def addition(self, doubts: Tensor, confidences: Tensor) -> Tensor:
         """Return what `doubts` add to the sum of the other evidence. It is never negative."""
-        rarity = (self._rarity(doubts) - _MEDIAN_RARITY).clamp(min=0)
-        confidence = (confidences / self.usual_confidence).clamp(0, _MAX_CONFIDENCE) * (doubts > 0)
-        return self.unit * (_WEIGHT * rarity + _CONFIDENCE_WEIGHT * confidence)
+        confidence = (confidences / self.usual_confidence).clamp(0, _MAX_CONFIDENCE) * (doubts[:, 0] > 0)
+        excesses = (self._rarities(doubts) - _MEDIAN_RARITY).clamp(min=0)
+        return self.unit * (_WEIGHT * excesses.sum(dim=1) + _CONFIDENCE_WEIGHT * confidence)
 
     def score(self, doubts: Tensor) -> Tensor:
-        """Return the score of `doubts` alone, on the scale of the sum."""
-        return self.line[0] + self.line[1] * self._rarity(doubts)
+        """Return the score of the first doubt alone, on the scale of the sum."""
+        return self.line[0] + self.line[1] * self._rarities(doubts)[:, 0]
 
-    def doubt_at(self, score: float) -> float:
-        """Return the doubt that gets `score` by itself, or the highest clean doubt if that is lower."""
-        return float(np.interp((score - self.line[0]) / self.line[1], self.knots[1], self.knots[0]))
+    def limit(self, score: float) -> float:
+        """Return the standardised first doubt that gets `score` by itself, up to the highest clean one."""
+        scale = self.scales[0]
+        return (scale.value_at((score - self.line[0]) / self.line[1]) - scale.mean) / scale.spread
 
-    def _rarity(self, doubts: Tensor) -> Tensor:
-        # The guarded model's own mistakes make the highest clean doubts, and an attack's are hardly higher.
-        # Rarity therefore levels off past them.
-        values = doubts.detach().double().numpy()
-        beyond = np.tanh(np.maximum(values - self.knots[0, -1], 0) / self.moments[1])
-        return torch.from_numpy(np.interp(values, *self.knots) + _MAX_EXTRA_RARITY * beyond)
+    def _rarities(self, doubts: Tensor) -> Tensor:
+        pairs = zip(self.scales, doubts.detach().double().T.numpy(), strict=True)
+        return torch.from_numpy(np.column_stack([scale.rarities(values) for scale, values in pairs]))
 
     def state(self) -> tuple[dict[str, Any], Arrays]:
         """Describe the test as settings that JSON can hold, and named arrays."""
-        settings, arrays = self.opinion.state()
-        own = {name: getattr(self, name) for name in _SAVED}
-        named = {"knots": self.knots, **add_prefix("opinion", arrays)}
-        return {**own, "kind": type(self.opinion).__name__, "opinion": settings}, named
+        opinions, arrays = [], dict[str, Array]()
+        for index, opinion in enumerate(self.opinions):
+            settings, own = opinion.state()
+            opinions.append([type(opinion).__name__, settings])
+            arrays |= add_prefix(str(index), own)
+        return vars(self) | {"opinions": opinions, "scales": list(map(asdict, self.scales))}, arrays
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
         """Rebuild the test from the result of `state`."""
-        opinion = OPINIONS[settings["kind"]].restore(settings["opinion"], strip_prefix("opinion", arrays))
-        own = {name: settings[name] for name in _SAVED}
-        return cls(opinion=opinion, knots=arrays["knots"], **own)
+        opinions = tuple(
+            OPINIONS[kind].restore(own, strip_prefix(str(index), arrays))
+            for index, (kind, own) in enumerate(settings["opinions"])
+        )
+        scales = tuple(RarityScale(**scale) for scale in settings["scales"])
+        return cls(**dict(settings) | {"opinions": opinions, "scales": scales})
 
 
 def _candidates(
@@ -249,14 +256,3 @@ def _is_skilled(opinion: Opinion, agreement: float, classes: Tensor) -> bool:
     commonest = float(classes.unique(return_counts=True)[1].max()) / len(classes)
     chance = commonest if isinstance(opinion, ClassHead) else 0.0
     return opinion.compares != "classes" or agreement > chance + _MIN_SKILL * (1 - chance)
-
-
-def _knots(doubts: Floats) -> Floats:
-    """Return a few quantiles of the clean `doubts` in one row, and their rarities in another."""
-    rates = [rate for rate in _KNOTS if rate * len(doubts) >= _MIN_ABOVE_KNOT]
-    values = np.append(np.quantile(doubts, 1 - np.array(rates)), doubts.max())
-    # Equal doubts get the lowest of their rarities.
-    values, first = np.unique(values, return_index=True)
-    knots = np.array([values, -np.log([*rates, 1 / (len(doubts) + 1)])[first]])
-    # If the highest doubts are equal, one that is just above them is as rare as any can be.
-    return np.column_stack([knots, [values[-1] + 1e-3, math.log(len(doubts) + 1)]])
