@@ -2,8 +2,8 @@
 
     python benchmarks/second_model.py DATA
 
-`splits.py` says what DATA holds. A stopped run resumes. The sections on informed attackers take hours on a
-processor, so choose them with `--only`, and their size with `--images`.
+`splits.py` says what DATA holds. A stopped run resumes. The sections on informed attackers take many hours on
+a processor, so choose them with `--only`, and their size with `--images`.
 """
 
 from collections.abc import Iterator

@@ -45,9 +45,6 @@ _SLACK = 1.0
 _MOMENTUM, _TRANSFER_MOMENTUM = 0.75, 0.9
 # The step size falls from the first share of the budget to the second, on a cosine schedule.
 _STEP_SIZES = (0.25, 0.03)
-# Transfer from stand-ins needs far more steps than the guarded model and its views, which cost more. These
-# run at one in this many steps, and at every step of this last fraction of the attack.
-_GUARDED_EVERY, _FINAL_SHARE = 4, 0.1
 # A gradient's weight grows by this factor while its aim is not met, and shrinks while it is, within these
 # limits. The stand-ins' gradient has the weight 1.
 _WEIGHT_FACTOR, _WEIGHT_LIMITS = 1.3, (0.05, 5.0)
@@ -168,24 +165,18 @@ class Evasion:
         attempts = [Attempts((math.inf, original)) for original in task.originals]
         momenta, recent = [torch.zeros_like(image) for image in images], torch.zeros(len(images))
         weights, targets = torch.ones(2, len(images)), self._targets(task)
-        # Stand-ins that do not aim at a class need the guarded model's answer at every step.
-        on_classes = {one.test.opinion.compares for one in self.stand_ins} == {"classes"}
-        every = _GUARDED_EVERY if on_classes else 1
         momentum = _TRANSFER_MOMENTUM if self.stand_ins else _MOMENTUM
         for step in range(task.steps + 1):
             inputs = [(image / 255).requires_grad_() for image in images]
-            stride = 1 if step >= (1 - _FINAL_SHARE) * task.steps else every
-            if is_guarded := step % stride == 0:
-                losses = self._losses(task, inputs, targets)
+            losses = self._losses(task, inputs, targets)
             doubts = self._stand_in_doubts(task, inputs, losses.own, targets)
-            if is_guarded:
-                merit = worst = torch.cat([losses.excesses, losses.disputes]).detach().amax(dim=0)
-                if self.stand_ins:
-                    merit = worst.clamp(min=-_SLACK / 2) + _STAND_IN_PREFERENCE * doubts.detach()
-                recent = merit if step == 0 else (recent + merit) / 2
-                for row in torch.nonzero(losses.leads.cpu() < -_LOGIT_MARGIN / 2).flatten().tolist():
-                    saved = to_levels(inputs[row].detach()).cpu()
-                    attempts[row].add(saved, float(worst[row]), float(recent[row]), submissions)
+            merit = worst = torch.cat([losses.excesses, losses.disputes]).detach().amax(dim=0)
+            if self.stand_ins:
+                merit = worst.clamp(min=-_SLACK / 2) + _STAND_IN_PREFERENCE * doubts.detach()
+            recent = merit if step == 0 else (recent + merit) / 2
+            for row in torch.nonzero(losses.leads.cpu() < -_LOGIT_MARGIN / 2).flatten().tolist():
+                saved = to_levels(inputs[row].detach()).cpu()
+                attempts[row].add(saved, float(worst[row]), float(recent[row]), submissions)
             yield attempts
             if step == task.steps:
                 return
@@ -197,9 +188,8 @@ class Evasion:
             elif len(losses.disputes):
                 weights[1] = _adapted(weights[1], losses.disputes[0] > -_SLACK)
                 terms.append((weights[1], gradients_of(losses.disputes, inputs, retain=True)))
-            if is_guarded:
-                weights[0] = _adapted(weights[0], losses.is_failing()) if terms else 1
-                terms.append((stride * weights[0], losses.gradient(inputs)))
+            weights[0] = _adapted(weights[0], losses.is_failing()) if terms else 1
+            terms.append((weights[0], losses.gradient(inputs)))
             decay = (1 + math.cos(math.pi * step / task.steps)) / 2
             step_size = task.levels * (_STEP_SIZES[1] + (_STEP_SIZES[0] - _STEP_SIZES[1]) * decay)
             for row, (low, high) in enumerate(bounds):
