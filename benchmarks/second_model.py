@@ -46,8 +46,8 @@ INTRODUCTION = """# The second model
 
 `python benchmarks/second_model.py DATA` writes this page. Each sentry is fitted on 1,000 clean images.
 Figures are percentages, brackets hold 95% intervals, and only attacks that fool the guarded model are
-counted. [Threats](../explanation/threats.md) describes the informed attackers, and says what the figures
-mean.
+counted. [Threats](../explanation/threats.md) describes the informed attackers, and
+[Results](../explanation/results.md#the-second-model) says what the figures mean.
 """
 PRIVATE = "google/vit-base-patch16-224"
 CASES = {
