@@ -140,7 +140,7 @@ def aimed_at_views(study: Study, detector: DefaultDetector, aim: str, group: Arr
     images, momentum = start, torch.zeros_like(start)
     for step in range(STEPS):
         inputs = (images / 255).requires_grad_()
-        pixels = torch.stack([as_saved(model, image) for image in inputs])
+        pixels = torch.stack([as_saved(model.preprocess, image) for image in inputs])
         own, model.view_logits = model(pixels), []
         measured = detector.measure_tensors(model, pixels, own, [random.bytes(8) for _ in pixels])
         fooling = sum(
