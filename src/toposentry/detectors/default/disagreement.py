@@ -196,7 +196,8 @@ class Disagreement:
         means, spreads = torch.tensor(
             [[scale.mean, scale.spread] for scale in self.scales], dtype=torch.float64
         ).T
-        return (doubts - means) / spreads
+        standardised: Tensor = (doubts - means) / spreads
+        return standardised
 
     def addition(self, doubts: Tensor, confidences: Tensor) -> Tensor:
         """Return what `doubts` add to the sum of the other evidence. It is never negative."""
@@ -234,7 +235,7 @@ class Disagreement:
             for index, (kind, own) in enumerate(settings["opinions"])
         )
         scales = tuple(RarityScale(**scale) for scale in settings["scales"])
-        return cls(**dict(settings) | {"opinions": opinions, "scales": scales})
+        return replace(cls(**settings), opinions=opinions, scales=scales)
 
 
 def _candidates(
