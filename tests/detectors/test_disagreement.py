@@ -121,7 +121,7 @@ def test_the_doubt_alone_flags_as_many_clean_images_as_the_sum(matched):
     test, sums, doubts = matched
     limit = np.quantile(sums + test.addition(doubts, torch.ones(4_000)).numpy(), 0.98)
     assert (test.score(doubts) > limit).float().mean() == pytest.approx(0.02, abs=0.003)
-    assert torch.equal(test.score(doubts) > limit, test.standardised(doubts)[:, 0] > test.limit(limit))
+    assert torch.equal(test.score(doubts) > limit, test.standardised(doubts[:, 0]) > test.limit(limit))
 
 
 @given(st.floats(-1e3, 1e3), st.floats(0, 10), st.floats(0, 100))

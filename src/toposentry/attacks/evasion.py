@@ -109,7 +109,7 @@ class Evasion:
 
     @classmethod
     def against(cls, sentry: Sentry, *, with_key: bool, alpha: float) -> Self:
-        """Return the attack on a fitted `sentry`. Only `with_key` does it get the file's secrets."""
+        """Return the attack on a fitted `sentry`. It gets the file's secrets only if `with_key`."""
         if not isinstance(sentry, Sentry):
             raise ToposentryError(
                 f"cannot evade a {type(sentry).__name__}; give a Sentry, as from Sentry.load"
@@ -201,9 +201,7 @@ class Evasion:
     def _known(self) -> Opponent | None:
         """The second model, if there is one and the attacker has it."""
         second, test = self.detector.second_model, self.detector.disagreement
-        return (
-            Opponent(second, test, self.detector.protected) if second and test and self.has_second else None
-        )
+        return Opponent(second, test) if second and test and self.has_second else None
 
     @torch.no_grad()
     def _targets(self, task: AttackTask) -> Tensor | None:

@@ -26,23 +26,23 @@ _MIN_CROP = 0.7
 
 @dataclass(frozen=True)
 class Opponent:
-    """A second model or a stand-in, with its fitted test and the protected classes' indices."""
+    """A second model or a stand-in, with its fitted test."""
 
     model: Model
     test: Disagreement
-    protected: tuple[int, ...]
 
     def compare(self, guarded: Model, own: Features, crops: Sequence[Tensor]) -> Comparison:
         """Run the model on `crops`, and return its results beside the `guarded` model's `own`."""
         if not self.model.has_gradients:
             crops = [crop.detach() for crop in crops]
         second = measure_second(self.model, guarded.recipe, crops)
-        return Comparison(*_answers(guarded, own, self.protected), second[FEATURES], second[SCORES])
+        answers = _answers(guarded, own, self.test.opinion.protected)
+        return Comparison(*answers, second[FEATURES], second[SCORES])
 
     def doubt(self, seen: Comparison, classes: Tensor | None, index: int = 0) -> Tensor:
         """Return one doubt in standard deviations, as if the guarded model had given `classes`, if any."""
-        seen, scale = seen if classes is None else replace(seen, classes=classes), self.test.scales[index]
-        return (self.test.opinions[index].doubt(seen).double() - scale.mean) / scale.spread
+        seen = seen if classes is None else replace(seen, classes=classes)
+        return self.test.standardised(self.test.opinions[index].doubt(seen), index)
 
     def class_ease(self, seen: Comparison) -> Tensor | None:
         """Return (N, classes) scores for how readily the model would accept each class, if it has any."""
@@ -78,7 +78,7 @@ def fit_stand_ins(
     rows = np.arange(count)
     clean = (Comparison(*map(torch.from_numpy, join(own).values())) for own in parts)
     tests = (Disagreement.fit(guarded.recipe, protected, seen, rows, rows)[0] for seen in clean)
-    return tuple(Opponent(model, test, protected) for model, test in zip(models, tests, strict=True))
+    return tuple(map(Opponent, models, tests, strict=True))
 
 
 def random_crop(image: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,6 +1,7 @@
 """Converting between uint8 tensors, float tensors in [0, 1] and Pillow images. No values are checked here."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ def to_unit_range(pixels: Tensor) -> Tensor:
 def to_levels(pixels: Tensor) -> Tensor:
     """Round float `pixels` in [0, 1] to uint8. uint8 pixels are returned unchanged."""
     return (pixels * 255).round().to(torch.uint8) if pixels.is_floating_point() else pixels
+
+
+def stack_images(images: Sequence[Tensor]) -> Tensor:
+    """Stack (C, H, W) images into a batch. It is uint8, unless any image is in floats."""
+    has_floats = any(image.is_floating_point() for image in images)
+    return torch.stack([to_unit_range(image) if has_floats else image for image in images])
 
 
 def rescale(pixels: Tensor, height: int, width: int) -> Tensor:

@@ -267,3 +267,8 @@ def _in_order(indices: Sequence[object], names: Sequence[str]) -> list[str]:
             "nor do they count up from 1"
         )
     return [name for _, name in sorted(zip((float(str(index)) for index in indices), names, strict=True))]
+
+
+def plain_name(label: str) -> str:
+    """Return a class name without case or underscores, to match it with the same name from elsewhere."""
+    return label.replace("_", " ").casefold()

@@ -7,11 +7,10 @@ the second. The second model's own resize mode and crop are therefore not used.
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from toposentry.errors import ToposentryError, first_line
-from toposentry.images.convert import to_unit_range
+from toposentry.images.convert import stack_images
 from toposentry.models.model import Features, Model
 from toposentry.models.preprocess import Preprocess
 
@@ -30,18 +29,10 @@ def detail_preprocess(guarded: Preprocess, second: Preprocess) -> Preprocess | N
     return replace(geometry, size=(height, width))
 
 
-def second_inputs(second: Model, crops: Sequence[Tensor]) -> Tensor:
-    """Stretch (C, H, W) images that are already cropped to the second model's input size, as one batch."""
-    stretch = replace(second.preprocess, resize_mode="squash", crop_fraction=1.0)
-    images = [stretch.resize(crop) for crop in crops]
-    if any(image.is_floating_point() for image in images):
-        images = [to_unit_range(image) for image in images]
-    return torch.stack(images)
-
-
 def second_features(second: Model, crops: Sequence[Tensor]) -> Features:
-    """Run the second model on (C, H, W) images that are already cropped."""
+    """Run the second model on (C, H, W) images that are already cropped. They are stretched to its size."""
+    stretch = replace(second.preprocess, resize_mode="squash", crop_fraction=1.0)
     try:
-        return second(second_inputs(second, crops))
+        return second(stack_images([stretch.resize(crop) for crop in crops]))
     except Exception as error:  # The user's model may raise anything.
         raise SecondModelError(f"the second model failed ({first_line(error)})") from error

@@ -9,9 +9,12 @@ import torch
 from toposentry.arrays import Floats
 from toposentry.compute.hardware import device_kind
 from toposentry.errors import ToposentryError, first_line
+from toposentry.files import PathLike
 from toposentry.models import Model, ModelRecipe
 from toposentry.models.labels import check_guessed_labels
+from toposentry.models.loaders.restoring import restore_model
 from toposentry.models.outputs import check_guessed_reading
+from toposentry.models.wrapping import Wrappable
 
 # In float32, devices differ by far less than this. Another activation function changes features by far more.
 _TOLERANCE = 0.01
@@ -61,6 +64,18 @@ class Fingerprint:
                 f"this sentry was fitted in {self.recipe.precision} on {self.device}, and would not keep its "
                 f"false-alarm rate on {found}; fit again here, or with --precision float32 for any device"
             )
+
+    def restore(
+        self,
+        class_vectors: Floats | None,
+        given: Model | Wrappable | PathLike | None,
+        device: str | torch.device,
+        argument: str = "model",
+    ) -> Model:
+        """Load this fingerprint's model, or take the `given` one, and verify it. See `restore_model`."""
+        vectors = None if class_vectors is None else torch.tensor(class_vectors)
+        self.verify(found := restore_model(self.recipe, vectors, given, device, argument))
+        return Model(found.backend, self.recipe, vectors)
 
     def verify(self, model: Model) -> None:
         """Raise an error unless the sentry was fitted on `model`, and its device gives the same scores."""

@@ -26,6 +26,7 @@ from toposentry.detectors import (
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
+from toposentry.models.labels import plain_name
 from toposentry.results import FitSummary
 from toposentry.sentry.calibration import Calibration
 from toposentry.sentry.clean_set import TooManyOutliersError, calibrate, check_enough
@@ -196,13 +197,9 @@ def _accuracy(clean: MeasuredSet, scenes: Integers, labels: Sequence[str]) -> fl
     `labels` are the model's class names. An image's true class is matched by name if every image's class name
     is among them, and otherwise by index.
     """
-
-    def plain(name: str | None) -> str:
-        return (name or "").replace("_", " ").casefold()
-
     images = [clean.images[image] for image in scenes]
     predictions = clean.arrays["predictions"][clean.layout.starts[scenes], 0]
-    known, names = [plain(label) for label in labels], [plain(image.class_name) for image in images]
+    known, names = list(map(plain_name, labels)), [plain_name(image.class_name or "") for image in images]
     if set(names) <= set(known) and len(set(names)) > 1:
         return float(np.mean(np.array(known)[predictions] == np.array(names)))
     indices = [image.class_index for image in images]

@@ -22,7 +22,7 @@ from toposentry.detectors.default.detector import second_model_of
 from toposentry.detectors.default.disagreement import measure_second
 from toposentry.errors import ToposentryError
 from toposentry.images import Frame, ImageStream
-from toposentry.images.convert import to_unit_range
+from toposentry.images.convert import stack_images
 from toposentry.models import Features, Model
 from toposentry.models.model import Watch
 from toposentry.models.second import detail_preprocess
@@ -117,9 +117,7 @@ def measure(
     for batch in batched(frames, model.inference_batch_size, strict=False):
         images = [pixels for frame in batch for pixels in frame.readings]
         seeds = [keyed_digest(key, image) for image in images]
-        if any(image.is_floating_point() for image in images):
-            images = [to_unit_range(image) for image in images]
-        pixels = torch.stack(images)
+        pixels = stack_images(images)
         arrays = detector.measure(model.watched(watch := Watch(pixels)), pixels, seeds)
         if watch.gave_nan and len(batch) > 1:
             # A detector may keep nothing that shows a NaN, so the frame that caused it is found by trial.

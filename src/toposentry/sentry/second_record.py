@@ -9,7 +9,6 @@ from toposentry.arrays import Floats
 from toposentry.detectors import DefaultDetector, Detector
 from toposentry.errors import ToposentryError
 from toposentry.models import Model
-from toposentry.models.loaders.restoring import restore_model
 from toposentry.models.loaders.second_models import SecondModel, is_public, load_second_model
 from toposentry.results import SecondModelSummary
 from toposentry.sentry.fingerprint import Fingerprint
@@ -54,10 +53,7 @@ class SecondRecord:
 
     def restore(self, given: SecondModel, device: torch.device) -> Model:
         """Load the recorded model, or check that the `given` one is the same."""
-        recipe = self.fingerprint.recipe
-        vectors = None if self.class_vectors is None else torch.tensor(self.class_vectors)
         try:
-            self.fingerprint.verify(found := restore_model(recipe, vectors, given, device, "second_model"))
+            return self.fingerprint.restore(self.class_vectors, given, device, "second_model")
         except ToposentryError as error:
             raise ToposentryError(f"cannot use the second model: {error}") from error
-        return Model(found.backend, recipe, vectors)

@@ -14,7 +14,6 @@ from toposentry.files import PathLike
 from toposentry.images import Images, ImageStream
 from toposentry.images.stream import as_stream
 from toposentry.models import Model
-from toposentry.models.loaders.restoring import restore_model
 from toposentry.models.loaders.second_models import SecondModel
 from toposentry.models.model import require_model
 from toposentry.models.protected import Protect, protected_classes
@@ -325,11 +324,8 @@ class Sentry:
             'default'
         """
         fitted = read_sentry(path, detector)
-        recipe = fitted.fingerprint.recipe
-        vectors = None if fitted.class_vectors is None else torch.tensor(fitted.class_vectors)
         device = fitted.fingerprint.default_device() if device == "auto" else device
-        fitted.fingerprint.verify(found := restore_model(recipe, vectors, model, device))
-        restored, given = Model(found.backend, recipe, vectors), None
+        restored, given = fitted.fingerprint.restore(fitted.class_vectors, model, device), None
         if fitted.second is not None and isinstance(fitted.detector, DefaultDetector):
             fitted.detector.second_model = fitted.second.restore(second_model, restored.device)
         elif second_model not in (None, "none"):

@@ -226,7 +226,8 @@ class DefaultDetector(ImageDetector):
         test, doubts = Disagreement.fit(self._recipe, self.protected, seen, scenes, rows)
         measured = self._tensors(take(clean, calibration))
         sums = self.attacked_score(self.standardised_evidence(measured))
-        is_tested = ~self._is_inside(measured) | self._is_inside(measured).all()
+        is_inside = self._is_inside(measured)
+        is_tested = ~is_inside | is_inside.all()
         self.disagreement = test.matched_to(
             sums[is_tested].numpy(),
             doubts[calibration][is_tested],
@@ -239,9 +240,8 @@ class DefaultDetector(ImageDetector):
         tensors = self._tensors(measured)
         evidence = dict(self.standardised_evidence(tensors))
         scores, recovered = {"attacked": self.attacked_score(evidence)}, measured.get("recovered")
-        heaviest, kinds = torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence]).max(
-            dim=0
-        )
+        weighted = torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence])
+        heaviest, kinds = weighted.max(dim=0)
         reasons = {"attacked": [self.evidence[index].reason for index in kinds.tolist()]}
         if words := [kind.altered_reason for kind in self.evidence if kind.altered_sign]:
             scores["altered"], strongest = self.altered_evidence(evidence).max(dim=0)
@@ -250,7 +250,7 @@ class DefaultDetector(ImageDetector):
             seen = comparison_of(tensors)
             # The clean images of a fit bring their doubts from `cross_fit`.
             doubts = tensors[test.name] if test.name in tensors else test.doubts(seen)
-            evidence[test.name] = test.standardised(doubts)[:, 0]
+            evidence[test.name] = test.standardised(doubts[:, 0])
             added, alone = test.addition(doubts, confidences_of(tensors)), test.score(doubts)
             is_disputed = ((added > heaviest) | (alone > scores["attacked"] + added)).numpy()
             scores["attacked"] = torch.maximum(scores["attacked"] + added, alone)
@@ -259,8 +259,9 @@ class DefaultDetector(ImageDetector):
                 has_rival = (test.opinion.agreement(seen) == 0).numpy()
                 recovered = np.where(has_rival, test.opinion.rival(seen).numpy(), measured["recovered"])
         if self.protected:
+            is_inside = self._is_inside(tensors)
             for values in scores.values():
-                values.clamp_(min=_PROTECTED_SCORE).masked_fill_(self._is_inside(tensors), _PROTECTED_SCORE)
+                values.clamp_(min=_PROTECTED_SCORE).masked_fill_(is_inside, _PROTECTED_SCORE)
         return Scores(
             attacked=scores["attacked"].numpy(),
             altered=scores["altered"].numpy() if words else None,

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from toposentry.detectors.default.opinions import (
     OwnScores,
 )
 from toposentry.models import Model, ModelRecipe
+from toposentry.models.labels import plain_name
 from toposentry.models.second import second_features
 from toposentry.stats.rarity import RarityScale
 
@@ -69,7 +70,7 @@ def _shared_classes(second: ModelRecipe, guarded: ModelRecipe) -> list[int]:
     """
     if not second.task == guarded.task == "single-label":
         return []
-    own, wanted = ([name.replace("_", " ").casefold() for name in one.labels] for one in (second, guarded))
+    own, wanted = (list(map(plain_name, one.labels)) for one in (second, guarded))
     positions = {name: index for index, name in enumerate(own)}
     if own != wanted and positions.keys() >= set(wanted):
         return [positions[name] for name in wanted]
@@ -91,6 +92,14 @@ def confidences_of(measured: Mapping[str, Tensor]) -> Tensor:
         return torch.zeros(len(measured["predictions"]), dtype=torch.float64)
     logs = measured["logs"][:, 0].detach()
     return logs[:, 0] - logs[:, 1:].amax(dim=1)
+
+
+class _CrossValidated(NamedTuple):
+    """A fitted opinion, with its agreement and its doubts on clean images that were left out in turn."""
+
+    agreement: float
+    opinion: Opinion
+    doubts: Tensor
 
 
 @dataclass(frozen=True)
@@ -140,27 +149,25 @@ class Disagreement:
         """
         training, folds = torch.from_numpy(rows[:_MAX_TRAINING]), torch.from_numpy(scenes % _FOLDS)
 
-        def held_out(opinion: Opinion) -> tuple[float, Opinion, Tensor]:
+        def cross_validated(opinion: Opinion) -> _CrossValidated:
             doubts, agreements = torch.empty(2, len(folds))
             for fold in folds.unique():
-                fitted, seen = (
-                    copy(opinion).fit(clean[training[folds[training] != fold]]),
-                    clean[folds == fold],
-                )
-                doubts[folds == fold], agreements[folds == fold] = fitted.doubt(seen), fitted.agreement(seen)
-            return max(0.0, float(agreements[rows].mean())), opinion.fit(clean[training]), doubts
+                fitted = copy(opinion).fit(clean[training[folds[training] != fold]])
+                seen = clean[is_left_out := folds == fold]
+                doubts[is_left_out], agreements[is_left_out] = fitted.doubt(seen), fitted.agreement(seen)
+            agreement = max(0.0, float(agreements[rows].mean()))
+            return _CrossValidated(agreement, opinion.fit(clean[training]), doubts)
 
-        whole, found = (
-            held_out(EmbeddingHead(0)),
-            map(held_out, _candidates(guarded, protected, clean, len(training))),
-        )
-        best = max(found, key=lambda result: result[0], default=whole)
-        best = best if _is_skilled(best[1], best[0], clean.classes[rows]) else whole
-        doubts = torch.stack([best[2], whole[2]], dim=1)
+        whole = cross_validated(EmbeddingHead(0))
+        found = map(cross_validated, _candidates(guarded, protected, clean, len(training)))
+        best = max(found, key=lambda result: result.agreement, default=whole)
+        best = best if _is_skilled(best.opinion, best.agreement, clean.classes[rows]) else whole
+        doubts = torch.stack([best.doubts, whole.doubts], dim=1)
         first, second = doubts[rows].T.double().numpy()
         # An image in a protected class has no rival there, and so has no doubt to speak of.
         first = first[first > first.min()] if protected and first.max() > first.min() else first
-        return cls((best[1], whole[1]), (RarityScale.of(first), RarityScale.of(second)), best[0]), doubts
+        scales = RarityScale.of(first), RarityScale.of(second)
+        return cls((best.opinion, whole.opinion), scales, best.agreement), doubts
 
     def matched_to(self, sums: Floats, doubts: Tensor, confidences: Tensor, *, is_classifier: bool) -> Self:
         """Return the test with its scale set by clean images.
@@ -191,13 +198,10 @@ class Disagreement:
         """Return the two doubts of each image, with their gradients."""
         return torch.stack([opinion.doubt(seen) for opinion in self.opinions], dim=1)
 
-    def standardised(self, doubts: Tensor) -> Tensor:
-        """Return `doubts` in standard deviations from the clean images' mean."""
-        means, spreads = torch.tensor(
-            [[scale.mean, scale.spread] for scale in self.scales], dtype=torch.float64
-        ).T
-        standardised: Tensor = (doubts - means) / spreads
-        return standardised
+    def standardised(self, doubts: Tensor, index: int = 0) -> Tensor:
+        """Return the (N,) `doubts` of the opinion at `index`, in standard deviations from the clean mean."""
+        scale = self.scales[index]
+        return (doubts.double() - scale.mean) / scale.spread
 
     def addition(self, doubts: Tensor, confidences: Tensor) -> Tensor:
         """Return what `doubts` add to the sum of the other evidence. It is never negative."""

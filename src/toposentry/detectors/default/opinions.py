@@ -133,7 +133,7 @@ class OwnScores(ClassOpinion):
     """Uses the second model's own logits, if it has the guarded model's classes. This needs no head."""
 
     def votes(self, seen: Comparison) -> Tensor:
-        return seen.scores.float().clamp(min=_MIN_LOGIT)
+        return seen.scores.float()
 
 
 class ClassHead(_Head, ClassOpinion):
