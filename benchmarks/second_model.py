@@ -67,7 +67,7 @@ ATTACKERS = {
     "file": ("an attacker with the file", 4, 60, True, False),
 }
 ALPHAS = sized((0.05, 0.01, 0.001), (0.05,))
-GROUP = sized(4, 2)
+GROUP = sized(8, 2)
 RARE_IMAGES, RARE_FITS = sized((6_000, 20), (200, 2))
 
 

@@ -4,7 +4,7 @@ import torch
 
 from helpers import tiny_network
 from toposentry import Sentry, ToposentryError, attack, wrap
-from toposentry.attacks.evasion import _direction
+from toposentry.attacks.direct_search import _direction
 
 
 def passed(sentry, results):

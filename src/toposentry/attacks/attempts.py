@@ -1,5 +1,6 @@
 """Keeps the best versions of an image that an adaptive attack has found so far."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +23,11 @@ class Attempts:
 
     checked: tuple[float, Tensor]
     likeliest: list[tuple[float, Tensor]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, original: Tensor) -> Attempts:
+        """Return the record for an image that has not been attacked yet."""
+        return cls((math.inf, original))
 
     def submissions(self) -> list[Tensor]:
         """Return the images that an attacker without the key would submit, best first."""

@@ -4,6 +4,7 @@ An attack's budget is the most that it may change any pixel value, in levels. On
 range, which is the smallest change that an 8-bit file can store.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,10 @@ class AttackTask:
         free = image.any(dim=-3, keepdim=True) if self.spare_black else 1
         return (image - self.levels * free).clamp(min=0), (image + self.levels * free).clamp(max=255)
 
+    def step_size(self, step: int, first: float, last: float) -> float:
+        """Return a step size in levels, on a cosine from the `first` share of the budget to the `last`."""
+        return self.levels * (last + (first - last) * (1 + math.cos(math.pi * step / self.steps)) / 2)
+
 
 def features_of(model: Model, images: Sequence[Tensor]) -> Features:
     """Resize (C, H, W) `images`, which may differ in size, and run the model on them as one batch."""
@@ -67,6 +72,11 @@ def as_saved(preprocess: Preprocess, pixels: Tensor) -> Tensor:
         return seen
     smooth = resize(pixels)
     return seen + (smooth - smooth.detach())
+
+
+def unit(values: Tensor) -> Tensor:
+    """Return `values` scaled to a Euclidean length of 1. Zeros stay zeros."""
+    return values / values.square().sum().sqrt().clamp(min=1e-20)
 
 
 def gradients_of(loss: Tensor, images: Sequence[Tensor], *, retain: bool = False) -> list[Tensor]:

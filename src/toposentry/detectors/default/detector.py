@@ -157,7 +157,12 @@ class DefaultDetector(ImageDetector):
         return {name: values.numpy() for name, values in measured.items()}
 
     def measure_tensors(
-        self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]
+        self,
+        model: Model,
+        pixels: Tensor,
+        features: Features,
+        seeds: Sequence[bytes],
+        views: Features | None = None,
     ) -> Tensors:
         """Do the work of `measure` in tensors that keep their gradients, for an attacker to optimise.
 
@@ -166,11 +171,13 @@ class DefaultDetector(ImageDetector):
             pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
             features: The result of `model(pixels)`.
             seeds: A secret seed for each image.
+            views: The results of the images' views, with each image's views in consecutive rows. By default
+                the views are made and run here.
 
         Returns:
             Named tensors on the CPU, with one row per image.
         """
-        views = view_features(model, self.views, pixels, seeds)
+        views = views or view_features(model, self.views, pixels, seeds)
         logits = with_views(features.logits, views.logits)
         extras = {kind.name: kind.measure(model, pixels, features, seeds) for kind in self.evidence}
         return {
