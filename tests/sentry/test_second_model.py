@@ -187,11 +187,19 @@ def test_an_image_that_the_second_model_cannot_score_is_not_clean(digits, clean)
     assert ([image.path for image in report.images], len(report.unreadable)) == (["images[0]"], 1)
 
 
+def test_a_fitted_second_model_cannot_be_turned_off(digits, guarded, tmp_path):
+    guarded.save(tmp_path / "a.sentry")
+    with pytest.raises(ToposentryError, match="cannot be turned off; fit again"):
+        Sentry.load(tmp_path / "a.sentry", digits.model, second_model="none")
+
+
 def test_misuse_is_named(digits, monkeypatch):
     with pytest.raises(ToposentryError, match="guarded model's weights"):
         Sentry(digits.model, second_model=digits.model).fit(digits.images[:100])
     with pytest.raises(ToposentryError, match="only the default detector"):
         Sentry(digits.model, "padding", second_model=second_digits.extractor())
+    with pytest.raises(ToposentryError, match="only the default detector"):
+        evaluate(digits.model, digits.images, detectors="padding", second_model=second_digits.extractor())
     with pytest.raises(ToposentryError, match="second model: cannot use a int"):
         Sentry(digits.model, second_model=3)
 

@@ -28,6 +28,7 @@ from toposentry.models.loaders.second_models import SecondModel, load_second_mod
 from toposentry.models.model import require_model
 from toposentry.models.protected import Protect, protected_classes
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
+from toposentry.sentry.second_record import refuse_second_model
 
 USUAL_DETECTORS = ("default", "padding", "squeezing", "nearest-neighbour", "low-confidence")
 USUAL_ATTACKS = ("fgsm", "pgd", "minimal")
@@ -200,4 +201,6 @@ def _detectors(
             detector.second_model = second()
             detector.protect(protected)
         detector.prepare(model, seed)
+    if not any(isinstance(one, DefaultDetector) for one in detectors.values()):
+        refuse_second_model(second_model)
     return detectors

@@ -18,9 +18,14 @@ def second_model_for(detector: Detector, given: SecondModel, guarded: Model) -> 
     """Load the second model for a new `detector`. Only the default detector can have one."""
     if isinstance(detector, DefaultDetector):
         return load_second_model(given, guarded)
+    refuse_second_model(given)
+    return None
+
+
+def refuse_second_model(given: SecondModel) -> None:
+    """Raise an error if the user named a second model, for a detector that would not use it."""
     if given not in (None, "none", "default"):
         raise ToposentryError("only the default detector uses a second model; leave one of them out")
-    return None
 
 
 def second_summary(detector: Detector) -> SecondModelSummary | None:
@@ -53,6 +58,11 @@ class SecondRecord:
 
     def restore(self, given: SecondModel, device: torch.device) -> Model:
         """Load the recorded model, or check that the `given` one is the same."""
+        if isinstance(given, str) and given.lower() == "none":
+            raise ToposentryError(
+                "this sentry's thresholds depend on its second model, so that cannot be turned off; fit "
+                "again with --second-model none"
+            )
         try:
             return self.fingerprint.restore(self.class_vectors, given, device, "second_model")
         except ToposentryError as error:
