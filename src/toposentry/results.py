@@ -17,6 +17,7 @@ from toposentry.errors import import_extra
 
 Verdict = Literal["clean", "attacked", "altered"]
 BatchVerdict = Verdict | Literal["incomplete"]
+AlarmKind = Literal["attacked", "altered", "probing"]
 _TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason", "recovered")
 # These attributes of an `ImageResult` are arrays, which reports and logs leave out.
 _ARRAYS = ("outputs", "embedding")
@@ -116,8 +117,9 @@ class Arrival:
             nor does any frame after a file's first. Those add evidence only if they score above every clean
             image.
         level: The evidence that the stream's high scores have built up, scaled so that 1 raises the alarm.
-        alarm: `attacked` or `altered` if this image brought `level` to 1, and otherwise None. The evidence
-            for that alarm then starts again from zero, so the alarm repeats while its cause lasts.
+        alarm: `attacked` or `altered` if this image brought `level` to 1, `probing` if it is one of many near
+            copies that look like an attacker's queries, and otherwise None. The evidence for that alarm then
+            starts again from zero, so the alarm repeats while its cause lasts.
 
     Example:
         >>> arrival = Arrival(1, ImageResult("cat.png", "cat", "clean"), counted=True, level=0.0, alarm=None)
@@ -131,7 +133,7 @@ class Arrival:
     result: ImageResult | Unreadable
     counted: bool
     level: float
-    alarm: Verdict | None
+    alarm: AlarmKind | None
 
     @property
     def verdict(self) -> str:

@@ -53,7 +53,7 @@ def test_grouping_that_leaves_the_unusual_images_over_convicts_nothing(sentry, c
     scores[:, :8], sketches[:8] = sentry.fitted.calibration.scores.max(1)[:, None] + 0.01, np.eye(8)
     names = list(map(str, range(20_000)))
     images = [replace(part.images[0], path=name) for name in names]
-    judged = ScoredImages(images, scores, [name.encode() for name in names], sketches + noise(20_000), [])
+    judged = ScoredImages(images, scores, [name.encode() for name in names], sketches + noise(20_000), [], [])
     report = gather(sentry.fitted, [judged], ImageStream.part([]), 0.05)
     assert (report.distinct, report.verdict) == (9, "clean")
 

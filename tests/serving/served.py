@@ -120,7 +120,8 @@ def answer_on(connection):
 
 @contextmanager
 def in_thread(file, model=MODEL, **options):
-    server = make_server(Settings(str(file), model, **options))
+    """The service keeps no state, unless the options give it a file or None for the default one."""
+    server = make_server(Settings(str(file), model, **{"state": os.devnull} | options))
     with bind("127.0.0.1", 0) as bound:
         bound.listen()
         (thread := threading.Thread(target=server.run, args=[[bound]])).start()

@@ -126,7 +126,8 @@ def watch(
 ) -> int:
     """Judge images as they arrive, one JSON line each, and raise an alarm when attacks begin.
 
-    It resumes where it stopped. With --once, this run's alarms set the exit status, as for scan.
+    It resumes where it stopped. With --once, this run's alarms set the exit status, as for scan. The alarm
+    probing counts as attacked.
 
     Example: `toposentry watch photos.sentry incoming/ -o verdicts.jsonl`
     """
@@ -163,7 +164,8 @@ def watch(
         )
         watching = Watch(monitor, root, journal, log, own_files, settle, patience)
         for arrival in stack.enter_context(closing(watching.run(once=once))):
-            seen |= {arrival.alarm, "incomplete" if arrival.verdict == "unreadable" else None}
+            alarm = "attacked" if arrival.alarm == "probing" else arrival.alarm
+            seen |= {alarm, "incomplete" if arrival.verdict == "unreadable" else None}
             if arrival.verdict == "skipped":
                 terminal.skipped(arrival.result.path)
             else:

@@ -27,6 +27,9 @@ def serve(
     port: Annotated[int, option("The port. With 0, a free one is chosen and printed.", "N")] = 8000,
     alpha: options.Alpha = 0.05,
     run_length: RunLength = 10_000,
+    state: Annotated[
+        str | None, option("Where to keep the alarm on probing. Default: beside the sentry.", "FILE")
+    ] = None,
     max_mb: Annotated[float, option("The largest body, in MiB.", "N", "Limits")] = 32,
     queue: Annotated[int, option("How many requests may wait. Further ones get a 503.", "N", "Limits")] = 64,
     timeout: Annotated[
@@ -59,7 +62,7 @@ def serve(
         from toposentry.serving.http.settings import Settings
 
         settings = Settings(
-            file, model, detector, device, alpha, run_length, max_mb, queue, timeout, second_model
+            file, model, detector, device, alpha, run_length, max_mb, queue, timeout, second_model, state
         )
         settings.check_host(host)
         if not ray:

@@ -62,7 +62,7 @@ class Terminal:
         if isinstance(arrival.result, Unreadable):
             self.say(f"Could not read {arrival.result.path}: {arrival.result.reason}")
         elif arrival.alarm:
-            alarm = f"ALARM: {arrival.alarm}", f"bold {_COLOURS[arrival.alarm]}"
+            alarm = f"ALARM: {arrival.alarm}", f"bold {_COLOURS.get(arrival.alarm, 'red')}"
             place = f", at image {arrival.number:,} ({image_name(arrival.result)}). "
             self._console.print(Text.assemble(alarm, place, ALARM_ADVICE[arrival.alarm]), soft_wrap=True)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from toposentry.results import ImageResult, Verdict, printable
+from toposentry.results import AlarmKind, ImageResult, printable
 
 
 class Reason(NamedTuple):
@@ -79,7 +79,9 @@ EVIDENCE = {
     "novelty": "How unlike the clean images it is, inside the model.",
     "stability": "How little the edits change what the model sees.",
 }
-ALARM_ADVICE: dict[Verdict, str] = {
+ALARM_ADVICE: dict[AlarmKind, str] = {
+    "probing": "Someone is sending many slightly different copies of this picture, as if searching for one "
+    "that fools the model. Find out who, and stop answering them.",
     "attacked": "Do not trust the predictions for the flagged images, and find out who sent them.",
     "altered": "Look at the source. If it changed harmlessly, as with a new camera or codec, fit again; "
     "otherwise treat this as an attack.",

@@ -22,6 +22,7 @@ from toposentry.sentry.cards import keep_cards, make_cards
 from toposentry.sentry.copies import find_scenes, first_frames
 from toposentry.sentry.file import FittedSentry
 from toposentry.sentry.measuring import measure_stream, worst_readings
+from toposentry.sentry.traces import Trace, trace_of
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ScoredImages:
         sketches: Their 8 x 8 thumbnails, for finding near copies.
         cards: What the HTML report shows of the flagged images and of the most suspicious one. A card's
             `index` refers to `images`.
+        traces: What the alarm on probing needs of each image, if that was asked for.
     """
 
     images: list[ImageResult]
@@ -43,6 +45,7 @@ class ScoredImages:
     digests: list[bytes]
     sketches: Floats
     cards: list[ImageCard]
+    traces: list[Trace]
 
 
 def judge(
@@ -53,10 +56,12 @@ def judge(
     *,
     progress: bool,
     with_outputs: bool = False,
+    with_traces: bool = False,
 ) -> Iterator[ScoredImages]:
     """Score the images of `stream`, and yield their verdicts one model batch at a time.
 
-    With `with_outputs`, each result also has the model's `outputs` and `embedding`.
+    With `with_outputs`, each result also has the model's `outputs` and `embedding`. A stream needs
+    `with_traces`.
     """
     detector, calibration = fitted.per_image(alpha)
     policy = calibration.policy
@@ -101,7 +106,8 @@ def judge(
             for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
         ]
         cards = make_cards(images, measured, scores, shown)
-        yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards)
+        traces = [trace_of(fitted.key, frame.readings) for frame in measured.frames if with_traces]
+        yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards, traces)
 
 
 def _reason(scores: Scores, verdict: Verdict, row: int) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from toposentry.arrays import Arrays, Floats
 from toposentry.errors import ToposentryError, is_number
-from toposentry.results import Verdict
+from toposentry.results import AlarmKind
 from toposentry.sentry.calibration import Calibration
 from toposentry.stats.sequential import add_copy, add_evidence, no_evidence
 
@@ -38,7 +38,7 @@ class Alarm:
         """The evidence so far, as a share of what raises an alarm. It is the higher of the two verdicts'."""
         return max(self._levels().values())
 
-    def count(self, scores: Floats, *, is_copy: bool = False) -> tuple[float, Verdict | None]:
+    def count(self, scores: Floats, *, is_copy: bool = False) -> tuple[float, AlarmKind | None]:
         """Add one image's `scores` for `attacked` and for `altered` to the evidence.
 
         Set `is_copy` for a near copy or a further frame, which is not independent evidence.

@@ -13,26 +13,33 @@ from toposentry.results import Arrival, ImageResult, Unreadable
 from toposentry.sentry.calibration import Calibration
 from toposentry.sentry.copies import first_frames
 from toposentry.sentry.scanning import ScoredImages
+from toposentry.sentry.traces import Trace
 from toposentry.serving.alarm import Alarm
+from toposentry.serving.probing import ProbingAlarm
 
 _MAX_RECENT = 1_000
 
 
 @dataclass(frozen=True)
 class ScoredFrame:
-    """One image or frame of a `ScoredImages`: its result, its two scores and its 8 x 8 thumbnail."""
+    """One image or frame of a `ScoredImages`: its result, its two scores, its thumbnail and its trace.
+
+    `sender` is the `sender_code` of whoever sent it.
+    """
 
     result: ImageResult
     scores: Floats
     sketch: Floats
+    trace: Trace
+    sender: int
 
 
-def scored_frames(parts: Iterable[ScoredImages]) -> list[ScoredFrame]:
+def scored_frames(parts: Iterable[ScoredImages], sender: int = 0) -> list[ScoredFrame]:
     """Split scored batches into their images and frames, in order."""
     return [
-        ScoredFrame(*row)
+        ScoredFrame(*row, sender)
         for part in parts
-        for row in zip(part.images, part.scores.T, part.sketches, strict=True)
+        for row in zip(part.images, part.scores.T, part.sketches, part.traces, strict=True)
     ]
 
 
@@ -43,9 +50,13 @@ class StreamHistory:
         calibration: The scores of the fit's clean images.
         radius: The distance within which two thumbnails are near copies.
         run_length: The least average number of clean images between false alarms.
+        probing: The alarm on probing. It does not depend on the fit, so several histories can share one.
     """
 
-    def __init__(self, calibration: Calibration, radius: float, run_length: float) -> None:
+    def __init__(
+        self, calibration: Calibration, radius: float, run_length: float, probing: ProbingAlarm
+    ) -> None:
+        self._probing = probing
         self._alarm, self._radius = Alarm(calibration, run_length), radius
         self._recent: Arrays = {}
         self._count = 0
@@ -62,6 +73,8 @@ class StreamHistory:
         for frame, begins_file in zip(frames, is_first, strict=True):
             counted = bool(begins_file) and self._is_new(frame.sketch, frame.result.prediction)
             level, alarm = self._alarm.count(frame.scores, is_copy=not counted)
+            if self._probing.count(frame.trace, frame.sender) >= 1:
+                alarm = "probing"
             self._count += 1
             arrivals.append(Arrival(self._count, frame.result, counted, level, alarm))
         for file in unreadable:
@@ -85,12 +98,14 @@ class StreamHistory:
 
     def state(self) -> Arrays:
         """Return the history as named arrays, for `restore`."""
-        return {"count": np.array([self._count]), **self._alarm.state(), **add_prefix("recent", self._recent)}
+        images = add_prefix("recent", self._recent) | add_prefix("traces", self._probing.state())
+        return {"count": np.array([self._count]), **self._alarm.state(), **images}
 
     def restore(self, state: Arrays) -> None:
-        """Continue from a saved `state`. If it comes from another fit, only the numbering continues."""
+        """Continue from a saved `state`. If it comes from another fit, the scores' evidence does not."""
         try:
             count = int(state["count"][0])
+            self._probing.restore(strip_prefix("traces", state))
             if self._alarm.restore(state):
                 self._recent = strip_prefix("recent", state)
         except (KeyError, IndexError, TypeError, ValueError) as error:

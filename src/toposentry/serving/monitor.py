@@ -13,8 +13,10 @@ from toposentry.results import Arrival, Unreadable
 from toposentry.sentry.calibration import DEFAULT_ALPHA, check_rate
 from toposentry.sentry.scanning import ScoredImages, judge
 from toposentry.sentry.sentry import Sentry
+from toposentry.sentry.traces import sender_code
 from toposentry.serving.alarm import DEFAULT_RUN_LENGTH
 from toposentry.serving.history import StreamHistory, scored_frames
+from toposentry.serving.probing import ProbingAlarm
 
 
 class Monitor:
@@ -23,7 +25,11 @@ class Monitor:
     Each image gets its own verdict, so some clean images are flagged by chance. The alarm instead adds up
     evidence across images. On a clean stream, false alarms are on average at least `run_length` images apart.
     That bound is estimated from the clean images that the sentry was fitted on, and is true for at least 95%
-    of such sets. Several threads can share one monitor.
+    of such sets.
+
+    The alarm `probing` is separate. It rings when many near copies of one picture, among the last 100,000
+    images, differ as an attacker's queries do and not as a camera's frames. Several threads can share one
+    monitor.
 
     Args:
         sentry: A fitted sentry whose detector scores single images, as the default one does.
@@ -49,7 +55,8 @@ class Monitor:
         if not isinstance(sentry, Sentry):
             raise ToposentryError(f"cannot monitor with a {type(sentry).__name__}; give a fitted Sentry")
         check_rate(alpha)
-        self._history = StreamHistory(sentry.fitted.per_image(alpha)[1], sentry.fitted.radius, run_length)
+        calibration = sentry.fitted.per_image(alpha)[1]
+        self._history = StreamHistory(calibration, sentry.fitted.radius, run_length, ProbingAlarm())
         self.model, self.fitted, self.alpha = sentry.model, sentry.fitted, float(alpha)
         self._lock = threading.Lock()
 
@@ -60,17 +67,19 @@ class Monitor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
-    def observe(self, images: Images) -> list[Arrival]:
+    def observe(self, images: Images, sender: str | int | None = None) -> list[Arrival]:
         """Judge the next images of the stream, and add their scores to the alarm's evidence.
 
         Args:
             images: One image or several, in any form that `Sentry.scan` takes.
+            sender: Who sent them, such as an account's ID. One sender's queries then raise `probing` even
+                among other people's copies of the same picture. Only a keyed hash of it is kept.
 
         Returns:
             An arrival for each image or frame, in order, and then one for each unreadable file.
         """
         stream = as_stream(images)
-        return self.record(self.judge(stream), stream.unreadable)
+        return self.record(self.judge(stream), stream.unreadable, sender)
 
     def judge(self, stream: ImageStream) -> list[ScoredImages]:
         """Score images without changing the monitor. This is the first half of `observe`.
@@ -81,26 +90,30 @@ class Monitor:
         Returns:
             The scored images in batches, to pass to `record`.
         """
-        return list(judge(self.model, self.fitted, stream, self.alpha, progress=False))
+        return list(judge(self.model, self.fitted, stream, self.alpha, progress=False, with_traces=True))
 
-    def record(self, parts: list[ScoredImages], unreadable: Iterable[Unreadable]) -> list[Arrival]:
+    def record(
+        self, parts: list[ScoredImages], unreadable: Iterable[Unreadable], sender: str | int | None = None
+    ) -> list[Arrival]:
         """Number scored images, and add them to the alarm's evidence. This is the second half of `observe`.
 
         Args:
             parts: The result of `judge`.
             unreadable: The files that could not be read. They get a number, and add no evidence.
+            sender: Who sent the images, as for `observe`.
 
         Returns:
             An arrival for each image or frame, in order, and then one for each unreadable file.
         """
+        frames = scored_frames(parts, sender_code(self.fitted.key, sender))
         with self._lock:
-            return self._history.record(scored_frames(parts), unreadable)
+            return self._history.record(frames, unreadable)
 
     def state(self) -> Arrays:
         """Return named arrays from which `restore` can continue the stream, also in another process.
 
-        The arrays contain the number of arrivals, the alarm's evidence, and 8 x 8 thumbnails of the last
-        1,000 images.
+        The arrays contain the number of arrivals, the alarm's evidence, 8 x 8 thumbnails of the last
+        1,000 images, and keyed sketches of the last 100,000, which take up to 41 MB.
         """
         with self._lock:
             return self._history.state()

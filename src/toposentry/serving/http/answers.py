@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from toposentry.results import ImageResult, Verdict, as_row, suspicion
+from toposentry.results import AlarmKind, ImageResult, Verdict, as_row, suspicion
 
 
 class StreamState(BaseModel):
@@ -15,7 +15,10 @@ class StreamState(BaseModel):
     number: int = Field(description="How many uploads have had a verdict since the start, with this one.")
     counted: bool = Field(description="False for a near copy of a recent upload, which is weaker evidence.")
     level: float = Field(description="The evidence that high scores have built up. The alarm rings at 1.")
-    alarm: Verdict | None = Field(description="`attacked` or `altered` if this upload made the alarm ring.")
+    alarm: AlarmKind | None = Field(
+        description="The alarm that this upload raised: `attacked` or `altered` after a run of high scores, "
+        "or `probing` if it is one of many near copies that look like an attacker's queries."
+    )
 
 
 class Answer(BaseModel):

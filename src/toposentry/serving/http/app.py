@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from toposentry.serving.http.answers import Answer, Health
 from toposentry.serving.http.gate import CHECK_PATH, HEALTH_PATH, Gate
 from toposentry.serving.http.refusals import CLIENT_LEFT, STATUSES, Problem, RefusalError
-from toposentry.serving.http.service import Service
+from toposentry.serving.http.service import SENDER_HEADER, Service
 
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"file": _FILE}, "required": ["file"]}
@@ -21,6 +21,12 @@ _REQUEST_BODY = {
     "required": True,
     "description": "The bytes of one image file, with any Content-Type, or a form with one part of any name.",
     "content": {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": _FORM}},
+}
+_SENDER = {
+    "name": SENDER_HEADER,
+    "in": "header",
+    "description": "Who uploaded the image, such as an account's ID. It sharpens the alarm on probing.",
+    "schema": {"type": "string"},
 }
 
 
@@ -50,7 +56,7 @@ def create_app(service: Service) -> FastAPI:
         CHECK_PATH,
         responses=_problems(*STATUSES),
         dependencies=security,
-        openapi_extra={"requestBody": _REQUEST_BODY},
+        openapi_extra={"requestBody": _REQUEST_BODY, "parameters": [_SENDER]},
     )
     async def check(request: Request) -> Answer:
         """Give a verdict on one image, with the model's own output for it and the stream alarm's state."""

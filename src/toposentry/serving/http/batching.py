@@ -14,6 +14,7 @@ from toposentry.images.readings import Resizer
 from toposentry.models.second import SecondModelError
 from toposentry.results import printable
 from toposentry.sentry.scanning import judge
+from toposentry.sentry.traces import sender_code
 from toposentry.serving.history import ScoredFrame, scored_frames
 from toposentry.serving.http.answers import Answer
 from toposentry.serving.http.ledger import Recorder, log
@@ -32,6 +33,7 @@ class _Job:
 
     loaded: Loaded
     frames: list[Frame]
+    sender: int
     answer: asyncio.Future[Answer | RefusalError]
     scored: list[ScoredFrame] = field(default_factory=list)
 
@@ -50,9 +52,10 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "model")
         self._has_failed = False
 
-    async def answer(self, loaded: Loaded, frames: list[Frame]) -> Answer:
+    async def answer(self, loaded: Loaded, frames: list[Frame], sender: str | None) -> Answer:
         """Wait until every frame of one upload is scored, and return the answer."""
-        self._jobs.append(job := _Job(loaded, frames, asyncio.get_running_loop().create_future()))
+        code = sender_code(loaded.sentry.fitted.key, sender)
+        self._jobs.append(job := _Job(loaded, frames, code, asyncio.get_running_loop().create_future()))
         self._arrived.set()
         try:
             outcome = await job.answer
@@ -113,7 +116,7 @@ class Batcher:
             if isinstance(outcome, RefusalError):
                 job.finish(outcome)
             else:
-                job.scored.append(outcome)
+                job.scored.append(replace(outcome, sender=job.sender))
         complete = [job for job in self._waiting() if len(job.scored) == len(job.frames)]
         try:
             states = await self._ledger.record(loaded.fit, [job.scored for job in complete], len(batch))
@@ -151,7 +154,15 @@ def _score_together(loaded: Loaded, frames: list[Frame], alpha: float) -> list[S
     """Return each frame's result, or why it has none."""
     # A frame that cannot be scored has no row, so rows are matched to frames by name.
     stream = _DecodedStream.of([replace(frame, path=str(index)) for index, frame in enumerate(frames)])
-    parts = judge(loaded.sentry.model, loaded.sentry.fitted, stream, alpha, progress=False, with_outputs=True)
+    parts = judge(
+        loaded.sentry.model,
+        loaded.sentry.fitted,
+        stream,
+        alpha,
+        progress=False,
+        with_outputs=True,
+        with_traces=True,
+    )
     outcomes: dict[int, ScoredFrame | RefusalError] = {}
     for scored in scored_frames(parts):
         index = int(scored.result.path)

@@ -1,20 +1,31 @@
 """The one place that keeps the stream alarm, the metrics and the log, however many replicas there are."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, generate_latest
 
-from toposentry.results import printable, suspicion
+from toposentry.errors import ToposentryError
+from toposentry.results import AlarmKind, printable, suspicion
 from toposentry.serving.history import ScoredFrame, StreamHistory
 from toposentry.serving.http.answers import StreamState
 from toposentry.serving.http.refusals import CLIENT_LEFT, STATUSES
+from toposentry.serving.http.saved_traces import load_alarm, save_alarm
 from toposentry.serving.http.sentry_file import Fit
 
 log = logging.getLogger("toposentry.serve")
 # While replicas change over to a new sentry, results of the old one still arrive.
 _FITS_KEPT = 2
+_REVIEW = "Review the uploads that were flagged lately."
+# If the frames of one upload raise several alarms, the first of these is reported.
+_ALARM_ADVICE: dict[AlarmKind, str] = {
+    "probing": "Find out who sent that upload, and stop answering them.",
+    "attacked": _REVIEW,
+    "altered": _REVIEW,
+}
 
 
 def log_to_stderr() -> None:
@@ -36,6 +47,9 @@ class Recorder(Protocol):
     ) -> list[StreamState]:
         """Add the frames of each finished upload to the alarm, and return its state after each upload."""
 
+    async def save(self) -> None:
+        """Write the alarm on probing to the state file, if it has changed."""
+
     async def exposition(self) -> bytes:
         """Return the metrics in Prometheus's text format."""
 
@@ -49,7 +63,9 @@ class Recorder(Protocol):
 class Ledger(Recorder):
     """Keeps the stream alarm and the metrics. No label of a metric comes from a request or from the model."""
 
-    def __init__(self, run_length: float) -> None:
+    def __init__(self, run_length: float, state: Path) -> None:
+        self._state, self._probing, self._saving = state, load_alarm(state), asyncio.Lock()
+        self._saved_number, self._could_save = 0, True
         self._run_length, self._number, self._name = run_length, 0, ""
         self._histories: dict[str, StreamHistory] = {}
         registry = self._registry = CollectorRegistry()
@@ -64,7 +80,7 @@ class Ledger(Recorder):
         flagged = "attacked", "altered"
         self._requests = counter("requests", "Answers of /v1/check.", "status", (200, *STATUSES, CLIENT_LEFT))
         self._images = counter("images", "Uploads that got a verdict.", "verdict", ("clean", *flagged))
-        self._alarms = counter("alarms", "Alarms of the stream.", "verdict", flagged)
+        self._alarms = counter("alarms", "Alarms of the stream.", "verdict", (*flagged, "probing"))
         self._reloads = counter("reloads", "Changes of the sentry's file.", "outcome", ("loaded", "refused"))
         self._seconds = Histogram(
             "toposentry_request_seconds", "Time from a request's start to its verdict.", registry=registry
@@ -92,7 +108,9 @@ class Ledger(Recorder):
     ) -> list[StreamState]:
         if fit.name not in self._histories:
             self._histories = dict(list(self._histories.items())[1 - _FITS_KEPT :])
-            self._histories[fit.name] = StreamHistory(fit.calibration, fit.radius, self._run_length)
+            self._histories[fit.name] = StreamHistory(
+                fit.calibration, fit.radius, self._run_length, self._probing
+            )
         history = self._histories[fit.name]
         states = [self._enter(history, frames) for frames in uploads]
         self._batches.observe(batch_size)
@@ -106,14 +124,27 @@ class Ledger(Recorder):
         arrivals = history.record(frames)
         self._number += 1
         self._images.labels(min((frame.result for frame in frames), key=suspicion).verdict).inc()
-        raised = {arrival.alarm for arrival in arrivals if arrival.alarm}
-        if alarm := "attacked" if "attacked" in raised else next(iter(raised), None):
+        raised = {arrival.alarm for arrival in arrivals}
+        if alarm := next((kind for kind in _ALARM_ADVICE if kind in raised), None):
             self._alarms.labels(alarm).inc()
-            log.warning(
-                "ALARM: %s, at upload %d. Review the uploads that were flagged lately.", alarm, self._number
-            )
+            log.warning("ALARM: %s, at upload %d. %s", alarm, self._number, _ALARM_ADVICE[alarm])
         level = max(arrival.level for arrival in arrivals)
         return StreamState(number=self._number, counted=arrivals[0].counted, level=level, alarm=alarm)
+
+    async def save(self) -> None:
+        async with self._saving:
+            if (number := self._number) == self._saved_number:
+                return
+            try:
+                await asyncio.to_thread(save_alarm, self._state, self._probing.state())
+                self._saved_number, self._could_save = number, True
+            except ToposentryError as error:
+                # A sentry is often mounted read-only, and the service must still give verdicts.
+                if self._could_save:
+                    log.error(
+                        "A restart will clear the alarm on probing: %s with --state", printable(str(error))
+                    )
+                self._could_save = False
 
     async def exposition(self) -> bytes:
         return generate_latest(self._registry)

@@ -23,6 +23,7 @@ from toposentry.serving.http.ledger import Recorder, log, log_to_stderr
 from toposentry.serving.http.ledger_actor import LedgerActor
 from toposentry.serving.http.listening import url
 from toposentry.serving.http.refusals import RETRY_SECONDS, RefusalError
+from toposentry.serving.http.saved_traces import load_alarm
 from toposentry.serving.http.sentry_file import Fit, check_file
 from toposentry.serving.http.server import SHUTDOWN_SECONDS
 from toposentry.serving.http.service import Service
@@ -39,8 +40,8 @@ def build(arguments: Mapping[str, Any]) -> Any:
 
     Args:
         arguments: `file`, and any of `model`, `second_model`, `detector`, `device`, `alpha`,
-            `run_length`, `max_mb`, `queue` and `timeout`. They mean what the options of `toposentry serve`
-            do.
+            `run_length`, `max_mb`, `queue`, `timeout` and `state`. They mean what the options of `toposentry
+            serve` do.
     """
     for name in arguments:
         check_choice("argument", name, [field.name for field in fields(Settings) if field.init])
@@ -54,7 +55,7 @@ def _application(settings: Settings, folder: Path | None, **options: Any) -> Any
     ledger = serve.config.DeploymentActorConfig(
         name=_LEDGER,
         actor_class=ray.remote(LedgerActor),
-        init_args=(settings.run_length,),
+        init_args=(settings.run_length, settings.state_path),
         actor_options={"num_cpus": 0},
     )
     deployment = serve.deployment(
@@ -116,6 +117,11 @@ class _RemoteLedger(Recorder):
     ) -> list[StreamState]:
         return list(await self._ask("record", fit, uploads, batch_size))
 
+    async def save(self) -> None:
+        # An actor that is restarting has nothing new to save.
+        with suppress(RefusalError):
+            await self._ask("save")
+
     async def exposition(self) -> bytes:
         return bytes(await self._ask("exposition"))
 
@@ -140,6 +146,7 @@ def serve_on_ray(settings: Settings, host: str, port: int, address: str, replica
     # Ray makes only a replica's own GPU visible to it, so any index in `cuda:N` is dropped.
     settings = replace(settings, device="cuda") if settings.device.startswith("cuda") else settings
     usual_device, on_sigterm = check_file(settings), signal.getsignal(signal.SIGTERM)
+    load_alarm(settings.state_path)  # The actor would fail on a foreign file without saying why.
     with connected(address, log_to_driver=True) as ray:
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit at once.
         most, cores, on_gpus = plan_workers(

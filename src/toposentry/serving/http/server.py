@@ -18,7 +18,7 @@ SHUTDOWN_SECONDS = 300
 def make_server(settings: Settings) -> uvicorn.Server:
     """Load the sentry and its model, and return a server that is ready to run."""
     config = uvicorn.Config(
-        create_app(Service(settings, Ledger(settings.run_length))),
+        create_app(Service(settings, Ledger(settings.run_length, settings.state_path))),
         lifespan="on",
         # With httptools, a client that offers to upgrade to HTTP/2, as Java's does, would lose its body.
         http="h11",

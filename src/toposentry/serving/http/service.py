@@ -18,7 +18,8 @@ from toposentry.serving.http.refusals import Budget
 from toposentry.serving.http.sentry_file import SentryFile
 from toposentry.serving.http.settings import Settings
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, SAVE_SECONDS = 0.5, 60
+SENDER_HEADER = "Toposentry-Sender"
 
 
 class Service:
@@ -41,13 +42,15 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Score batches, and watch the sentry's file, for as long as this context lasts."""
         self.ledger.note_sentry(self._file.loaded.fit.name)
-        self._tasks = [asyncio.create_task(work) for work in (self._batcher.run(), self._follow_file())]
+        work = self._batcher.run(), self._follow_file(), self._keep_saving()
+        self._tasks = list(map(asyncio.create_task, work))
         try:
             yield
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks)
+            await self.ledger.save()
 
     async def is_ready(self) -> bool:
         """Return whether requests can get a verdict."""
@@ -72,7 +75,9 @@ class Service:
         async def judge() -> Answer | None:
             with scope:
                 async with self._decoder.frames(content, loaded.sentry) as frames:
-                    return await self._batcher.answer(loaded, frames)
+                    return await self._batcher.answer(
+                        loaded, frames, request.headers.get(SENDER_HEADER) or None
+                    )
             return None
 
         # Once the body has been read, the only message left to receive is that the client has gone.
@@ -87,6 +92,12 @@ class Service:
         if (answer := judging.result()) is None:
             raise ClientDisconnect
         return answer
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_SECONDS)
+            # Cancelling cannot stop a write, which might then finish after the last one and replace it.
+            await asyncio.shield(self.ledger.save())
 
     async def _follow_file(self) -> None:
         while True:

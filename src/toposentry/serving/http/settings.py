@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from toposentry.errors import ToposentryError, check_positive
 
@@ -41,6 +42,7 @@ class Settings:
         max_mb: The largest body, in MiB.
         queue: The most requests that may be waiting for a verdict.
         timeout: The seconds that a client has to send its body.
+        state: The file that keeps the alarm on probing across restarts. By default it lies beside `file`.
         token_digest: The hash of the token in the environment, or None if there is none.
     """
 
@@ -54,6 +56,7 @@ class Settings:
     queue: int = 64
     timeout: float = 30
     second_model: str | None = None
+    state: str | None = None
     token_digest: bytes | None = field(default_factory=_token_digest, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -64,6 +67,11 @@ class Settings:
     def max_bytes(self) -> int:
         """The largest body, in bytes."""
         return int(self.max_mb * 2**20)
+
+    @property
+    def state_path(self) -> Path:
+        """The absolute path of the state file."""
+        return Path(self.state or f"{self.file}.serve").expanduser().absolute()
 
     def check_host(self, host: str) -> None:
         """Raise an error if other machines could reach a service on `host`, and there is no token."""

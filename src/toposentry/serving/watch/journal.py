@@ -17,6 +17,7 @@ _APP_ID = int.from_bytes(b"topo")
 _TABLES = """
     CREATE TABLE IF NOT EXISTS files (name BLOB PRIMARY KEY, version TEXT, digest BLOB);
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value BLOB);
+    CREATE TABLE IF NOT EXISTS blocks (name TEXT PRIMARY KEY, value BLOB);
 """
 
 
@@ -33,6 +34,9 @@ class Journal:
     The fact `state` is the monitor's state. `lines` holds the latest log lines until they have been written.
     `reading` names the files that are being scored, so that a restart knows which ones may have caused a
     crash.
+
+    The read-only arrays of the monitor's state are large and never change, so each is written only once, as a
+    block.
     """
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -47,12 +51,21 @@ class Journal:
 
     def state(self) -> Arrays | None:
         """Return the monitor's saved state, or None if there is none yet."""
-        return load(content) if (content := self.fact("state")) else None
+        parts = [
+            self.fact("state"),
+            *(value for (value,) in self._database.execute("SELECT value FROM blocks")),
+        ]
+        return {name: values for part in parts if part for name, values in load(part).items()} or None
 
     def commit(self, files: Mapping[bytes, Done], state: Arrays, lines: bytes) -> None:
         """Save the finished `files`, the monitor's `state` and the new log `lines` in one transaction."""
-        arrays = save({name: np.ascontiguousarray(values) for name, values in state.items()})
+        blocks = {name for name, values in state.items() if not values.flags.writeable}
+        arrays = save({name: np.ascontiguousarray(state[name]) for name in state.keys() - blocks})
         with self._database as database:
+            saved = {name for (name,) in database.execute("SELECT name FROM blocks")}
+            database.executemany("DELETE FROM blocks WHERE name = ?", [[name] for name in saved - blocks])
+            new = ((name, save({name: state[name]})) for name in blocks - saved)
+            database.executemany("INSERT INTO blocks VALUES (?, ?)", new)
             database.executemany(
                 "REPLACE INTO files VALUES (?, ?, ?)", [(name, *done) for name, done in files.items()]
             )

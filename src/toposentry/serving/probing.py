@@ -1,0 +1,180 @@
+"""Raises the alarm `probing` when a stream holds the queries of an attack that lacks the model's gradients.
+
+Such an attack sends many near copies of one picture. So do a burst, a video and a popular picture, but their
+copies differ in one of three harmless ways:
+
+- The differences follow the picture. A shift, a codec or a tint changes edges more than flat areas, and
+  brightness more than colour.
+- The differences are a sensor's noise. That is fresh in every frame, so all the copies are equally far apart.
+- The differences stay in one place, as a clock or a caption does.
+
+Each new copy is compared with the last few of its picture. It raises that picture's evidence if none of these
+explains the differences, and lowers it otherwise.
+"""
+
+import numpy as np
+from scipy.spatial.distance import squareform
+
+from toposentry.arrays import Array, Arrays, Floats, Integers
+from toposentry.sentry.traces import SUMS_PER_TILE, TILES, Trace
+
+WINDOW = 100_000
+# The evidence reaches 1 after this many suspicious copies in a row.
+_COPIES_TO_RING = 17
+# A harmless copy cancels this many suspicious ones.
+_HARMLESS_WEIGHT = 2
+# A new image is compared with at most this many earlier copies, and is not judged with fewer than the second.
+_MAX_COPIES, _MIN_COPIES = 5, 2
+# Near copies differ in at most this many bits of their codes. Only the latest of those images are looked at.
+_MAX_BITS, _MAX_CANDIDATES = 12, 512
+# Near copies differ by at most this root mean square in levels, and by at most this multiple of the nearest.
+_MAX_DISTANCE, _MAX_RELATIVE_DISTANCE = 24.0, 10.0
+# Above this value of `_following`, the differences follow the picture.
+_MAX_FOLLOWING = 0.15
+# The share of the differences' energy that is in colour, when each channel changes by itself.
+_INDEPENDENT_COLOUR, _NEUTRAL_COLOUR = 2 / 3, 0.47
+# If this share of the tiles is untouched in one copy but not in all, the copies hold no sensor's noise.
+_MIN_UNTOUCHED = 0.15
+# `_MAX_FOLLOWING` rises by this if a change was undone, or if a colour image has such untouched tiles. Small
+# grey video has them too.
+_SEARCH_ALLOWANCE, _MIN_UNDONE_TILES, _MIN_UNDONE_LEVELS = 0.2, 2, 3
+# Under a sensor's noise, the largest distance between copies is at most this multiple of the smallest.
+_MAX_NOISE_RATIO = 1.42
+# Differences stay in one place if they touch at most this share of the tiles, and each one touches at least
+# the second share of those.
+_MAX_PLACE, _MIN_OVERLAP = 0.5, 0.55
+# This pulls a slope towards 0 if it rests on a few tiles of similar texture.
+_SHRINKAGE = 10.0
+_BLOCK, _TINY = 1_000, 1e-12
+# `evidence` is that of the image's picture: first among all senders, and then from this sender alone.
+_ROW = np.dtype(
+    [("code", "<u8"), ("sender", "<u8"), ("evidence", "<i4", 2), ("sums", "<i2", (SUMS_PER_TILE, TILES))]
+)
+
+
+class ProbingAlarm:
+    """Remembers the traces of at least the last `WINDOW` distinct images, in about 41 MB at most.
+
+    Traces are kept in blocks. A full block never changes, so it needs to be saved only once.
+    """
+
+    def __init__(self) -> None:
+        self._blocks, self._first, self._count = list[Array](), 0, 0
+        self._codes = np.zeros(0, np.uint64)
+
+    def count(self, trace: Trace, sender: int = 0) -> float:
+        """Add an image, and return its picture's evidence. From 1 up the alarm rings, and it starts afresh.
+
+        With the code of a `sender`, that sender's copies are also judged by themselves, so that other
+        people's copies of the picture do not hide them.
+        """
+        known = self._codes[: self._count - self._first]
+        rows = self._rows(
+            np.flatnonzero(np.bitwise_count(known ^ trace.code) <= _MAX_BITS)[-_MAX_CANDIDATES:]
+        )
+        differences = (rows["sums"] - trace.sums) / np.float32(trace.scale)
+        distances = np.sqrt(np.square(differences).mean(axis=(1, 2)))
+        is_own = (rows["sender"] == sender) & bool(sender)
+        evidence = np.zeros(2, np.int32)
+        for kind, is_eligible in enumerate((np.ones_like(is_own), is_own)):
+            nearest = distances[is_eligible].min(initial=np.inf)
+            if nearest == 0:
+                return 0.0
+            limit = min(_MAX_DISTANCE, _MAX_RELATIVE_DISTANCE * nearest)
+            if len(copies := np.flatnonzero(is_eligible & (distances <= limit))[-_MAX_COPIES:]):
+                change = 0
+                if len(copies) >= _MIN_COPIES:
+                    change = -_HARMLESS_WEIGHT if _is_harmless(differences[copies], trace) else 1
+                evidence[kind] = max(0, rows["evidence"][copies[-1], kind] + change)
+        level = float(evidence.max()) / _COPIES_TO_RING
+        self._append((trace.code, sender, evidence * (level < 1), trace.sums))
+        return level
+
+    def _rows(self, places: Integers) -> Array:
+        """Return the rows at these rising `places` in the window."""
+        blocks, starts = np.unique(places // _BLOCK, return_index=True)
+        parts = np.split(places % _BLOCK, starts[1:])
+        found = [self._blocks[block][part] for block, part in zip(blocks, parts, strict=False)]
+        return np.concatenate([np.zeros(0, _ROW), *found], dtype=_ROW)
+
+    def _append(self, row: tuple[object, ...]) -> None:
+        if (place := self._count % _BLOCK) == 0:
+            if self._count - self._first > WINDOW:
+                self._blocks, self._first = self._blocks[1:], self._first + _BLOCK
+            self._set_blocks([*self._blocks, np.zeros(_BLOCK, _ROW)])
+        self._blocks[-1][place] = row
+        self._codes[self._count - self._first] = row[0]
+        self._count += 1
+
+    def _set_blocks(self, blocks: list[Array]) -> None:
+        self._blocks = blocks
+        self._codes = np.concatenate([self._codes[:0], *(block["code"] for block in blocks)])
+
+    def state(self) -> Arrays:
+        """Return each block's bytes under the number of its first image. Full blocks are read-only views."""
+        state = {}
+        for first, block in zip(range(self._first, self._count, _BLOCK), self._blocks, strict=True):
+            is_full = self._count - first >= _BLOCK
+            state[str(first)] = (block if is_full else block[: self._count - first].copy()).view(np.uint8)
+            state[str(first)].flags.writeable = not is_full
+        return state
+
+    def restore(self, state: Arrays) -> None:
+        """Continue from a saved `state`. Traces that were made under another key match no new image."""
+        firsts = sorted(map(int, state))
+        blocks = [np.ascontiguousarray(state[str(first)]).view(_ROW) for first in firsts]
+        self._first = firsts[0] if firsts else 0
+        self._count = self._first + sum(map(len, blocks))
+        if firsts != list(range(self._first, self._count, _BLOCK)) or self._first % _BLOCK:
+            raise ValueError("a block of traces is missing")
+        self._set_blocks([np.concatenate([block, np.zeros(_BLOCK - len(block), _ROW)]) for block in blocks])
+
+
+def _is_harmless(differences: Floats, trace: Trace) -> bool:
+    """Return whether a camera or a codec explains an image's (copies, 3, tiles) `differences` from copies."""
+    is_changed = differences.any(axis=1)
+    place, least_changed = is_changed.any(axis=0).mean(), is_changed.mean(axis=1).min()
+    if place <= _MAX_PLACE and least_changed >= _MIN_OVERLAP * place:
+        return True
+    is_patchy = place - least_changed >= _MIN_UNTOUCHED
+    if not is_patchy and _is_noise(differences):
+        return True
+    is_searching = _is_undone(differences) or (is_patchy and trace.tint is not None)
+    allowance = _SEARCH_ALLOWANCE * is_searching
+    return bool(_following(differences, trace) > _MAX_FOLLOWING + allowance)
+
+
+def _following(differences: Floats, trace: Trace) -> float:
+    """Return how closely the differences follow the picture. It is about 0 or less if they ignore it.
+
+    This is the slope of their energy against the tiles' texture, on logarithmic scales. In a colour image,
+    any tint is removed first. The result is then lower if the channels change independently, and higher if
+    they change together.
+    """
+    changes = differences.any(axis=1).sum(axis=0)
+    if (tint := trace.tint) is not None:
+        differences = differences - (differences @ tint)[..., None] * tint / (tint @ tint + _TINY)
+    squares = np.square(differences).mean(axis=1) + _TINY
+    # Only the tiles that changed count, because a search may favour some part of the picture.
+    energies, textures = squares.sum(axis=0)[changes > 0] / changes[changes > 0], trace.textures[changes > 0]
+    textures = np.log1p(textures) - np.log1p(textures).mean()
+    slope = textures @ np.log(energies + 0.1 * energies.mean()) / (textures @ textures + _SHRINKAGE)
+    colour = min(differences.var(axis=1).mean() / squares.mean(), _INDEPENDENT_COLOUR)
+    return float(slope if tint is None else slope - colour + _NEUTRAL_COLOUR)
+
+
+def _is_undone(differences: Floats) -> bool:
+    """Return whether a clear change to some tiles was undone exactly, as a search undoes a failed try."""
+    was_the_same = np.logical_or.accumulate(~differences.any(axis=1))
+    is_clear = np.square(differences).mean(axis=1) >= _MIN_UNDONE_LEVELS**2
+    return bool((was_the_same & is_clear).any(axis=0).sum() >= _MIN_UNDONE_TILES)
+
+
+def _is_noise(differences: Floats) -> bool:
+    """Return whether the image and its copies are all about equally far apart.
+
+    The distance is the mean square root over the tiles, which a small moving object hardly changes.
+    """
+    points = np.concatenate([differences, np.zeros_like(differences[:1])])
+    distances = squareform(np.sqrt(np.abs(points[:, None] - points)).mean(axis=(2, 3))) ** 2
+    return bool(distances.max() <= _MAX_NOISE_RATIO * distances.min())
