@@ -119,6 +119,11 @@ def test_the_benchmark_of_probing_writes_its_tables(folder):
     assert len(tables_in((folder / "docs/tables/probing.md").read_text())) == 2
 
 
+def test_the_benchmark_of_rescaling_writes_its_table(folder):
+    run("rescaling", folder, "--only", "resnet-imagenet")
+    assert len(tables_in((folder / "docs/tables/rescaling.md").read_text())) == 1
+
+
 def test_tuning_prints_its_table_and_writes_none(folder, capsys):
     run("tuning", folder, "--only", "lenet-mnist")
     assert len(tables_in(capsys.readouterr().out)) == 1

@@ -70,7 +70,8 @@ class ImageResult:
             as a placeholder. A trusted image is `clean` whatever its score.
         reason: Why the image was flagged, or None if it is clean. `perturbed` means that the model's answer
             does not survive harmless edits, such as a crop. `disputed` means that a second classifier gives
-            another answer. `unfamiliar` means that the image is unlike the clean ones. `too-stable` means
+            another answer. `rescaled` means that a resize without antialiasing turns the image into another
+            picture. `unfamiliar` means that the image is unlike the clean ones. `too-stable` means
             that harmless edits change the model's answer less than is natural. `unusual` means that a
             detector gave a high score without saying why.
         recovered: For an `attacked` image, the prediction that it most likely had before the attack. It is

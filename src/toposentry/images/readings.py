@@ -1,11 +1,11 @@
 """Listing the readings of an image. A reading is the pixels that one common pipeline would give a model.
 
 Libraries disagree on whether to apply the EXIF orientation, what to do with alpha, whether to resize before
-they convert to RGB, and how to bring 16 bits down to 8. An image can be adversarial in one reading and
-harmless in the others.
+they convert to RGB, how to bring 16 bits down to 8, and whether to antialias. An image can be adversarial in
+one reading and harmless in the others.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from toposentry.arrays import Array
+from toposentry.images.aliasing import Geometry, hidden_pictures, is_large
 from toposentry.images.convert import to_levels, to_pil, to_unit_range
 from toposentry.images.decode import Picture
 from toposentry.images.tensors import to_pixels
@@ -40,6 +41,13 @@ _MAX_COARSE_DIFFERENCE = 0.03
 
 class Resizer(Protocol):
     """The part of a model's preprocessing that readings need. `Preprocess` implements it."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the model's input."""
+
+    def geometries(self, height: int, width: int) -> list[Geometry]:
+        """Return the ways in which a service might scale and crop an image of this size."""
 
     def resize(self, pixels: Tensor) -> Tensor:
         """Resize and crop `pixels` to the model's input size."""
@@ -67,15 +75,21 @@ def distinct_readings(picture: Picture, resizer: Resizer) -> list[tuple[str, Ten
     """Return the name and pixels of each reading that differs at the model's input size.
 
     The usual reading comes first. A blank reading, which has only one colour, is left out. If all readings
-    are blank, only the usual one is returned.
+    are blank, only the usual one is returned. Any pictures that a resize without antialiasing uncovers come
+    last.
     """
+    distinct = _without_repeats(_readings(picture, resizer))
+    if len(distinct) > 1:
+        distinct = [(name, pixels) for name, pixels in distinct if not is_blank(pixels)] or distinct[:1]
+    return distinct + _without_repeats(_hidden_readings(picture, resizer))
+
+
+def _without_repeats(readings: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
     distinct = list[tuple[str, Tensor]]()
-    for name, pixels in _readings(picture, resizer):
+    for name, pixels in readings:
         if not any(torch.equal(pixels, other) for _, other in distinct):
             distinct.append((name, pixels))
-    if len(distinct) == 1:
-        return distinct
-    return [(name, pixels) for name, pixels in distinct if not is_blank(pixels)] or distinct[:1]
+    return distinct
 
 
 def detailed_readings(
@@ -127,6 +141,25 @@ def _readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, Tensor]
             # Pillow does not clamp floats that overshoot as they are resized.
             small = resizer.resize(_pixels(turned)) if image.mode == "F" else _pixels(resizer.shrink(turned))
             yield ", ".join(filter(None, (conversion, orientation))), resizer.conform(small)
+
+
+def _hidden_readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, Tensor]]:
+    """Yield the name and pixels of each picture that only a resize without antialiasing shows."""
+    image = picture.image
+    height, width = image.shape[1:] if isinstance(image, Tensor) else (image.height, image.width)
+    if not is_large(height, width, Geometry(*resizer.size, 0, 0)):
+        return
+    if isinstance(image, Tensor) or image.mode == "F":
+        image = to_pil(to_levels(image if isinstance(image, Tensor) else _pixels(image)))
+    for conversion, converted in _conversions(image, picture.deep_values):
+        for orientation, method in _orientations(picture).items() if conversion != _RESIZED_FIRST else ():
+            turned = _transposed(converted, method)
+            geometries = resizer.geometries(turned.height, turned.width)
+            for name, hidden in hidden_pictures(turned, geometries, resizer.size):
+                yield (
+                    ", ".join(filter(None, (conversion, orientation, name))),
+                    resizer.conform(_pixels(hidden)),
+                )
 
 
 def _orientations(picture: Picture) -> dict[str, Image.Transpose | None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from toposentry.errors import ToposentryError
+from toposentry.images.aliasing import Geometry
 from toposentry.images.convert import from_pil, to_pil
 
 Interpolation = Literal["bilinear", "bicubic"]
@@ -75,7 +76,7 @@ class Preprocess:
         """
         if pixels.ndim == 3:
             return self.resize(pixels[None])[0]
-        rows, columns, top, left = self._geometry(*pixels.shape[2:])
+        rows, columns, top, left = self.geometry(*pixels.shape[2:])
         if pixels.shape[2:] != (rows, columns):
             pixels = self._scale(pixels, rows, columns)
         return self.conform(pixels[:, :, top : top + self.size[0], left : left + self.size[1]])
@@ -94,7 +95,7 @@ class Preprocess:
 
     def with_margin(self, pixels: Tensor) -> Tensor:
         """Pad input-sized `pixels` with a black margin, so that `resize` crops off only that margin."""
-        rows, columns, top, left = self._geometry(*self._scaled_size)
+        rows, columns, top, left = self.geometry(*self._scaled_size)
         return pad(pixels, (left, columns - self.size[1] - left, top, rows - self.size[0] - top))
 
     def normalise(self, pixels: Tensor) -> Tensor:
@@ -113,7 +114,7 @@ class Preprocess:
         """
         if self.library == "transformers" and image.mode in ("L", "RGB"):
             return to_pil(self.resize(from_pil(image)))
-        rows, columns, top, left = self._geometry(image.height, image.width)
+        rows, columns, top, left = self.geometry(image.height, image.width)
         scaled = image.resize((columns, rows), Image.Resampling[self.interpolation.upper()])
         return scaled.crop((left, top, left + self.size[1], top + self.size[0]))
 
@@ -128,17 +129,30 @@ class Preprocess:
         rows, columns = (math.floor(side / self.crop_fraction) for side in self.size)
         return rows, columns
 
-    def _geometry(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """Return the height and width of the scaled image, and the top and left of its centre crop."""
+    def geometry(self, height: int, width: int) -> Geometry:
+        """Return how an image of this size is scaled and cropped."""
         rows, columns = self._scaled_size
         if self.resize_mode == "crop" and rows == columns:
-            rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
-        elif self.resize_mode == "crop":
-            # If the model's input is not square, timm and open_clip round the scaled sides.
-            ratio = min(height / rows, width / columns)
-            rows, columns = round(height / ratio), round(width / ratio)
+            return self._centred(max(rows, columns * height // width), max(columns, rows * width // height))
+        # If the model's input is not square, timm and open_clip round the scaled sides.
+        return self._rounded(height, width) if self.resize_mode == "crop" else self._centred(rows, columns)
+
+    def geometries(self, height: int, width: int) -> list[Geometry]:
+        """Return `geometry`, and then those of a service that rounds the sides, or that squashes them."""
+        squashed = self._centred(*self._scaled_size), self._centred(*self.size)
+        rounded = [self._rounded(height, width)] * (self.resize_mode == "crop")
+        return list(dict.fromkeys([self.geometry(height, width), *rounded, *squashed]))
+
+    def _rounded(self, height: int, width: int) -> Geometry:
+        rows, columns = self._scaled_size
+        ratio = min(height / rows, width / columns)
+        return self._centred(round(height / ratio), round(width / ratio))
+
+    def _centred(self, rows: int, columns: int) -> Geometry:
         to_int = math.floor if self.library == "transformers" else round
-        return rows, columns, to_int((rows - self.size[0]) / 2), to_int((columns - self.size[1]) / 2)
+        return Geometry(
+            rows, columns, to_int((rows - self.size[0]) / 2), to_int((columns - self.size[1]) / 2)
+        )
 
     def _scale(self, pixels: Tensor, rows: int, columns: int) -> Tensor:
         """Scale a batch to `rows` by `columns` pixels.

@@ -30,6 +30,10 @@ REASONS = {
         "A harmless edit, such as a slight crop, changes what the model sees in it far more than is usual.",
     ),
     "disputed": Reason("A second model disagrees", "A second, separate model sees something else in it."),
+    "rescaled": Reason(
+        "Hides a second picture",
+        "The file looks like one picture, and turns into the one shown here when some programs shrink it.",
+    ),
     "unfamiliar": Reason(
         "Unlike your usual images",
         "It differs from the clean images, as one with a new subject, camera or filter would.",

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Arrays, Floats, Integers, take
+from toposentry.arrays import Arrays, Floats, Integers, Mask, take
 from toposentry.detectors import Detector
-from toposentry.detectors.default.detector import second_model_of
+from toposentry.detectors.default.detector import RESCALED, DefaultDetector, second_model_of
 from toposentry.detectors.default.disagreement import measure_second
 from toposentry.errors import ToposentryError
-from toposentry.images import Frame, ImageStream
+from toposentry.images import Frame, ImageStream, aliasing
 from toposentry.images.convert import stack_images
 from toposentry.models import Features, Model
 from toposentry.models.model import Watch
@@ -133,6 +133,8 @@ def measure(
             )
         details = [pixels for frame in batch for pixels in frame.details or frame.readings]
         arrays = {**arrays, **second_arrays(model, detector, details)}
+        if isinstance(detector, DefaultDetector):
+            arrays[RESCALED] = _is_rescaled(model, batch, arrays)
         counts = np.array([len(frame.readings) for frame in batch])
         finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
         starts = counts.cumsum() - counts
@@ -150,6 +152,19 @@ def measure(
                 names = list(compress(model.rule.names(_features(model, watch).logits), rows))
             features = take(_as_arrays(_features(model, watch)), rows) if with_outputs else {}
             yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows), names, features)
+
+
+def _is_rescaled(model: Model, frames: Sequence[Frame], arrays: Arrays) -> Mask:
+    """Return a mask of the readings that uncover a hidden picture with another answer from the model."""
+    names = [name for frame in frames for name in ("", *frame.other_readings)]
+    counts = np.array([len(frame.readings) for frame in frames])
+    usual = np.repeat(counts.cumsum() - counts, counts)
+    predictions, embeddings = arrays["predictions"][:, 0], arrays["embeddings"][:, 0]
+    is_changed = predictions != predictions[usual]
+    if model.recipe.task == "embedding":
+        is_changed = np.vecdot(embeddings, embeddings[usual]) < model.recipe.thresholds[0]
+    is_rescaled: Mask = is_changed & [aliasing.NAME in name for name in names]
+    return is_rescaled
 
 
 @torch.no_grad()

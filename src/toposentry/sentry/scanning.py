@@ -12,7 +12,7 @@ import torch
 
 from toposentry.arrays import Floats
 from toposentry.detectors import Scores
-from toposentry.detectors.default.detector import second_model_of
+from toposentry.detectors.default.detector import RESCALED, second_model_of
 from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -100,7 +100,9 @@ def judge(
                 reading=[None, *frame.other_readings][row - starts[index]],
                 trusted=bool(is_trusted[index]),
                 reason=_reason(scores, own.verdict(alpha), row),
-                recovered=_recovered(model, scores, row) if verdicts[index] == "attacked" else None,
+                recovered=_recovered(model, scores, row, measured.predictions[starts[index]])
+                if verdicts[index] == "attacked"
+                else None,
                 **{name: values[row].copy() for name, values in measured.features.items()},
             )
             for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
@@ -116,9 +118,12 @@ def _reason(scores: Scores, verdict: Verdict, row: int) -> str | None:
     return scores.reasons[verdict][row] if verdict in scores.reasons else "unusual"
 
 
-def _recovered(model: Model, scores: Scores, row: int) -> str | None:
+def _recovered(model: Model, scores: Scores, row: int, usual: str) -> str | None:
+    """Return an `attacked` reading's earlier prediction, given the prediction for the `usual` reading."""
     if scores.recovered is None:
         return None
+    if _reason(scores, "attacked", row) == RESCALED:
+        return usual
     if scores.recovered.ndim == 1:
         return model.labels[int(scores.recovered[row])]
     return model.rule.names(torch.from_numpy(np.where(scores.recovered[[row]], 1.0, -1.0)))[0]

@@ -57,6 +57,9 @@ _OF_EACH_PASS = "predictions", "embeddings", "logs", "margins"
 # With protected classes, this is the lowest score, and that of every image which is still in those classes.
 _PROTECTED_SCORE = -10.0
 _MAX_MARGIN = 1e4
+# A scan adds this measurement. It marks a picture that was hidden in a larger one, and that changes the
+# model's answer. Such a picture may be an ordinary photograph, so it gets a fixed score far above clean ones.
+RESCALED, _RESCALED_SCORE = "rescaled", 100.0
 Tensors = Mapping[str, Tensor]
 
 
@@ -128,6 +131,7 @@ class DefaultDetector(ImageDetector):
         names = [
             *_OF_EACH_PASS,
             "recovered",
+            RESCALED,
             FEATURES,
             SCORES,
             Disagreement.name,
@@ -269,6 +273,9 @@ class DefaultDetector(ImageDetector):
             is_inside = self._is_inside(tensors)
             for values in scores.values():
                 values.clamp_(min=_PROTECTED_SCORE).masked_fill_(is_inside, _PROTECTED_SCORE)
+        if (is_rescaled := tensors.get(RESCALED)) is not None:
+            scores["attacked"] = scores["attacked"].masked_fill(is_rescaled, _RESCALED_SCORE)
+            reasons["attacked"] = np.where(is_rescaled, RESCALED, reasons["attacked"]).tolist()
         return Scores(
             attacked=scores["attacked"].numpy(),
             altered=scores["altered"].numpy() if words else None,
