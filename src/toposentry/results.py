@@ -383,7 +383,7 @@ class FitSummary:
             match the model's classes.
         unreadable: The files that could not be read, each with the reason.
         skipped: The paths of the files that are not images.
-        missing: A sentence for each thing that the model's backend lacks, such as hidden layers.
+        missing: A sentence for each thing that the sentry lacks, such as the model's hidden layers.
         second_model: How well the second model agrees with the guarded one, or None without one.
         extension: What changed, if this summary is of `Sentry.extend`.
 

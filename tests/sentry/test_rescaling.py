@@ -105,3 +105,31 @@ def test_an_embedding_model_is_guarded_and_a_fit_sets_such_images_aside(digits, 
     assert "images[200]" in sentry.summary.set_aside
     assert (result := sentry.check(image)).reason == "rescaled"
     assert result.recovered is None
+
+
+@pytest.mark.parametrize("period", [3, 4, 5, 6, 6.3, 7])
+def test_fine_stripes_are_no_hidden_picture(period):
+    image = np.array(Image.fromarray(data.coffee()).resize((1440, 1080)))
+    image[300:700, 400:900] = 255 * (np.arange(500) % period < period / 2)[:, None]
+    assert not hidden_readings(image, Preprocess((224, 224), (0.5,) * 3, (0.5,) * 3))
+
+
+def test_only_a_move_out_of_the_protected_classes_counts(digits, sentry, pair):
+    visible, secret = (sentry.check(one).prediction for one in pair)
+    for protected, is_flagged in (
+        (visible, True),
+        (secret, False),
+        (min({*"012"} - {visible, secret}), False),
+    ):
+        guarded = Sentry(digits.model, protect=[protected], key=b"tests").fit(digits.images[:200])
+        assert (guarded.check(hidden_in(*pair, "nearest")).reason == "rescaled") == is_flagged
+
+
+def test_hidden_pictures_among_unscreened_images_do_not_hide_other_attacks(digits, attacked, pair, tmp_path):
+    images = [hidden_in(sized(one, 192, 192), pair[1], "nearest") for one in digits.images[200:240]]
+    fitted = Sentry(digits.model, key=b"tests").fit([digits.images[:200], images], screen=False)
+    assert "rescaling attacks will not be flagged" in fitted.summary.missing[0]
+    fitted.save(tmp_path / "a.sentry")
+    loaded = Sentry.load(tmp_path / "a.sentry", digits.model)
+    assert loaded.scan(attacked[:10]).count("attacked") >= 8
+    assert "rescaled" not in {one.reason for one in loaded.scan(images).images}

@@ -70,7 +70,7 @@ def clock(image, count):
 
 
 def traced(image, key=b"key"):
-    return trace_of(key, [torch.tensor(image).permute(2, 0, 1)])
+    return trace_of(key, torch.tensor(image).permute(2, 0, 1))
 
 
 def evidence(images, alarm=None):
@@ -120,14 +120,26 @@ def test_harmless_copies_stay_quiet(copies):
     assert max(evidence(copies(PHOTO, 70))) < 0.5
 
 
-def test_a_blank_picture_gives_no_warning():
+def test_a_blank_picture_that_fades_stays_quiet():
     assert max(evidence(np.full((40, 64, 64, 3), np.arange(40).reshape(-1, 1, 1, 1), np.uint8))) < 1
 
 
-def test_queries_in_an_unusual_reading_ring():
-    alarm, usual = ProbingAlarm(), torch.tensor(PHOTO).permute(2, 0, 1)
-    readings = ([usual, torch.tensor(query).permute(2, 0, 1)] for query in random_search(PHOTO, 30))
-    assert max(alarm.count(trace_of(b"key", pair)) for pair in readings) >= 1
+@pytest.mark.parametrize("picture", [PHOTO, PHOTO[:, :, :1].repeat(3, axis=2)])
+def test_queries_that_change_all_channels_alike_ring(picture):
+    steps = (query - 128.0 for query in random_search(np.full((64, 64, 1), 128), 30))
+    assert max(evidence(levels(picture + step) for step in steps)) >= 1
+
+
+def test_a_changing_alpha_does_not_hide_queries(sentry):
+    alphas = np.random.default_rng(0).integers(200, 255, (30, 1, 1, 1), np.uint8).repeat(32, 1).repeat(32, 2)
+    pairs = zip(random_search(GREY, 30), alphas, strict=True)
+    assert alarms(Monitor(sentry).observe([encoded(np.dstack(pair)) for pair in pairs]))
+
+
+def test_the_alarm_waits_while_another_one_is_reported():
+    alarm, queries = ProbingAlarm(), list(map(traced, random_search(PHOTO, 32)))
+    assert [alarm.count(one, can_ring=False) for one in queries[:30]][-1] >= 1
+    assert alarm.count(queries[30]) >= 1 > alarm.count(queries[31])
 
 
 @pytest.mark.parametrize(("gap", "rings"), [(40, True), (60, False)])

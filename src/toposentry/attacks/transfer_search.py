@@ -63,7 +63,8 @@ def transfer_search(known: Knowledge, task: AttackTask, submissions: int) -> Ite
         if step == task.steps:
             return
 
-        # Without a class to aim at, the stand-ins back the present answer, so they wait until it has changed.
+        # Without a target class, a stand-in's gradient favours the guarded model's current answer. It is
+        # therefore used only once that answer is wrong.
         is_aimed = (losses.leads < 0) | (classes is not None)
         directions = list(map(unit, gradients_of(doubts * is_aimed, inputs)))
         if is_guarded:
@@ -99,7 +100,11 @@ def _smoothed(mean: Tensor | None, values: Tensor, rate: float) -> Tensor:
 
 @dataclass
 class _OneViewAtATime:
-    """Runs the views in turn, one for each call. Each other view keeps its last offset from the image."""
+    """Runs one view in each call, in turn.
+
+    Each other view's logits and embedding are estimated as the image's own, plus the difference between the
+    two when that view last ran.
+    """
 
     model: Model
     views: Sequence[View]
@@ -117,7 +122,7 @@ class _OneViewAtATime:
         fresh = run(self.views[turn : turn + 1], pixels)
         self._offsets[:, turn] = (fresh.detach() - centre)[:, 0].nan_to_num()
         results = centre + self._offsets
-        # The one gradient stands for those of all the views.
+        # Only this view has a gradient, so it is multiplied by the number of views.
         results[:, turn] += len(self.views) * (fresh - fresh.detach())[:, 0].nan_to_num()
         logits, embedding = results.flatten(0, 1).tensor_split([own.logits.shape[1]], dim=1)
         return Features(logits, embedding, embedding[:, :0])

@@ -126,8 +126,8 @@ def watch(
 ) -> int:
     """Judge images as they arrive, one JSON line each, and raise an alarm when attacks begin.
 
-    It resumes where it stopped. With --once, this run's alarms set the exit status, as for scan. The alarm
-    probing counts as attacked.
+    It resumes where it stopped. With --once, this run's alarms set the exit status, as for scan. A probing
+    alarm gives the same status as attacked.
 
     Example: `toposentry watch photos.sentry incoming/ -o verdicts.jsonl`
     """

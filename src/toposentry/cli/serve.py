@@ -28,7 +28,8 @@ def serve(
     alpha: options.Alpha = 0.05,
     run_length: RunLength = 10_000,
     state: Annotated[
-        str | None, option("Where to keep the alarm on probing. Default: beside the sentry.", "FILE")
+        str | None,
+        option("The file that lets the probing alarm survive a restart. Default: beside the sentry.", "FILE"),
     ] = None,
     max_mb: Annotated[float, option("The largest body, in MiB.", "N", "Limits")] = 32,
     queue: Annotated[int, option("How many requests may wait. Further ones get a 503.", "N", "Limits")] = 64,

@@ -3,11 +3,13 @@
 Such a resize, which is the default in OpenCV and in PyTorch's `interpolate`, reads only a few source pixels
 for each output pixel. A rescaling attack (Xiao et al., 2019) paints another picture on exactly those pixels.
 
-Each such resize is compared with a smooth one. For an ordinary photograph the difference is fine noise, which
-cancels out over a few pixels. A hidden picture leaves a difference that does not.
+Each such resize is compared with a smooth one. In an ordinary image, the sampled pixels are typical of their
+neighbours, so the two differ by no more than the pixels vary, even where fine stripes give a moiré pattern.
+The pixels of a hidden picture are outliers, and make a larger difference.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +23,9 @@ _MIN_AREA_RATIO = 2.5
 # Differences are averaged over cells of this side, and the cells are judged in regions of at most the second
 # number of cells a side.
 _CELL, _REGION = 4, 8
-# In some region, the cells' differences must have this root mean square in levels, and make up the second
-# share of the pixels' own.
-_MIN_LEVELS, _MIN_COHERENCE = 20.0, 0.6
+# In some region, the cells' differences must have this root mean square in levels. Their mean square must
+# also be the second number of times the variance of the source pixels around each sampled one.
+_MIN_LEVELS, _MIN_VARIANCE_RATIO = 20.0, 1.25
 # This breaks a tie between two source pixels as the libraries do.
 _NUDGE = 1e-6
 
@@ -80,7 +82,7 @@ def hidden_pictures(
                 for kernel, sampled in resized
                 # The first test is cheap, and settles nearly every ordinary image.
                 if _by_region(_difference(_cells(sampled), cells)).max() >= _MIN_LEVELS**2 / 2
-                and _is_another_picture(sampled, smooth.sampled(geometry, size, kernel))
+                and smooth.differs_from(sampled, geometry, kernel)
             ]
             yield from found
             if not found:
@@ -98,12 +100,28 @@ class _Smooth:
     def __init__(self, image: Image.Image, geometries: Sequence[Geometry]) -> None:
         columns, rows = max(one.columns for one in geometries), max(one.rows for one in geometries)
         self._block = max(1, round(image.width / columns)), max(1, round(image.height / rows))
-        self._image, self._source = image.reduce(self._block), image.size
+        self._original, self._image, self._source = image, image.reduce(self._block), image.size
 
-    def sampled(self, geometry: Geometry, size: tuple[int, int], kernel: _Kernel) -> Image.Image:
-        """Return the crop, at the places that `kernel` samples."""
-        bilinear = kernel._replace(resample=Image.Resampling.BILINEAR)
-        return _sampled(self._image, geometry, size, bilinear, self._source, self._block)
+    def differs_from(self, sampled: Image.Image, geometry: Geometry, kernel: _Kernel) -> bool:
+        """Return whether the crop that `kernel` `sampled` shows another picture in some region."""
+        bilinear, size = kernel._replace(resample=Image.Resampling.BILINEAR), (sampled.height, sampled.width)
+        means, variances = (
+            _sampled(one, geometry, size, bilinear, self._source, self._block)
+            for one in (self._image, self._variances)
+        )
+        squares = _by_region(_averaged(_difference(sampled, means), _CELL))
+        usual = _by_region(np.sqrt(_averaged(np.atleast_3d(variances), _CELL)))
+        return bool((squares >= np.maximum(_MIN_LEVELS**2, _MIN_VARIANCE_RATIO * usual)).any())
+
+    @cached_property
+    def _variances(self) -> Image.Image:
+        """The variance of each block's pixels, as a mean over the channels."""
+
+        def moment(band: Image.Image, power: int) -> Floats:
+            return np.asarray(Image.fromarray(np.asarray(band, np.float32) ** power).reduce(self._block))
+
+        variances = [moment(band, 2) - moment(band, 1) ** 2 for band in self._original.split()]
+        return Image.fromarray(np.mean(variances, axis=0).clip(min=0))
 
     def cells(self, geometry: Geometry, size: tuple[int, int]) -> Image.Image:
         """Return the crop's mean over each whole cell."""
@@ -138,14 +156,6 @@ def _sampled(
     return image.transform(
         size[::-1], Image.Transform.AFFINE, (across, 0, left, 0, down, top), kernel.resample
     )
-
-
-def _is_another_picture(sampled: Image.Image, expected: Image.Image) -> bool:
-    """Return whether two images differ, in some region, by more than noise that cancels out."""
-    difference = _difference(sampled, expected)
-    coarse = _by_region(_averaged(difference, _CELL))
-    fine = _by_region(np.sqrt(_averaged(np.square(difference), _CELL)))
-    return bool(((coarse >= _MIN_LEVELS**2) & (coarse >= _MIN_COHERENCE**2 * fine)).any())
 
 
 def _cells(image: Image.Image) -> Image.Image:

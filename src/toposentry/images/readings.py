@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from toposentry.arrays import Array
+from toposentry.errors import ToposentryError
 from toposentry.images.aliasing import Geometry, hidden_pictures, is_large
 from toposentry.images.convert import to_levels, to_pil, to_unit_range
 from toposentry.images.decode import Picture
@@ -37,6 +38,8 @@ _RESIZED_FIRST = "resized before conversion"
 _BLANK_SHARE, _BLANK_LEVELS = 0.995, 3
 # Two resizes of one picture have 8 x 8 thumbnails that differ by less than this on average, from 0 to 1.
 _MAX_COARSE_DIFFERENCE = 0.03
+# Each reading costs all of a detector's passes, so a file with more hidden pictures than this is refused.
+_MAX_HIDDEN = 12
 
 
 class Resizer(Protocol):
@@ -81,7 +84,13 @@ def distinct_readings(picture: Picture, resizer: Resizer) -> list[tuple[str, Ten
     distinct = _without_repeats(_readings(picture, resizer))
     if len(distinct) > 1:
         distinct = [(name, pixels) for name, pixels in distinct if not is_blank(pixels)] or distinct[:1]
-    return distinct + _without_repeats(_hidden_readings(picture, resizer))
+    hidden = _without_repeats(_hidden_readings(picture, resizer))
+    if len(hidden) > _MAX_HIDDEN:
+        raise ToposentryError(
+            f"it shows over {_MAX_HIDDEN} other pictures when it is resized without antialiasing; treat it "
+            "as attacked"
+        )
+    return distinct + hidden
 
 
 def _without_repeats(readings: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:

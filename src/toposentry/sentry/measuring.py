@@ -134,7 +134,7 @@ def measure(
         details = [pixels for frame in batch for pixels in frame.details or frame.readings]
         arrays = {**arrays, **second_arrays(model, detector, details)}
         if isinstance(detector, DefaultDetector):
-            arrays[RESCALED] = _is_rescaled(model, batch, arrays)
+            arrays[RESCALED] = _is_rescaled(model, detector, batch, arrays)
         counts = np.array([len(frame.readings) for frame in batch])
         finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
         starts = counts.cumsum() - counts
@@ -154,7 +154,7 @@ def measure(
             yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows), names, features)
 
 
-def _is_rescaled(model: Model, frames: Sequence[Frame], arrays: Arrays) -> Mask:
+def _is_rescaled(model: Model, detector: DefaultDetector, frames: Sequence[Frame], arrays: Arrays) -> Mask:
     """Return a mask of the readings that uncover a hidden picture with another answer from the model."""
     names = [name for frame in frames for name in ("", *frame.other_readings)]
     counts = np.array([len(frame.readings) for frame in frames])
@@ -163,6 +163,9 @@ def _is_rescaled(model: Model, frames: Sequence[Frame], arrays: Arrays) -> Mask:
     is_changed = predictions != predictions[usual]
     if model.recipe.task == "embedding":
         is_changed = np.vecdot(embeddings, embeddings[usual]) < model.recipe.thresholds[0]
+    if detector.protected:
+        margins = arrays["margins"][:, 0]
+        is_changed = ((margins[usual] >= 0) & (margins < 0)).any(axis=1)
     is_rescaled: Mask = is_changed & [aliasing.NAME in name for name in names]
     return is_rescaled
 

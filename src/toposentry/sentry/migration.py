@@ -53,6 +53,5 @@ def _as_list_of_evidence(settings: dict[str, Any], arrays: Arrays) -> tuple[dict
     names = {name: name.replace(".opinion.", ".second_opinion.") for name in arrays}
     names |= {f"detector.{name}": f"detector.novelty.{name}" for name in _NOVELTY_ARRAYS}
     names["detector.shares"] = "detector.view_weights"
-    return {"views": settings["views"], "evidence": kinds, "protected": []}, {
-        names[old]: arrays[old] for old in arrays
-    }
+    regrouped = {"views": settings["views"], "evidence": kinds, "protected": [], "flags_rescaled": True}
+    return regrouped, {names[old]: arrays[old] for old in arrays}

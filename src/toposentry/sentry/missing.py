@@ -1,11 +1,11 @@
-"""Says what a sentry cannot do because its model's backend lacks something."""
+"""Says what a sentry cannot do because its model's backend lacks something, or because of its fit."""
 
 from toposentry.detectors import DefaultDetector, Detector
 from toposentry.models import Model
 
 
 def missing_evidence(model: Model, detector: Detector) -> tuple[str, ...]:
-    """Return one sentence for each thing that the backend lacks, with what the user loses by it."""
+    """Return one sentence for each thing that the sentry lacks, with what the user loses by it."""
     backend, is_default, sentences = model.backend, isinstance(detector, DefaultDetector), []
     if is_default and not backend.has_hidden_layers:
         sentences.append(
@@ -20,5 +20,10 @@ def missing_evidence(model: Model, detector: Detector) -> tuple[str, ...]:
         sentences.append(
             "The model gives no gradients. Scans need none, but attack and evaluate need --twin for any "
             "attack but square and boundary."
+        )
+    if isinstance(detector, DefaultDetector) and not detector.flags_rescaled:
+        sentences.append(
+            "Some clean images change their class when they are resized without antialiasing, so rescaling "
+            "attacks will not be flagged. Resize with antialiasing in your service."
         )
     return tuple(sentences)

@@ -37,7 +37,7 @@ class ScoredImages:
         sketches: Their 8 x 8 thumbnails, for finding near copies.
         cards: What the HTML report shows of the flagged images and of the most suspicious one. A card's
             `index` refers to `images`.
-        traces: What the alarm on probing needs of each image, if that was asked for.
+        traces: A keyed summary of each image, for finding repeated queries. It is empty unless asked for.
     """
 
     images: list[ImageResult]
@@ -60,8 +60,8 @@ def judge(
 ) -> Iterator[ScoredImages]:
     """Score the images of `stream`, and yield their verdicts one model batch at a time.
 
-    With `with_outputs`, each result also has the model's `outputs` and `embedding`. A stream needs
-    `with_traces`.
+    With `with_outputs`, each result also has the model's `outputs` and `embedding`. With `with_traces`,
+    each image's trace is computed too, which a `Monitor` needs.
     """
     detector, calibration = fitted.per_image(alpha)
     policy = calibration.policy
@@ -108,7 +108,7 @@ def judge(
             for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
         ]
         cards = make_cards(images, measured, scores, shown)
-        traces = [trace_of(fitted.key, frame.readings) for frame in measured.frames if with_traces]
+        traces = [trace_of(fitted.key, frame.pixels) for frame in measured.frames if with_traces]
         yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards, traces)
 
 

@@ -9,7 +9,6 @@ sums.
 import hashlib
 import hmac
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -26,7 +25,7 @@ TILES, SUMS_PER_TILE = _SIDE**2, 3
 
 @dataclass(frozen=True)
 class Trace:
-    """What the alarm on probing needs of one image. It keeps only `code` and `sums`.
+    """A keyed summary of one image, for finding repeated queries. Only `code` and `sums` are remembered.
 
     Attributes:
         code: A keyed hash of 64 bits, in which near copies differ in few bits.
@@ -36,6 +35,7 @@ class Trace:
         textures: Each tile's mean squared difference between neighbouring pixels.
         tint: How the sums of one channel would change if that channel were made brighter by some factor. It
             is None for a grey image.
+        glow: How the sums would change if every pixel were made one level brighter.
     """
 
     code: int
@@ -43,11 +43,13 @@ class Trace:
     scale: float
     textures: Floats
     tint: Floats | None
+    glow: Floats
 
 
-def trace_of(key: bytes, readings: Sequence[Tensor]) -> Trace:
-    """Return the trace of an image. Its (C, H, W) `readings` are added up, so a change to any one shows."""
-    levels = np.sum([to_levels(pixels).cpu().numpy() for pixels in readings], axis=0, dtype=np.float32)
+def trace_of(key: bytes, pixels: Tensor) -> Trace:
+    """Return the trace of a (C, H, W) image. One whose three channels are equal counts as grey."""
+    stored = to_levels(pixels).cpu().numpy()
+    levels = (stored[:1] if (stored == stored[:1]).all() else stored).astype(np.float32)
     channels, height, width = levels.shape
     signs, mask, planes = _secrets(key, levels.shape)
     rows, columns = (np.arange(side) * _SIDE // side == np.arange(_SIDE)[:, None] for side in (height, width))
@@ -62,7 +64,14 @@ def trace_of(key: bytes, readings: Sequence[Tensor]) -> Trace:
     code = int.from_bytes(np.packbits(planes @ (thumbnail - thumbnail.mean()) > 0).tobytes())
     sums, scale = by_tile(levels * signs), math.sqrt(height * width / TILES)
     tint = sums.mean(axis=0) if channels > 1 else None
-    return Trace(code, sums.astype(np.int64).astype(np.int16) + mask, scale, by_tile(steps) / counts, tint)
+    return Trace(
+        code,
+        sums.astype(np.int64).astype(np.int16) + mask,
+        scale,
+        by_tile(steps) / counts,
+        tint,
+        by_tile(signs),
+    )
 
 
 def sender_code(key: bytes, sender: str | int | None) -> int:

@@ -73,8 +73,8 @@ class StreamHistory:
         for frame, begins_file in zip(frames, is_first, strict=True):
             counted = bool(begins_file) and self._is_new(frame.sketch, frame.result.prediction)
             level, alarm = self._alarm.count(frame.scores, is_copy=not counted)
-            if self._probing.count(frame.trace, frame.sender) >= 1:
-                alarm = "probing"
+            if self._probing.count(frame.trace, frame.sender, can_ring=alarm is None) >= 1:
+                alarm = alarm or "probing"
             self._count += 1
             arrivals.append(Arrival(self._count, frame.result, counted, level, alarm))
         for file in unreadable:

@@ -113,7 +113,8 @@ class Monitor:
         """Return named arrays from which `restore` can continue the stream, also in another process.
 
         The arrays contain the number of arrivals, the alarm's evidence, 8 x 8 thumbnails of the last
-        1,000 images, and keyed sketches of the last 100,000, which take up to 41 MB.
+        1,000 images, and the keyed summaries of the last 100,000 by which probing is found. Those take up
+        to 41 MB.
         """
         with self._lock:
             return self._history.state()
@@ -123,8 +124,8 @@ class Monitor:
 
         Args:
             state: The result of `state`. If it was saved with another sentry, or before this one was fitted
-                again, only the numbering continues. The alarm's evidence depends on the fit, so it is not
-                restored.
+                again, the numbering continues. The evidence depends on the fit and its key, so it starts
+                from zero.
         """
         with self._lock:
             self._history.restore(state)

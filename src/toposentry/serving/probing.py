@@ -4,12 +4,12 @@ Such an attack sends many near copies of one picture. So do a burst, a video and
 copies differ in one of three harmless ways:
 
 - The differences follow the picture. A shift, a codec or a tint changes edges more than flat areas, and
-  brightness more than colour.
+  brightness more than colour. A fade changes every pixel alike.
 - The differences are a sensor's noise. That is fresh in every frame, so all the copies are equally far apart.
 - The differences stay in one place, as a clock or a caption does.
 
-Each new copy is compared with the last few of its picture. It raises that picture's evidence if none of these
-explains the differences, and lowers it otherwise.
+Here a picture is a group of near copies. Each new copy is compared with the last few of its picture. It
+raises that picture's evidence if none of these explains the differences, and lowers it otherwise.
 """
 
 import numpy as np
@@ -33,11 +33,15 @@ _MAX_DISTANCE, _MAX_RELATIVE_DISTANCE = 24.0, 10.0
 _MAX_FOLLOWING = 0.15
 # The share of the differences' energy that is in colour, when each channel changes by itself.
 _INDEPENDENT_COLOUR, _NEUTRAL_COLOUR = 2 / 3, 0.47
+_MIN_COLOUR = 0.01
 # If this share of the tiles is untouched in one copy but not in all, the copies hold no sensor's noise.
 _MIN_UNTOUCHED = 0.15
-# `_MAX_FOLLOWING` rises by this if a change was undone, or if a colour image has such untouched tiles. Small
-# grey video has them too.
-_SEARCH_ALLOWANCE, _MIN_UNDONE_TILES, _MIN_UNDONE_LEVELS = 0.2, 2, 3
+# `_MAX_FOLLOWING` rises by this if a colour image has such untouched tiles. Small grey video has them too.
+_PATCHY_ALLOWANCE = 0.2
+# It rises by the first number instead if a change of this many tiles, by this many levels, was undone.
+_UNDONE_ALLOWANCE, _MIN_UNDONE_TILES, _MIN_UNDONE_LEVELS = 0.35, 2, 3
+# A change of brightness alone leaves at most this share of the differences' energy unexplained.
+_MAX_BESIDE_GLOW = 0.05
 # Under a sensor's noise, the largest distance between copies is at most this multiple of the smallest.
 _MAX_NOISE_RATIO = 1.42
 # Differences stay in one place if they touch at most this share of the tiles, and each one touches at least
@@ -62,8 +66,11 @@ class ProbingAlarm:
         self._blocks, self._first, self._count = list[Array](), 0, 0
         self._codes = np.zeros(0, np.uint64)
 
-    def count(self, trace: Trace, sender: int = 0) -> float:
-        """Add an image, and return its picture's evidence. From 1 up the alarm rings, and it starts afresh.
+    def count(self, trace: Trace, sender: int = 0, *, can_ring: bool = True) -> float:
+        """Add an image, and return the evidence that it and its earlier near copies are queries.
+
+        At 1 or more the alarm rings, and that evidence is reset. If the caller has another alarm to report
+        for this image, `can_ring` is False, and the evidence is kept for the next copy.
 
         With the code of a `sender`, that sender's copies are also judged by themselves, so that other
         people's copies of the picture do not hide them.
@@ -87,7 +94,7 @@ class ProbingAlarm:
                     change = -_HARMLESS_WEIGHT if _is_harmless(differences[copies], trace) else 1
                 evidence[kind] = max(0, rows["evidence"][copies[-1], kind] + change)
         level = float(evidence.max()) / _COPIES_TO_RING
-        self._append((trace.code, sender, evidence * (level < 1), trace.sums))
+        self._append((trace.code, sender, evidence * (level < 1 or not can_ring), trace.sums))
         return level
 
     def _rows(self, places: Integers) -> Array:
@@ -136,15 +143,21 @@ def _is_harmless(differences: Floats, trace: Trace) -> bool:
     place, least_changed = is_changed.any(axis=0).mean(), is_changed.mean(axis=1).min()
     if place <= _MAX_PLACE and least_changed >= _MIN_OVERLAP * place:
         return True
+    if np.square(_without(trace.glow, differences)).sum() <= _MAX_BESIDE_GLOW * np.square(differences).sum():
+        return True
     is_patchy = place - least_changed >= _MIN_UNTOUCHED
     if not is_patchy and _is_noise(differences):
         return True
-    is_searching = _is_undone(differences) or (is_patchy and trace.tint is not None)
-    allowance = _SEARCH_ALLOWANCE * is_searching
-    return bool(_following(differences, trace) > _MAX_FOLLOWING + allowance)
+    # Differences that are the same in all channels are judged as those of a grey image.
+    has_colour = differences.var(axis=1).mean() > _MIN_COLOUR * np.square(differences).mean()
+    tint = trace.tint if has_colour else None
+    allowance = (
+        _UNDONE_ALLOWANCE if _is_undone(differences) else _PATCHY_ALLOWANCE * (is_patchy and tint is not None)
+    )
+    return bool(_following(differences, trace.textures, tint) > _MAX_FOLLOWING + allowance)
 
 
-def _following(differences: Floats, trace: Trace) -> float:
+def _following(differences: Floats, textures: Floats, tint: Floats | None) -> float:
     """Return how closely the differences follow the picture. It is about 0 or less if they ignore it.
 
     This is the slope of their energy against the tiles' texture, on logarithmic scales. In a colour image,
@@ -152,15 +165,22 @@ def _following(differences: Floats, trace: Trace) -> float:
     they change together.
     """
     changes = differences.any(axis=1).sum(axis=0)
-    if (tint := trace.tint) is not None:
-        differences = differences - (differences @ tint)[..., None] * tint / (tint @ tint + _TINY)
+    if tint is not None:
+        differences = _without(tint, differences)
     squares = np.square(differences).mean(axis=1) + _TINY
     # Only the tiles that changed count, because a search may favour some part of the picture.
-    energies, textures = squares.sum(axis=0)[changes > 0] / changes[changes > 0], trace.textures[changes > 0]
+    energies, textures = squares.sum(axis=0)[changes > 0] / changes[changes > 0], textures[changes > 0]
     textures = np.log1p(textures) - np.log1p(textures).mean()
     slope = textures @ np.log(energies + 0.1 * energies.mean()) / (textures @ textures + _SHRINKAGE)
     colour = min(differences.var(axis=1).mean() / squares.mean(), _INDEPENDENT_COLOUR)
     return float(slope if tint is None else slope - colour + _NEUTRAL_COLOUR)
+
+
+def _without(pattern: Floats, differences: Floats) -> Floats:
+    """Subtract from each row of tiles in `differences` the multiple of `pattern` that fits it best."""
+    weights = np.vecdot(differences, pattern) / (np.vecdot(pattern, pattern) + _TINY)
+    rest: Floats = differences - weights[..., None] * pattern
+    return rest
 
 
 def _is_undone(differences: Floats) -> bool:

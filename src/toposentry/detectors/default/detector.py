@@ -60,6 +60,8 @@ _MAX_MARGIN = 1e4
 # A scan adds this measurement. It marks a picture that was hidden in a larger one, and that changes the
 # model's answer. Such a picture may be an ordinary photograph, so it gets a fixed score far above clean ones.
 RESCALED, _RESCALED_SCORE = "rescaled", 100.0
+# The rule is turned off if it applies to more than this fraction of the clean images that a fit keeps.
+_MAX_RESCALED_SHARE = 0.005
 Tensors = Mapping[str, Tensor]
 
 
@@ -86,6 +88,8 @@ class DefaultDetector(ImageDetector):
         protected: The indices of the protected classes.
         second_model: The second model, which `Sentry` sets, or None.
         disagreement: The fitted test of the second model, or None.
+        flags_rescaled: Whether a picture that is hidden in a large image makes that image `attacked`. A fit
+            without screening turns this off if the clean images often look like that.
 
     Example:
         >>> [kind.name for kind in DefaultDetector.candidates if kind.altered_sign]
@@ -108,6 +112,7 @@ class DefaultDetector(ImageDetector):
     protected: tuple[int, ...] = ()
     second_model: Model | None = None
     disagreement: Disagreement | None = None
+    flags_rescaled = True
     has_light_tail = True
     reading_margins = (2.0, 2.0)
     # `novelty` cannot tell a palette's rounding and dithering from any other noise.
@@ -211,6 +216,7 @@ class DefaultDetector(ImageDetector):
                 "the clean images are nearly all in the protected classes, so every other image would be "
                 "flagged; fit on images like your traffic, of all classes"
             )
+        self.flags_rescaled = True
         self.disagreement, predictions = None, reference["predictions"]
         flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
         max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)
@@ -231,9 +237,11 @@ class DefaultDetector(ImageDetector):
     def cross_fit(
         self, clean: Arrays, scenes: Integers, reference: Integers, calibration: Integers
     ) -> Arrays:
+        rows = np.concatenate([reference, calibration])
+        clean = self._without_rescaled(clean, scenes, rows)
         if self.second_model is None:
             return clean
-        rows, seen = np.concatenate([reference, calibration]), comparison_of(self._tensors(clean))
+        seen = comparison_of(self._tensors(clean))
         test, doubts = Disagreement.fit(self._recipe, self.protected, seen, scenes, rows)
         measured = self._tensors(take(clean, calibration))
         sums = self.attacked_score(self.standardised_evidence(measured))
@@ -246,6 +254,15 @@ class DefaultDetector(ImageDetector):
             is_classifier=self._recipe.task != "embedding",
         )
         return {**clean, Disagreement.name: doubts.numpy()}
+
+    def _without_rescaled(self, clean: Arrays, scenes: Integers, rows: Integers) -> Arrays:
+        """Keep the fixed score for hidden pictures out of the calibration, where it would hide attacks."""
+        if RESCALED not in clean or not clean[RESCALED].any():
+            return clean
+        self.flags_rescaled = bool(
+            np.isin(scenes[rows], scenes[clean[RESCALED]]).mean() <= _MAX_RESCALED_SHARE
+        )
+        return {**clean, RESCALED: np.zeros_like(clean[RESCALED])}
 
     def score(self, measured: Arrays) -> Scores:
         tensors = self._tensors(measured)
@@ -273,7 +290,7 @@ class DefaultDetector(ImageDetector):
             is_inside = self._is_inside(tensors)
             for values in scores.values():
                 values.clamp_(min=_PROTECTED_SCORE).masked_fill_(is_inside, _PROTECTED_SCORE)
-        if (is_rescaled := tensors.get(RESCALED)) is not None:
+        if self.flags_rescaled and (is_rescaled := tensors.get(RESCALED)) is not None:
             scores["attacked"] = scores["attacked"].masked_fill(is_rescaled, _RESCALED_SCORE)
             reasons["attacked"] = np.where(is_rescaled, RESCALED, reasons["attacked"]).tolist()
         return Scores(
@@ -357,6 +374,7 @@ class DefaultDetector(ImageDetector):
             kinds[kind.name], own = kind.state()
             arrays |= add_prefix(kind.name, own)
         settings = {"views": list(map(asdict, self.views)), "evidence": kinds, "protected": self.protected}
+        settings["flags_rescaled"] = self.flags_rescaled
         if (test := self.disagreement) is not None:
             settings[test.name], own = test.state()
             arrays |= add_prefix(test.name, own)
@@ -368,6 +386,7 @@ class DefaultDetector(ImageDetector):
         detector._chosen_views = check_views(settings["views"])
         detector._offer(detector._chosen_views)
         detector.protect(settings["protected"])
+        detector.flags_rescaled = settings["flags_rescaled"]
         detector.evidence = [
             known[name].restore(own, strip_prefix(name, arrays)) for name, own in settings["evidence"].items()
         ]

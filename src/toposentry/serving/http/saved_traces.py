@@ -1,4 +1,4 @@
-"""Keeps the alarm on probing in a file, so that restarting the service does not clear it."""
+"""Saves the recent images' traces in a file, so that the `probing` alarm survives a restart."""
 
 from pathlib import Path
 

@@ -42,7 +42,7 @@ class Settings:
         max_mb: The largest body, in MiB.
         queue: The most requests that may be waiting for a verdict.
         timeout: The seconds that a client has to send its body.
-        state: The file that keeps the alarm on probing across restarts. By default it lies beside `file`.
+        state: The file that lets the `probing` alarm survive a restart. By default it lies beside `file`.
         token_digest: The hash of the token in the environment, or None if there is none.
     """
 
