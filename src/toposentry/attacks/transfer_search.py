@@ -8,7 +8,7 @@ Adam sets the steps. The detector's evidence reacts to fine noise, and signed st
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import torch
@@ -49,7 +49,9 @@ def transfer_search(known: Knowledge, task: AttackTask, submissions: int) -> Ite
         inputs = [(image / 255).requires_grad_() for image in images]
         if is_guarded := step == 0 or (task.steps - step) % 2 == 0:
             losses = known.losses(task, inputs, targets, run_views)
-            own = Features(losses.own.logits.detach(), *[losses.own.embedding.detach()] * 2)
+            own = replace(
+                losses.own, logits=losses.own.logits.detach(), embedding=losses.own.embedding.detach()
+            )
         crops = [random_crop(crop, task.generator) for crop in known.crops(model, stand_in.model, inputs)]
         doubts = stand_in.doubt(stand_in.compare(model, own, crops), classes)
         usual_doubts = _smoothed(usual_doubts, doubts.detach(), _DOUBT_SMOOTHING)
@@ -113,7 +115,7 @@ class _OneViewAtATime:
 
     def __call__(self, pixels: Tensor, own: Features, seeds: Sequence[bytes]) -> Features:
         def run(views: Sequence[View], images: Tensor) -> Tensor:
-            return _joined(view_features(self.model, views, images, seeds)).unflatten(0, (len(images), -1))
+            return _joined(view_features(self.model, views, images, seeds)).view(len(images), len(views), -1)
 
         centre = _joined(own).detach()[:, None]
         if self._offsets is None:

@@ -78,7 +78,7 @@ def hidden_pictures(
         for kernels in (_CHEAP_KERNELS, _OTHER_KERNELS):
             resized = ((kernel, _sampled(image, geometry, size, kernel)) for kernel in kernels)
             found = [
-                (f"{NAME} ({kernel.name}, to {geometry.columns} x {geometry.rows})", sampled)
+                (f"{NAME} to {geometry.columns} x {geometry.rows}, {kernel.name}", sampled)
                 for kernel, sampled in resized
                 # The first test is cheap, and settles nearly every ordinary image.
                 if _by_region(_difference(_cells(sampled), cells)).max() >= _MIN_LEVELS**2 / 2
@@ -110,7 +110,7 @@ class _Smooth:
             for one in (self._image, self._variances)
         )
         squares = _by_region(_averaged(_difference(sampled, means), _CELL))
-        usual = _by_region(np.sqrt(_averaged(np.atleast_3d(variances), _CELL)))
+        usual = _by_region(np.sqrt(_averaged(np.asarray(variances)[:, :, None], _CELL)))
         return bool((squares >= np.maximum(_MIN_LEVELS**2, _MIN_VARIANCE_RATIO * usual)).any())
 
     @cached_property
@@ -163,7 +163,7 @@ def _cells(image: Image.Image) -> Image.Image:
 
 
 def _difference(first: Image.Image, second: Image.Image) -> Floats:
-    return np.atleast_3d(np.subtract(np.asarray(first), np.asarray(second), dtype=np.float32))
+    return np.atleast_3d(np.asarray(first, np.float32) - np.asarray(second, np.float32))
 
 
 def _by_region(cells: Floats) -> Floats:

@@ -32,7 +32,8 @@ REASONS = {
     "disputed": Reason("A second model disagrees", "A second, separate model sees something else in it."),
     "rescaled": Reason(
         "Hides a second picture",
-        "The file looks like one picture, and turns into the one shown here when some programs shrink it.",
+        "The file looks like one picture, and turns into another when some programs shrink it. The model's "
+        "answer is for the hidden picture.",
     ),
     "unfamiliar": Reason(
         "Unlike your usual images",

@@ -104,7 +104,7 @@ class ProbingAlarm:
         found = [self._blocks[block][part] for block, part in zip(blocks, parts, strict=False)]
         return np.concatenate([np.zeros(0, _ROW), *found], dtype=_ROW)
 
-    def _append(self, row: tuple[object, ...]) -> None:
+    def _append(self, row: tuple[int, int, Array, Array]) -> None:
         if (place := self._count % _BLOCK) == 0:
             if self._count - self._first > WINDOW:
                 self._blocks, self._first = self._blocks[1:], self._first + _BLOCK

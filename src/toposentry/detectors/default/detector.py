@@ -373,8 +373,8 @@ class DefaultDetector(ImageDetector):
         for kind in self.evidence:
             kinds[kind.name], own = kind.state()
             arrays |= add_prefix(kind.name, own)
-        settings = {"views": list(map(asdict, self.views)), "evidence": kinds, "protected": self.protected}
-        settings["flags_rescaled"] = self.flags_rescaled
+        settings: dict[str, Any] = {"views": list(map(asdict, self.views)), "evidence": kinds}
+        settings |= {"protected": self.protected, "flags_rescaled": self.flags_rescaled}
         if (test := self.disagreement) is not None:
             settings[test.name], own = test.state()
             arrays |= add_prefix(test.name, own)
