@@ -62,7 +62,7 @@ Rings = Callable[[Tensor], bool]
 
 def ours(seed: int) -> Rings:
     alarm = ProbingAlarm()
-    return lambda image: alarm.count(trace_of(seed.to_bytes(4), [image])) >= 1
+    return lambda image: alarm.count(trace_of(seed.to_bytes(4), image)) >= 1
 
 
 def blacklight(seed: int) -> Rings:

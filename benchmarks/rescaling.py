@@ -97,7 +97,9 @@ def attacked(model: Model, photographs: Iterator[Tensor], kernel: str, disguise:
         seen = interpolate(image[None].float(), (rows, columns), mode=kernel)[0].clamp(0, 255).round().byte()
         seen = seen[:, top : top + preprocess.size[0], left : left + preprocess.size[1]]
         with torch.no_grad():
-            before, after = model(torch.stack([preprocess.resize(cover), preprocess.conform(seen)])).logits.argmax(dim=1)
+            before, after = model(
+                torch.stack([preprocess.resize(cover), preprocess.conform(seen)])
+            ).logits.argmax(dim=1)
         if before != after:
             yield image
 

@@ -53,6 +53,7 @@ PRIVATE = "google/vit-base-patch16-224"
 CASES = {
     "clip-imagenette": ("CLIP ViT-B/32 on Imagenette", CLIP, "imagenette"),
     "clip-cifar10": ("CLIP ViT-B/32 on CIFAR-10", CLIP, "cifar10"),
+    "clip-close": ("CLIP ViT-B/32 on ten close classes of CIFAR-100", CLIP, "close-classes"),
     "clip-imagenet": ("CLIP ViT-B/32 on ImageNet", CLIP, "imagenet"),
     "resnet-imagenet": ("ResNet-18 on ImageNet", RESNET, "imagenet"),
     "cnn-cifar10": ("A small CNN on CIFAR-10", None, "cifar10"),
@@ -89,8 +90,9 @@ class Case:
             model = small_cnn(self.data, self.images, self.cache)
         else:
             model = tiny.load_model(self.checkpoint, dataset.classes)
-        holdout = sized(1_000 if dataset.size > 1_500 else 400, 110)
-        return Study(model, dataset, Cache(self.cache), Splits(holdout, self.pool))
+        holdout = sized(1_000 if dataset.size > 1_500 else 400 if dataset.size > 600 else 300, 110)
+        pool = min(self.pool, dataset.size - holdout - self.count)
+        return Study(model, dataset, Cache(self.cache), Splits(holdout, pool))
 
     def attacked(self) -> list[ImageSet]:
         levels = 25 if self.images == "fashion-mnist" else 4

@@ -1,8 +1,9 @@
 """The data sets of the benchmarks, each cut into the images that settings were chosen on and the rest.
 
-DATA is a folder with `cifar10-test.npz`, `cifar10-train-10k.npz`, `mnist-train.npz` and `mnist-test.npz`
-(keys `images`, `labels` and `classes`), `imagenet-val-3k.zip`, `imagenet-labels.txt`, `imagenette-val.zip`
-and `imagenette-labels.txt`. Fashion-MNIST comes from Debian's package `dataset-fashion-mnist`.
+DATA is a folder with `cifar10-test.npz`, `cifar10-train-10k.npz`, `cifar100-test-5k.npz`, `mnist-train.npz`
+and `mnist-test.npz` (keys `images`, `labels` and `classes`), `imagenet-val-3k.zip`, `imagenet-labels.txt`,
+`imagenette-val.zip` and `imagenette-labels.txt`. Fashion-MNIST comes from Debian's package
+`dataset-fashion-mnist`.
 """
 
 import gzip
@@ -20,6 +21,18 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 # LeNet trains on these, and the training set's other 5,000 are for tuning.
 TRAINED_ON = sized(55_000, 600)
 CIFAR_TUNING = sized(5_400, 250)
+CLOSE_CLASSES = [
+    "baby",
+    "boy",
+    "girl",
+    "man",
+    "woman",
+    "maple_tree",
+    "oak_tree",
+    "palm_tree",
+    "pine_tree",
+    "willow_tree",
+]
 REPORTED = {
     "imagenet": sized(slice(500, 2_950), slice(250, 600)),
     "imagenette": sized(slice(1_300, None), slice(250, 600)),
@@ -42,7 +55,19 @@ def training_set(data: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
     return images[:TRAINED_ON], labels[:TRAINED_ON]
 
 
+def _close_classes(data: Path) -> Dataset:
+    """Return CIFAR-100's five kinds of people and five of trees. There are too few images to tune on."""
+    archive = np.load(next(data.glob("cifar100-test*.npz")))
+    kept = [archive["classes"].tolist().index(name) for name in CLOSE_CLASSES]
+    rows = np.flatnonzero(np.isin(archive["labels"], kept))
+    images, labels = archive["images"][rows], [kept.index(label) for label in archive["labels"][rows]]
+    classes = [name.replace("_", " ") for name in CLOSE_CLASSES]
+    return Dataset("close-classes", len(images), lambda row: images[row : row + 1], classes, labels)
+
+
 def dataset(data: Path, name: str, *, tuning: bool = False) -> Dataset:
+    if name == "close-classes":
+        return _close_classes(data)
     if name in REPORTED:
         return _photographs(data, name, tuning)
     classes = None

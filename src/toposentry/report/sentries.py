@@ -88,7 +88,10 @@ def _second_model_lines(second: SecondModelSummary | None) -> Iterator[str]:
             "is the real defence: give --second-model."
         )
     else:
-        yield "It stops an attacker who knows toposentry only if they lack it. Keep it and its name private."
+        yield (
+            "It can stop an attacker who knows toposentry only if they lack it, and seldom does on small "
+            "images. Keep it and its name private."
+        )
 
 
 def _extension_lines(extension: Extension, calibration: int) -> Iterator[str]:
