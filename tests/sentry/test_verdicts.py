@@ -87,7 +87,9 @@ def disguise(kind, image, cover, path):
     ("kind", "reading"),
     [("exif", "EXIF orientation ignored"), ("alpha", "resized before conversion"), ("frames", None)],
 )
-def test_a_disguised_attack_is_found(kind, reading, guard, plain, photographs, tmp_path):
+def test_a_disguised_attack_is_found(kind, reading, guard, plain, photographs, tmp_path, monkeypatch):
+    # The opaque pixels are also those that a nearest resize picks, which would find the attack first.
+    monkeypatch.setattr("toposentry.images.readings.hidden_pictures", lambda *_: ())
     path = disguise(kind, plain[0], photographs[200], tmp_path / "a.png")
     report = guard.scan([path, photographs[200:230]])
     row = report.images[0]
