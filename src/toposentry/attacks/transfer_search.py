@@ -56,11 +56,12 @@ def transfer_search(known: Knowledge, task: AttackTask, submissions: int) -> Ite
         doubts = stand_in.doubt(stand_in.compare(model, own, crops), classes)
         usual_doubts = _smoothed(usual_doubts, doubts.detach(), _DOUBT_SMOOTHING)
         if is_guarded:
-            recent = _smoothed(recent, losses.worst.clamp(min=-SLACK / 2), 0.5)
+            worst = losses.worst
+            recent = _smoothed(recent, worst.clamp(min=-SLACK / 2), 0.5)
             merits = recent + _STAND_IN_PREFERENCE * usual_doubts
             for row in losses.fooling_rows:
                 saved = to_levels(inputs[row].detach()).cpu()
-                attempts[row].add(saved, float(losses.worst[row]), float(merits[row]), submissions)
+                attempts[row].add(saved, float(worst[row]), float(merits[row]), submissions)
         yield attempts
         if step == task.steps:
             return

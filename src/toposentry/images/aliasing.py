@@ -103,7 +103,7 @@ class _Smooth:
         self._original, self._image, self._source = image, image.reduce(self._block), image.size
 
     def differs_from(self, sampled: Image.Image, geometry: Geometry, kernel: _Kernel) -> bool:
-        """Return whether the crop that `kernel` `sampled` shows another picture in some region."""
+        """Return whether `sampled`, which is the crop that `kernel` gave, shows another picture anywhere."""
         bilinear, size = kernel._replace(resample=Image.Resampling.BILINEAR), (sampled.height, sampled.width)
         means, variances = (
             _sampled(one, geometry, size, bilinear, self._source, self._block)

@@ -144,12 +144,18 @@ def _readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, Tensor]
     if isinstance(picture.image, Tensor):
         yield from _array_readings(picture.image, picture.came_as, resizer)
         return
+    for name, turned in _full_size_readings(picture):
+        # Pillow does not clamp floats that overshoot as they are resized.
+        small = resizer.resize(_pixels(turned)) if turned.mode == "F" else _pixels(resizer.shrink(turned))
+        yield name, resizer.conform(small)
+
+
+def _full_size_readings(picture: Picture) -> Iterator[tuple[str, Image.Image]]:
+    """Yield the name and result of each conversion of a Pillow image, in each of its orientations."""
+    assert isinstance(picture.image, Image.Image)
     for conversion, image in _conversions(picture.image, picture.deep_values):
         for orientation, method in _orientations(picture).items():
-            turned = _transposed(image, method)
-            # Pillow does not clamp floats that overshoot as they are resized.
-            small = resizer.resize(_pixels(turned)) if image.mode == "F" else _pixels(resizer.shrink(turned))
-            yield ", ".join(filter(None, (conversion, orientation))), resizer.conform(small)
+            yield ", ".join(filter(None, (conversion, orientation))), _transposed(image, method)
 
 
 def _hidden_readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, Tensor]]:
@@ -160,15 +166,11 @@ def _hidden_readings(picture: Picture, resizer: Resizer) -> Iterator[tuple[str, 
         return
     if isinstance(image, Tensor) or image.mode == "F":
         image = to_pil(to_levels(image if isinstance(image, Tensor) else _pixels(image)))
-    for conversion, converted in _conversions(image, picture.deep_values):
-        for orientation, method in _orientations(picture).items() if conversion != _RESIZED_FIRST else ():
-            turned = _transposed(converted, method)
+    for name, turned in _full_size_readings(replace(picture, image=image)):
+        if not name.startswith(_RESIZED_FIRST):
             geometries = resizer.geometries(turned.height, turned.width)
-            for name, hidden in hidden_pictures(turned, geometries, resizer.size):
-                yield (
-                    ", ".join(filter(None, (conversion, orientation, name))),
-                    resizer.conform(_pixels(hidden)),
-                )
+            for resize, hidden in hidden_pictures(turned, geometries, resizer.size):
+                yield ", ".join(filter(None, (name, resize))), resizer.conform(_pixels(hidden))
 
 
 def _orientations(picture: Picture) -> dict[str, Image.Transpose | None]:

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
     from toposentry.sentry import Sentry
     from toposentry.sentry.inspection import SentryInfo
 
-_COLOURS = {"attacked": "red", "altered": "yellow", "clean": "green", "incomplete": "yellow"}
+_COLOURS = {
+    "attacked": "red",
+    "altered": "yellow",
+    "clean": "green",
+    "incomplete": "yellow",
+    "probing": "red",
+}
 _MAX_ROWS = 20
 
 
@@ -62,7 +68,7 @@ class Terminal:
         if isinstance(arrival.result, Unreadable):
             self.say(f"Could not read {arrival.result.path}: {arrival.result.reason}")
         elif arrival.alarm:
-            alarm = f"ALARM: {arrival.alarm}", f"bold {_COLOURS.get(arrival.alarm, 'red')}"
+            alarm = f"ALARM: {arrival.alarm}", f"bold {_COLOURS[arrival.alarm]}"
             place = f", at image {arrival.number:,} ({image_name(arrival.result)}). "
             self._console.print(Text.assemble(alarm, place, ALARM_ADVICE[arrival.alarm]), soft_wrap=True)
 

@@ -35,7 +35,7 @@ class Trace:
         textures: Each tile's mean squared difference between neighbouring pixels.
         tint: How the sums of one channel would change if that channel were made brighter by some factor. It
             is None for a grey image.
-        glow: How the sums would change if every pixel were made one level brighter.
+        brightening: How the sums would change if every pixel were made one level brighter.
     """
 
     code: int
@@ -43,7 +43,7 @@ class Trace:
     scale: float
     textures: Floats
     tint: Floats | None
-    glow: Floats
+    brightening: Floats
 
 
 def trace_of(key: bytes, pixels: Tensor) -> Trace:

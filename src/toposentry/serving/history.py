@@ -102,7 +102,7 @@ class StreamHistory:
         return {"count": np.array([self._count]), **self._alarm.state(), **images}
 
     def restore(self, state: Arrays) -> None:
-        """Continue from a saved `state`. If it comes from another fit, the scores' evidence does not."""
+        """Continue from a saved `state`. One from another fit gives no evidence from scores."""
         try:
             count = int(state["count"][0])
             self._probing.restore(strip_prefix("traces", state))

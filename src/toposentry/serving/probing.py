@@ -1,10 +1,11 @@
 """Raises the alarm `probing` when a stream holds the queries of an attack that lacks the model's gradients.
 
 Such an attack sends many near copies of one picture. So do a burst, a video and a popular picture, but their
-copies differ in one of three harmless ways:
+copies differ in one of four harmless ways:
 
 - The differences follow the picture. A shift, a codec or a tint changes edges more than flat areas, and
-  brightness more than colour. A fade changes every pixel alike.
+  brightness more than colour.
+- The differences are the same in every pixel, as in a fade.
 - The differences are a sensor's noise. That is fresh in every frame, so all the copies are equally far apart.
 - The differences stay in one place, as a clock or a caption does.
 
@@ -31,8 +32,10 @@ _MAX_BITS, _MAX_CANDIDATES = 12, 512
 _MAX_DISTANCE, _MAX_RELATIVE_DISTANCE = 24.0, 10.0
 # Above this value of `_following`, the differences follow the picture.
 _MAX_FOLLOWING = 0.15
-# The share of the differences' energy that is in colour, when each channel changes by itself.
+# These are shares of the differences' energy that is in colour. Channels that change independently give the
+# first. The second counts neither for nor against an attack.
 _INDEPENDENT_COLOUR, _NEUTRAL_COLOUR = 2 / 3, 0.47
+# Below this share, the differences count as grey.
 _MIN_COLOUR = 0.01
 # If this share of the tiles is untouched in one copy but not in all, the copies hold no sensor's noise.
 _MIN_UNTOUCHED = 0.15
@@ -41,7 +44,7 @@ _PATCHY_ALLOWANCE = 0.2
 # It rises by the first number instead if a change of this many tiles, by this many levels, was undone.
 _UNDONE_ALLOWANCE, _MIN_UNDONE_TILES, _MIN_UNDONE_LEVELS = 0.35, 2, 3
 # A change of brightness alone leaves at most this share of the differences' energy unexplained.
-_MAX_BESIDE_GLOW = 0.05
+_MAX_FADE_RESIDUAL = 0.05
 # Under a sensor's noise, the largest distance between copies is at most this multiple of the smallest.
 _MAX_NOISE_RATIO = 1.42
 # Differences stay in one place if they touch at most this share of the tiles, and each one touches at least
@@ -143,7 +146,8 @@ def _is_harmless(differences: Floats, trace: Trace) -> bool:
     place, least_changed = is_changed.any(axis=0).mean(), is_changed.mean(axis=1).min()
     if place <= _MAX_PLACE and least_changed >= _MIN_OVERLAP * place:
         return True
-    if np.square(_without(trace.glow, differences)).sum() <= _MAX_BESIDE_GLOW * np.square(differences).sum():
+    residuals = _without(trace.brightening, differences)
+    if np.square(residuals).sum() <= _MAX_FADE_RESIDUAL * np.square(differences).sum():
         return True
     is_patchy = place - least_changed >= _MIN_UNTOUCHED
     if not is_patchy and _is_noise(differences):
