@@ -133,3 +133,12 @@ def test_hidden_pictures_among_unscreened_images_do_not_hide_other_attacks(digit
     loaded = Sentry.load(tmp_path / "a.sentry", digits.model)
     assert loaded.scan(attacked[:10]).count("attacked") >= 8
     assert "rescaled" not in {one.reason for one in loaded.scan(images).images}
+
+
+def test_an_unscreened_extension_sets_hidden_pictures_aside(digits, attacked, pair):
+    images = [hidden_in(sized(one, 192, 192), pair[1], "nearest") for one in digits.images[200:240]]
+    fitted = Sentry(digits.model, key=b"tests").fit(digits.images[:200])
+    hidden = sum(one.reason == "rescaled" for one in fitted.scan(images).images)
+    extended = fitted.extend(images, screen=False)
+    assert len(extended.summary.set_aside) == hidden > 20
+    assert extended.scan(attacked[:10]).count("attacked") >= 8

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from toposentry.arrays import Floats, Integers, Mask
+from toposentry.detectors.default.detector import RESCALED
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -54,8 +55,9 @@ def extend(
     scenes = np.array(one_per_group(groups.tolist(), files, digests))
 
     limit = _screen(old, scores[0], is_new, scenes, [image.path for image in images]) if screen else np.inf
-    outliers = np.flatnonzero(is_new & (scores[0] > limit))
-    is_kept = is_new & (scores[0] <= limit)
+    # A hidden picture's fixed score would raise the threshold above every attack, so it is never kept.
+    is_outlier = (scores[0] > limit) | [image.reason == RESCALED for image in images]
+    outliers, is_kept = np.flatnonzero(is_new & is_outlier), is_new & ~is_outlier
     scenes = scenes[is_kept[scenes]]
 
     with_copies = None
