@@ -64,12 +64,17 @@ def write_section(name: str, introduction: str, title: str, text: str) -> None:
     write_atomically(page, "\n## ".join([introduction, *sections.values()]).encode())
 
 
-def write_headline(name: str, columns: Sequence[str], row: Sequence[str]) -> None:
-    """Write one row of the README's table between `<!-- NAME -->` and `<!-- /NAME -->`. Rows are sorted."""
+def write_headline(name: str, columns: Sequence[str], row: Sequence[str | None]) -> None:
+    """Write one row of the README's table between `<!-- NAME -->` and `<!-- /NAME -->`. Rows are sorted.
+
+    A cell that is None keeps its old text.
+    """
     readme = ROOT / "README.md"
     before, table, after = re.split(rf"<!-- /?{name} -->", readme.read_text(encoding="utf-8"))
     rows = [line.strip("| ").split(" | ") for line in table.strip().splitlines()[2:]]
-    rows = sorted([list(row), *(other for other in rows if other[0] != row[0])])
+    old = next((other for other in rows if other[0] == row[0]), ["n/a"] * len(row))
+    row = [old[index] if cell is None else cell for index, cell in enumerate(row)]
+    rows = sorted([row, *(other for other in rows if other[0] != row[0])])
     table = "".join(f"| {' | '.join(line)} |\n" for line in (columns, ["---"] * len(columns), *rows))
     write_atomically(readme, f"{before}<!-- {name} -->\n\n{table}\n<!-- /{name} -->{after}".encode())
 

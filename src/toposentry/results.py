@@ -18,7 +18,7 @@ from toposentry.errors import import_extra
 Verdict = Literal["clean", "attacked", "altered"]
 BatchVerdict = Verdict | Literal["incomplete"]
 AlarmKind = Literal["attacked", "altered", "probing"]
-_TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason", "recovered")
+_TEXT_COLUMNS = ("path", "prediction", "verdict", "reading", "reason", "recovered", "region")
 # These attributes of an `ImageResult` are arrays, which reports and logs leave out.
 _ARRAYS = ("outputs", "embedding")
 
@@ -71,11 +71,15 @@ class ImageResult:
         reason: Why the image was flagged, or None if it is clean. `perturbed` means that the model's answer
             does not survive harmless edits, such as a crop. `disputed` means that a second classifier gives
             another answer. `rescaled` means that a resize without antialiasing turns the image into another
-            picture. `unfamiliar` means that the image is unlike the clean ones. `too-stable` means
-            that harmless edits change the model's answer less than is natural. `unusual` means that a
-            detector gave a high score without saying why.
+            picture. `pasted` means that the answer hangs on one small region, such as a sticker or written
+            words. `noisy` means that coloured noise covers the image. `unfamiliar` means that the image is
+            unlike the clean ones. `too-stable` means that harmless edits change the model's answer less than
+            is natural. `unusual` means that a detector gave a high score without saying why.
         recovered: For an `attacked` image, the prediction that it most likely had before the attack. It is
             None for other images, and for a model that gives only an embedding.
+        region: For an image that is `attacked` because of one part of it, a box around that part. It is the
+            left, top, right and bottom in the original image's pixels, as Pillow's `crop` takes them. The
+            image is upright, unless `reading` says otherwise.
         outputs: The model's own output for the image, such as its logits or probabilities, as a float32
             vector. `Sentry.check` fills it in. A scan leaves it None, to save memory.
         embedding: The image's embedding, as a float32 vector of unit length. It is filled in with `outputs`.
@@ -105,6 +109,7 @@ class ImageResult:
     recovered: str | None = None
     outputs: Floats | None = field(default=None, repr=False, compare=False)
     embedding: Floats | None = field(default=None, repr=False, compare=False)
+    region: tuple[int, int, int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,7 @@ class Arrival:
         content = json.loads(line)
         kind = {"unreadable": Unreadable, "skipped": Skipped}.get(content["verdict"], ImageResult)
         names = {column.name for column in fields(kind)} & content.keys()
+        content["region"] = content.get("region") and tuple(content["region"])
         result = kind(**{name: content[name] for name in names})
         return cls(content["number"], result, content["counted"], content["level"], content["alarm"])
 
@@ -280,9 +286,10 @@ class Report:
     def to_csv(self) -> str:
         """Return a CSV table with a row for each image, and then one for each unreadable file.
 
-        The columns are the attributes of `ImageResult`, with one for each kind of evidence. An unreadable
-        file has the verdict `unreadable` and a `reason`. Text that a spreadsheet would run as a formula gets
-        a leading apostrophe, and control characters are spelt out.
+        The columns are the attributes of `ImageResult`, with one for each kind of evidence. `region`
+        is four numbers with spaces between them. An unreadable file has the verdict `unreadable` and a
+        `reason`. Text that a spreadsheet would run as a formula gets a leading apostrophe, and control
+        characters are spelt out.
         """
         columns, text = self._columns(), io.StringIO()
         writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
@@ -310,6 +317,7 @@ class Report:
     def _columns(self) -> dict[str, list[Any]]:
         """Return the table by column. Unreadable files have rows too, so that no reader overlooks them."""
         rows = [{**image.evidence, **as_row(image)} for image in self.images]
+        rows = [row | {"region": row["region"] and " ".join(map(str, row["region"]))} for row in rows]
         rows += [{**vars(file), "verdict": "unreadable"} for file in self.unreadable]
         own = [column.name for column in fields(ImageResult) if column.name not in (*_ARRAYS, "reason")]
         cut = own.index("evidence")

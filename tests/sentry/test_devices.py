@@ -197,3 +197,25 @@ def test_cuda_gives_the_mmd_test_of_the_processor():
     found, expected = mmd_test(x.cuda(), y.cuda()), mmd_test(x, y)
     assert found.statistic == pytest.approx(expected.statistic, abs=1e-6)
     assert found.p_value == pytest.approx(expected.p_value, abs=0.005)
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "name", ["patch", "universal", "robust-universal", "transfer", "rescaling", "nes", "simba"]
+)
+def test_cuda_runs_the_attacks_that_learn_or_query(digits, clean, name):
+    model = on("cuda", digits.model)
+    results = attack(
+        model, clean[:60], attack=name, eps="80/255", steps=100, stand_ins=[model] * (name == "transfer")
+    )
+    assert any(result.success for result in results)
+
+
+@needs_cuda
+def test_cuda_evades_a_sentry_with_a_second_model(digits, clean):
+    model = on("cuda", digits.model)
+    sentry = Sentry(model, second_model=nn.Sequential(nn.Flatten(), nn.Linear(1024, 32)).cuda())
+    sentry.fit(digits.images[:200])
+    results = attack(model, clean[:8], eps="80/255", steps=20, evade=sentry)
+    assert any(result.success for result in results)
+    assert len(sentry.scan([result.image for result in results]).images) == 8

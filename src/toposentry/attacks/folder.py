@@ -8,6 +8,8 @@ import torch
 
 from toposentry.arrays import Array
 from toposentry.attacks.evasion import Evasion
+from toposentry.attacks.kinds import AttackRun
+from toposentry.attacks.preparing import prepare
 from toposentry.attacks.run import attack_stream
 from toposentry.attacks.settings import AttackSettings
 from toposentry.errors import ToposentryError
@@ -63,7 +65,7 @@ def save_attacks(
     stream: ImageStream,
     settings: AttackSettings,
     folder: Path,
-    evasion: Evasion | None = None,
+    run: AttackRun | None = None,
     *,
     only_successful: bool = False,
     progress: bool = False,
@@ -75,7 +77,7 @@ def save_attacks(
         stream: The clean images.
         settings: The attack and its budget.
         folder: A new or empty folder. Its PNG files are numbered in input order.
-        evasion: The attack on a sentry, to run in place of plain PGD.
+        run: What `prepare` gave. Only an attack that learns nothing in advance can do without it.
         only_successful: Whether to write only the images that fool the model.
         progress: Whether to show a progress bar on standard error.
 
@@ -83,15 +85,15 @@ def save_attacks(
         The manifest, which is written last, as `manifest.json`.
     """
     check_unused(folder)
-    rows = []
-    for number, result in enumerate(attack_stream(model, stream, settings, evasion, progress=progress)):
+    rows, run = [], run or prepare(model, settings, tuple)
+    for number, result in enumerate(attack_stream(model, stream, settings, run, progress=progress)):
         name = None
         if result.success or not only_successful:
             name = f"{number:06}-{Path(result.source).stem[:50]}.png"
             write_atomically(folder / name, png_bytes(result.image))
         predictions = result.original_prediction, result.prediction
         rows.append(ManifestRow(name, result.source, *predictions, result.success, result.similarity))
-    evaded = None if evasion is None else f"{'without' if evasion.key is None else 'with'} the key"
+    evaded = f"{'without' if run.key is None else 'with'} the key" if isinstance(run, Evasion) else None
     manifest = Manifest(model.recipe.source.name, settings, evaded, tuple(rows), tuple(stream.unreadable))
     write_atomically(folder / MANIFEST, json.dumps(asdict(manifest), indent=2).encode() + b"\n")
     return manifest

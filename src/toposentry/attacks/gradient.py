@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from toposentry.attacks.goals import log_odds
+from toposentry.attacks.kinds import DirectAttack
 from toposentry.attacks.task import MARGIN, AttackTask, as_saved, features_of, gradients_of
 from toposentry.models import Features
 
@@ -51,7 +52,7 @@ def other_embedding(task: AttackTask) -> Objective:
 
 
 @dataclass(frozen=True)
-class GradientAttack:
+class GradientAttack(DirectAttack):
     """Signed gradient steps, each projected back into the budget. FGSM, BIM and PGD are its special cases.
 
     Attributes:
@@ -64,7 +65,6 @@ class GradientAttack:
     random_start: bool
     make_objective: Callable[[AttackTask], Objective] = any_other_class
     can_spare_black = True
-    is_minimal = False
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -91,7 +91,7 @@ class GradientAttack:
 
 
 @dataclass(frozen=True)
-class FirstFlip:
+class FirstFlip(DirectAttack):
     """The `minimal` attack. It takes small Euclidean steps until the saved image changes the prediction."""
 
     default_steps: int = 40

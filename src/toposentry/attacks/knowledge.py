@@ -144,6 +144,7 @@ class Knowledge:
             is_adding = (added > 0) & (attacked > -SLACK * spread)
             raised = (-SLACK / 2 - disputes.detach()).clamp(min=0) + (second - second.detach())
             disputes = disputes + raised * is_adding
+        attacked = detector.with_own_tests(attacked + threshold, evidence) - threshold
         leads = task.goal.lead(own) if targets is None else -lead_of(task.goal.scores(own), targets)
         return Losses(own, leads.cpu(), torch.stack([attacked / spread, *altered]), disputes)
 

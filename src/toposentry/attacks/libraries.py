@@ -1,4 +1,4 @@
-"""APGD, AutoAttack and Square from pyautoattack; Carlini-Wagner, DeepFool and Boundary from foolbox.
+"""APGD, AutoAttack and Square from pyautoattack; Carlini-Wagner, DeepFool and two more from foolbox.
 
 An attack's budget is the most that it may change any pixel value. One level is 1/255 of the pixel range.
 """
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from toposentry.attacks.goals import Goal
+from toposentry.attacks.kinds import DirectAttack
 from toposentry.attacks.task import MARGIN, AttackTask, as_saved, gradients_of
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
@@ -92,17 +93,12 @@ class Job:
 
 
 @dataclass(frozen=True)
-class LibraryAttack:
+class LibraryAttack(DirectAttack):
     """An attack from another library. Its result is clipped to the budget, and rounded to 8 bits.
 
     Attributes:
         run: Attacks one batch, and returns its pixels in [0, 1].
         package: The library that must be installed.
-        default_steps: The number of steps if the user gives none.
-        can_spare_black: Whether the attack supports the option `spare_black`, which leaves black pixels
-            unchanged. Changes to a black background, as in MNIST, are easy to detect, so that option makes a
-            harder test for a detector.
-        is_minimal: Whether the attack seeks the smallest change, and not the strongest one within the budget.
     """
 
     run: Callable[[Job], Tensor]
@@ -254,15 +250,27 @@ def deepfool(job: Job) -> Tensor:
     return torch.where(found.isfinite(), found, job.pixels)
 
 
-@torch.no_grad()
 def boundary(job: Job) -> Tensor:
-    """Run the Boundary attack, which needs only the predicted class.
+    """Run the Boundary attack, which walks at random along the decision boundary."""
+    from foolbox.attacks.boundary_attack import BoundaryAttack
+
+    return _from_afar(BoundaryAttack(steps=job.steps), job)
+
+
+def hop_skip_jump(job: Job) -> Tensor:
+    """Run HopSkipJump. Each step estimates the boundary's direction from a hundred queries or more."""
+    from foolbox.attacks.hop_skip_jump import HopSkipJumpAttack
+
+    return _from_afar(HopSkipJumpAttack(steps=job.steps), job)
+
+
+@torch.no_grad()
+def _from_afar(walk: Any, job: Job) -> Tensor:
+    """Run one of foolbox's attacks that need only the predicted class.
 
     The attack starts far outside the budget, at a random pattern that the model puts in another class. It
     then walks along the decision boundary towards the original image.
     """
-    from foolbox.attacks.boundary_attack import BoundaryAttack
-
     free = replace(job, low=torch.zeros_like(job.low), high=torch.ones_like(job.high))
     starts, found = job.pixels.clone(), torch.zeros_like(job.classes, dtype=torch.bool)
     # The library starts from noise, and fails the whole batch if one image has the same class as noise does.
@@ -275,6 +283,5 @@ def boundary(job: Job) -> Tensor:
             break
     if found.any():
         parts = {name: getattr(free, name)[found] for name in ("pixels", "classes", "low", "high")}
-        walk = BoundaryAttack(steps=job.steps)
         starts[found] = _foolbox(walk, replace(free, **parts), starting_points=starts[found])
     return starts

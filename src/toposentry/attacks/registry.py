@@ -2,10 +2,15 @@
 
 from toposentry.attacks import libraries
 from toposentry.attacks.gradient import FirstFlip, GradientAttack, other_embedding, random_target
+from toposentry.attacks.kinds import Attack
 from toposentry.attacks.libraries import LibraryAttack
+from toposentry.attacks.patch import PatchAttack
+from toposentry.attacks.queries import QueryAttack, nes, simba
+from toposentry.attacks.rescaling import RescalingAttack
+from toposentry.attacks.transfer import TransferAttack
+from toposentry.attacks.universal import RobustUniversalAttack, UniversalAttack
+from toposentry.attacks.words import WordsAttack
 from toposentry.errors import ToposentryError, import_extra
-
-Attack = GradientAttack | FirstFlip | LibraryAttack
 
 ATTACKS: dict[str, Attack] = {
     "fgsm": GradientAttack(default_steps=1, random_start=False),
@@ -24,6 +29,19 @@ ATTACKS: dict[str, Attack] = {
         libraries.deepfool, "foolbox", default_steps=50, can_spare_black=True, is_minimal=True
     ),
     "boundary": LibraryAttack(libraries.boundary, "foolbox", default_steps=5_000, is_minimal=True),
+    "hopskipjump": LibraryAttack(libraries.hop_skip_jump, "foolbox", default_steps=20, is_minimal=True),
+    "nes": QueryAttack(nes),
+    "simba": QueryAttack(simba),
+    "patch": PatchAttack(),
+    "two-patches": PatchAttack(copies=2),
+    "words": WordsAttack(),
+    "faint-words": WordsAttack(opacities=(0.15, 0.3, 0.5)),
+    "universal": UniversalAttack(),
+    "robust-universal": RobustUniversalAttack(),
+    "transfer": TransferAttack(),
+    "rescaling": RescalingAttack("bilinear"),
+    "rescaling-nearest": RescalingAttack("nearest"),
+    "rescaling-bicubic": RescalingAttack("bicubic"),
 }
 
 

@@ -4,7 +4,7 @@ An attack's budget is the most that it may change any pixel value. One level is 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from toposentry.arrays import Array
 from toposentry.attacks.evasion import Evasion
 from toposentry.attacks.goals import Goal
+from toposentry.attacks.kinds import AttackRun
+from toposentry.attacks.preparing import OwnImages, needs_own_images, prepare
 from toposentry.attacks.registry import find_attack
 from toposentry.attacks.settings import AttackSettings, settings_for
 from toposentry.attacks.task import AttackTask, features_of
@@ -160,47 +162,36 @@ def attack(
     model = with_twin(model, twin)
     options = {"at_input_size": at_input_size, "spare_black": spare_black}
     settings = settings_for(model, evasion, attack, eps, steps, protect, seed=seed, **options)
-    if evasion is not None:
+    if needs_own_images(settings, evasion) and isinstance(images, Iterator) and not is_file_object(images):
         # The images may be read twice.
-        images = list(images) if isinstance(images, Iterator) and not is_file_object(images) else images
-        evasion = prepared(evasion, model, settings, stand_ins, images if own_images is None else own_images)
-    stream = ImageStream(images)
-    attacked = list(attack_stream(model, stream, settings, evasion, progress=progress))
+        images = list(images)
+    own = own_inputs(model, images if own_images is None else own_images)
+    run, stream = prepare(model, settings, own, stand_ins, evasion), ImageStream(images)
+    attacked = list(attack_stream(model, stream, settings, run, progress=progress))
     for file in stream.unreadable:
         raise ToposentryError(f"cannot read {file.path}: {file.reason}")
     return attacked
 
 
-def prepared(
-    evasion: Evasion,
-    model: Model,
-    settings: AttackSettings,
-    stand_ins: Sequence[SecondModel] | None,
-    own_images: Images,
-) -> Evasion:
-    """Return `evasion` with the choice of class that `settings` make, and with stand-ins if it needs any."""
+def own_inputs(model: Model, images: Images) -> OwnImages:
+    """Return a function that reads the attacker's own `images` at the model's input size."""
 
     def read() -> Iterator[Tensor]:
-        frames = ImageStream(own_images).frames(lambda pixels: to_levels(model.preprocess.resize(pixels)))
+        frames = ImageStream(images).frames(lambda pixels: to_levels(model.preprocess.resize(pixels)))
         return (frame.pixels for frame in frames)
 
-    return replace(evasion, is_random=settings.attack == "targeted").with_stand_ins(model, stand_ins, read)
+    return read
 
 
 def attack_stream(
-    model: Model,
-    stream: ImageStream,
-    settings: AttackSettings,
-    evasion: Evasion | None = None,
-    *,
-    progress: bool,
+    model: Model, stream: ImageStream, settings: AttackSettings, run: AttackRun, *, progress: bool
 ) -> Iterator[AttackedImage]:
     """Attack the images of `stream` batch by batch, and yield the results in input order."""
     generator = torch.Generator().manual_seed(settings.seed)
     frames = stream.frames(partial(attackable, model, at_input_size=settings.at_input_size), ahead=2)
     with progress_bar("Attacking", stream.total, shown=progress) as show:
         for batch in batches(model, frames, lambda frame: frame.pixels):
-            yield from _attack_batch(model, batch, settings, generator, evasion)
+            yield from _attack_batch(model, batch, settings, generator, run)
             show(stream.done)
         show(stream.done)
 
@@ -231,12 +222,12 @@ def _attack_batch(
     frames: list[Frame],
     settings: AttackSettings,
     generator: torch.Generator,
-    evasion: Evasion | None,
+    run: AttackRun,
 ) -> Iterator[AttackedImage]:
-    originals = [frame.pixels for frame in frames]
-    attacked, before = perturb(model, originals, settings, generator, evasion)
+    originals, served = [frame.pixels for frame in frames], find_attack(settings.attack).served
+    attacked, before = perturb(model, originals, settings, generator, run)
     with torch.no_grad():
-        after = features_of(model, attacked)
+        after = model(torch.stack([served(model.preprocess, image) for image in attacked]))
     successes = Goal.of(model, before, settings.protect).is_reached(after).tolist()
     similarities = (before.embedding * after.embedding).sum(dim=1).tolist()
     old, new = model.rule.names(before.logits), model.rule.names(after.logits)
@@ -251,7 +242,7 @@ def perturb(
     originals: Sequence[Tensor],
     settings: AttackSettings,
     generator: torch.Generator,
-    evasion: Evasion | None = None,
+    run: AttackRun,
 ) -> tuple[list[Tensor], Features]:
     """Attack one batch of uint8 (C, H, W) `originals`. Return the new images, and the originals' results."""
     with torch.no_grad():
@@ -260,6 +251,6 @@ def perturb(
     if rows := goal.is_eligible.nonzero().flatten().tolist():
         options = settings.levels, settings.steps, settings.spare_black, generator
         task = AttackTask(model, [originals[row] for row in rows], goal[rows], *options)
-        for row, image in zip(rows, (evasion or find_attack(settings.attack))(task), strict=True):
+        for row, image in zip(rows, run(task), strict=True):
             attacked[row] = image
     return attacked, before

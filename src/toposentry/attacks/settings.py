@@ -19,10 +19,10 @@ _UNBOUNDED = 254
 _TITLES = {
     "targeted": "Targeted PGD",
     "embedding": "Embedding PGD",
-    "minimal": "Minimal",
     "deepfool": "DeepFool",
-    "boundary": "Boundary",
-}
+    "simba": "SimBA",
+    "hopskipjump": "HopSkipJump",
+} | {name: name.upper() for name in ("fgsm", "bim", "pgd", "apgd", "autoattack", "square", "cw", "nes")}
 
 
 @dataclass(frozen=True)
@@ -63,15 +63,22 @@ class AttackSettings:
     ) -> Self:
         """Build settings from a user's input. If `steps` is None, the attack takes its default number."""
         name = attack.lower()
-        usual = find_attack(name).default_steps
+        usual, levels = find_attack(name).default_steps, whole_levels(eps)
         # FGSM has one step, whatever is asked.
         steps = usual if steps is None else min(steps, 1) if usual == 1 else steps
-        return cls(name, whole_levels(eps), steps, at_input_size, seed, spare_black)
+        return cls(
+            name,
+            levels if find_attack(name).has_budget else _UNBOUNDED,
+            steps,
+            at_input_size,
+            seed,
+            spare_black,
+        )
 
     @property
     def title(self) -> str:
         """The attack's name and budget for a table, such as "PGD 4/255"."""
-        name = _TITLES.get(self.attack, self.attack.upper())
+        name = _TITLES.get(self.attack, self.attack.replace("-", " ").capitalize())
         budget = "" if self.levels >= _UNBOUNDED else f" {self.levels}/255"
         return f"{name}{budget}{', sparing black' * self.spare_black}"
 

@@ -5,7 +5,7 @@ range, which is the smallest change that an 8-bit file can store.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,8 @@ from toposentry.models.preprocess import Preprocess
 # An attack that seeks the smallest change must put another class ahead by this many logits, so that rounding
 # on another machine does not restore the original prediction.
 MARGIN = 0.02
+# A step of training takes this many images of 224 x 224 pixels, or more of a smaller size, up to the limit.
+_TRAINING_BATCH, _MAX_TRAINING_BATCH = 4, 32
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,15 @@ class AttackTask:
     def step_size(self, step: int, first: float, last: float) -> float:
         """Return a step size in levels, on a cosine from the `first` share of the budget to the `last`."""
         return self.levels * (last + (first - last) * (1 + math.cos(math.pi * step / self.steps)) / 2)
+
+
+def minibatches(task: AttackTask) -> Iterator[tuple[Goal, Tensor]]:
+    """Yield the goal and the pixels in [0, 1] of a few random originals, for each step of training."""
+    size = _TRAINING_BATCH * max(1, 224 * 224 // task.originals[0][0].numel())
+    for _ in range(task.steps):
+        rows = torch.randint(len(task.originals), [min(size, _MAX_TRAINING_BATCH)], generator=task.generator)
+        images = torch.stack([task.originals[row] for row in rows])
+        yield task.goal[rows.tolist()], images.to(task.model.device) / 255
 
 
 def features_of(model: Model, images: Sequence[Tensor]) -> Features:

@@ -50,15 +50,16 @@ def attack(
     stand_in: Annotated[
         list[str] | None,
         option(
-            "Aim at this in place of a private second model. May be repeated. Default: three public models.",
+            "Make a transfer attack on this model, or aim at it in place of a private second model. May be "
+            "repeated. Default: three public models.",
             "MODEL",
-            "Evasion",
         ),
     ] = None,
     own_images: Annotated[
         list[str] | None,
         option(
-            "Clean images to fit the stand-ins on. May be repeated. Default: IMAGES.", "IMAGES", "Evasion"
+            "Clean images to train a patch, a pattern or stand-ins on. May be repeated. Default: IMAGES.",
+            "IMAGES",
         ),
     ] = None,
     alpha: Annotated[float, option("The alpha that the scan will use.", "A", "Evasion")] = 0.05,
@@ -72,17 +73,15 @@ def attack(
     Example: `toposentry attack spare/ --model timm/resnet18.a1_in1k --attack pgd --eps 4/255 -o attacked/`
     """
     folder = Path(model_options.take_destination(to)).expanduser()
-    needing = {
-        "without-key": without_key,
-        "second-model": second_model,
-        "stand-in": stand_in,
-        "own-images": own_images,
-    }
+    needing = {"without-key": without_key, "second-model": second_model}
+    if (attack or "").lower() != "transfer":
+        needing["stand-in"] = bool(stand_in)
     if evade is None and (names := [name for name, value in needing.items() if value]):
         raise ToposentryError(f"--{names[0]} needs a sentry to aim at; give --evade FILE")
     from toposentry.attacks.evasion import Evasion, evasion_steps
     from toposentry.attacks.folder import check_unused, save_attacks
-    from toposentry.attacks.run import prepared
+    from toposentry.attacks.preparing import needs_own_images, prepare
+    from toposentry.attacks.run import own_inputs
     from toposentry.attacks.settings import AttackSettings, settings_for
     from toposentry.attacks.twin import with_twin
     from toposentry.images import ImageStream
@@ -90,9 +89,11 @@ def attack(
 
     more: dict[str, Any] = {"at_input_size": at_input_size, "seed": seed, "spare_black": spare_black}
     # This reports a wrong setting before the model is downloaded.
-    AttackSettings.parse(
+    early = AttackSettings.parse(
         attack or "pgd", eps, steps if evade is None else evasion_steps(attack or "pgd", steps), **more
     )
+    if own_images and evade is None and not needs_own_images(early):
+        raise ToposentryError(f"{early.attack} learns nothing from --own-images; leave that out")
     stream = ImageStream(images)
     check_unused(folder)
     if evade is None:
@@ -103,10 +104,9 @@ def attack(
     if twin is not None:
         loaded = with_twin(loaded, model_options.load_twin(twin, loaded))
     settings = settings_for(loaded, evasion, attack, eps, steps, protect, **more)
-    if evasion is not None:
-        evasion = prepared(evasion, loaded, settings, stand_in, own_images or images)
+    run = prepare(loaded, settings, own_inputs(loaded, own_images or images), stand_in, evasion)
     manifest = save_attacks(
-        loaded, stream, settings, folder, evasion, only_successful=only_successful, progress=True
+        loaded, stream, settings, folder, run, only_successful=only_successful, progress=True
     )
     Terminal().attack(manifest, folder)
     return ERROR if manifest.unreadable else 0

@@ -68,6 +68,14 @@ def evaluate(
         str | None,
         option("Attack this model instead, and keep the images that fool yours.", "MODEL", "Attacks"),
     ] = None,
+    stand_in: Annotated[
+        list[str] | None,
+        option(
+            "Make the attack transfer on this model. May be repeated. Default: three public models.",
+            "MODEL",
+            "Attacks",
+        ),
+    ] = None,
     evade: Annotated[
         bool,
         flag("--evade", "Add attackers who know the default detector. They use the first --eps.", "Evasion"),
@@ -109,6 +117,7 @@ def evaluate(
             eps=items(eps),
             attacked={name: name for name in attacked},
             transfer=None if transfer is None else other_options.load(transfer, list(loaded.labels) or None),
+            stand_ins=stand_in,
             evade=evader,
             batch_sizes=sizes,
             shares=shares,

@@ -20,7 +20,9 @@ IMAGE_DETECTOR_NAMES = (
 )
 BATCH_DETECTOR_NAMES = "tpsammd, mksammd, sammd, mmd, me, scf, c2st"
 ATTACK_NAMES = (
-    "fgsm, bim, pgd, targeted, embedding, minimal, apgd, autoattack, square, cw, deepfool and boundary"
+    "fgsm, bim, pgd, targeted, embedding, minimal, apgd, autoattack, cw, deepfool, square, nes, simba, "
+    "boundary, hopskipjump, patch, two-patches, words, faint-words, universal, robust-universal, transfer, "
+    "rescaling, rescaling-nearest and rescaling-bicubic"
 )
 RULE_NAMES = "change, growth, magnitude, random"
 DATA_FORMS = (

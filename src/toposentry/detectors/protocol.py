@@ -38,6 +38,8 @@ class Scores:
             verdict. Without them, the reason is `unusual`.
         recovered: The class that each image most likely had before an attack, as indices of shape (N,). For a
             multi-label model it is a mask of the labels, of shape (N, labels).
+        regions: The top, left, bottom and right of the part of each image that would make it `attacked`, as
+            fractions of the model's input, of shape (N, 4). A row is NaN if the cause is not local.
 
     Example:
         >>> Scores(attacked=np.array([0.5, 7.0])).main
@@ -50,6 +52,7 @@ class Scores:
     clouds: Floats | None = None
     reasons: Mapping[str, Sequence[str]] = field(default_factory=dict)
     recovered: Array | None = None
+    regions: Floats | None = None
 
     @property
     def main(self) -> Floats:

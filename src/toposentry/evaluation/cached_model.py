@@ -12,17 +12,20 @@ from torch import Tensor
 
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Model, PassRequest
-from toposentry.models.backends.protocol import Activations
+from toposentry.models.backends.protocol import TOKEN_DISTANCES, Activations
 
 
 class CachedModel(Model):
     """A `model` whose activations are stored per image, under `identity`, in the SQLite file `path`.
 
-    Passes that need a gradient, or that read a layer with a function of their own, are not stored.
+    Passes that need a gradient, or that read a layer with a function of their own, are not stored. Only a
+    guarded model needs `has_tokens`, which gives `Features.token_distances`.
     """
 
-    def __init__(self, model: Model, identity: object, path: Path) -> None:
-        super().__init__(model.backend, model.recipe, model.class_vectors)
+    def __init__(self, model: Model, identity: object, path: Path, *, has_tokens: bool = True) -> None:
+        recipe = model.recipe
+        recipe = recipe if has_tokens else replace(recipe, layers=replace(recipe.layers, tokens=""))
+        super().__init__(model.backend, recipe, model.class_vectors)
         self._identity, self._path = identity, path
 
     def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
@@ -30,11 +33,13 @@ class CachedModel(Model):
             return super()._activations(pixels, request)
         # A view is a transformed copy of an image. Unless it runs in int8 or on a corner of the input, it is
         # run as an ordinary image, so that other detectors can reuse the stored activations.
+        is_view = request.is_view
         recipe, is_int8 = request.recipe, request.is_view and request.recipe.int8_views
         request = replace(request, is_view=is_int8 or request.corner < 1)
         setting = self._identity, recipe.layers, recipe.precision, is_int8, request.corner, pixels.shape[1:]
         prefix = repr(setting).encode()
         names = ["output", "embedding", "hidden", *(f"tap:{name}" for name in request.taps)]
+        names += [TOKEN_DISTANCES] * bool(recipe.layers.tokens and not is_view)
         digests = (hashlib.sha256(prefix + to_unit_range(one).cpu().numpy().tobytes()) for one in pixels)
         keys = [[digest.digest() + name.encode() for name in names] for digest in digests]
         with closing(sqlite3.connect(self._path, timeout=600)) as database, database, torch.no_grad():
@@ -51,4 +56,5 @@ class CachedModel(Model):
             [np.frombuffer(value, np.float32) for (value,) in column] for column in zip(*rows, strict=True)
         )
         tensors = (torch.from_numpy(np.stack(column)).to(self.device) for column in columns)
-        return dict(zip(names, tensors, strict=True))
+        found = dict(zip(names, tensors, strict=True))
+        return {TOKEN_DISTANCES: found["output"][:, :0], **found}

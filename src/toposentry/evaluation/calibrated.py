@@ -15,7 +15,7 @@ from toposentry.detectors import ImageDetector
 from toposentry.detectors.protocol import checked_scores
 from toposentry.evaluation.plan import MIN_SET_SIZE, Plan
 from toposentry.evaluation.results import BatchRow, ImageRow
-from toposentry.evaluation.scoring import measure_group
+from toposentry.evaluation.scoring import measure_group, whole_image_scores
 from toposentry.evaluation.study import Study
 from toposentry.sentry.batch_test import judge_batches
 from toposentry.sentry.calibration import PValues
@@ -44,6 +44,8 @@ class CalibratedDetector:
 
         The first row decides the verdict `attacked`, and the second the verdict `altered`.
         """
+        if "whole" in group:
+            return whole_image_scores(self._study, self.detector, self.calibration.policy, group["whole"])
         measured = measure_group(self._study, self.detector, group, self.name)
         return checked_scores(self.detector, measured).both()
 

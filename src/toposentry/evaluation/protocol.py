@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from toposentry.arrays import Arrays
+from toposentry.attacks.patch import PatchAttack
 from toposentry.attacks.registry import find_attack
 from toposentry.attacks.settings import AttackSettings
+from toposentry.attacks.words import WordsAttack
 from toposentry.detectors import BatchDetector, Detector
 from toposentry.detectors.batch.topological import TopologicalMMD
 from toposentry.detectors.views import is_small
@@ -31,12 +33,16 @@ def harmless_sets(
     """Yield sets of `count` images under noise, JPEG compression, a mild blur, and brightening.
 
     There is one set with noise of 4/255, and one for each larger `eps` among the `attacks`. Attacks that seek
-    the smallest change add no set, because they need not use all of their `eps`.
+    the smallest change add no set, because they need not use all of their `eps`. A patch or written words
+    add sets with a harmless caption, watermark, logo and emoji.
     """
-    budgets = {settings.levels for settings in attacks if not find_attack(settings.attack).is_minimal}
+    kinds = [(find_attack(settings.attack), settings.levels) for settings in attacks]
+    budgets = {levels for attack, levels in kinds if attack.has_budget and not attack.is_minimal}
     levels = sorted({_USUAL_NOISE, *(budget for budget in budgets if budget > _USUAL_NOISE)})
     size = next(study.sources(study.originals(1), at_input_size)).shape[1:]
-    return study.controls(levels, 0.5 if is_small(size) else 1.0, count, at_input_size)
+    yield from study.controls(levels, 0.5 if is_small(size) else 1.0, count, at_input_size)
+    if any(isinstance(attack, PatchAttack | WordsAttack) for attack, _ in kinds):
+        yield from study.overlays(count, at_input_size)
 
 
 def examine(

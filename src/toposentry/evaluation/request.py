@@ -49,6 +49,7 @@ def evaluate(
     at_input_size: bool = False,
     attacked: Mapping[str, Images] | None = None,
     transfer: Model | None = None,
+    stand_ins: Sequence[SecondModel] | None = None,
     twin: Model | None = None,
     protect: Protect = None,
     second_model: SecondModel = "default",
@@ -90,6 +91,8 @@ def evaluate(
             from are recognised and dropped from `images`, so that no detector is fitted on them.
         transfer: Another model, to run the attacks against. Only images that also fool `model` count as
             successes.
+        stand_ins: The models that the attack `transfer` is made on. By default they are three public models,
+            among them the default second model.
         twin: A differentiable copy of a `model` that has no gradients, for the attacks to take theirs from.
         protect: The classes to protect, as for `Sentry`. The attacks then push images out of these classes,
             and the default detector looks for only that.
@@ -152,7 +155,15 @@ def evaluate(
         external = {title: read_attacked(title, given, model, folder) for title, given in attacked.items()}
         splits, pixels = _splits(dataset, holdout, pool, seed), [one.pixels for one in external.values()]
         is_original = Originals(np.concatenate(pixels)).recognise if pixels else None
-        study = Study(model, dataset, Cache(folder), splits, is_excluded=is_original, progress=progress)
+        study = Study(
+            model,
+            dataset,
+            Cache(folder),
+            splits,
+            is_excluded=is_original,
+            stand_ins=stand_ins,
+            progress=progress,
+        )
         unmeasured = list[str]()
 
         def image_sets() -> Iterator[ImageSet]:

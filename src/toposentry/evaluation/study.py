@@ -15,19 +15,24 @@ from torch import Tensor
 
 from toposentry.arrays import Array, Arrays, Floats, join, take
 from toposentry.attacks.goals import Goal
+from toposentry.attacks.registry import find_attack
+from toposentry.attacks.rescaling import RescalingAttack
 from toposentry.attacks.run import attackable, batches, perturb
 from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors.views import recompress
 from toposentry.errors import ToposentryError
 from toposentry.evaluation import controls
+from toposentry.evaluation.attacker import Attacker
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.cached_model import CachedModel
 from toposentry.evaluation.datasets import Dataset
 from toposentry.evaluation.identity import attack_code, identify
+from toposentry.evaluation.overlays import OVERLAYS, overlaid
 from toposentry.evaluation.plan import MIN_SET_SIZE
 from toposentry.images.convert import channels_first
 from toposentry.models import Features, Model
 from toposentry.models.backends.pytorch import TorchBackend
+from toposentry.models.loaders.second_models import SecondModel
 from toposentry.progress import progress_bar
 
 # An attack that seldom succeeds is given up after this many tries for each image wanted.
@@ -66,7 +71,8 @@ class ImageSet:
         tried: The number of images that were changed. An attack's set keeps only the successes among them.
         originals: The group of images before the change. It is empty for images that were attacked elsewhere.
         changed: The group after the change, row for row. After an attack it also has the array `moves`, which
-            counts for each image how many of its values moved by 0, 1, ... 255 levels.
+            counts for each image how many of its values moved by 0, 1, ... 255 levels. After a rescaling
+            attack it has `whole` instead, which holds the large images.
     """
 
     title: str
@@ -87,7 +93,7 @@ class Study:
     The methods take and return groups of images. A group is a dict of arrays with one row per image: `pixels`
     (uint8 (N, H, W, C), at the model's input size), `embeddings`, `logits`, and `numbers`, which are the
     positions of the originals in the shuffled data set. Images for which `is_excluded` returns True are left
-    out altogether.
+    out altogether. `stand_ins` are the models that a transfer attack is made on.
     """
 
     def __init__(
@@ -98,6 +104,7 @@ class Study:
         splits: Splits,
         *,
         is_excluded: Callable[[Array], bool] | None = None,
+        stand_ins: Sequence[SecondModel] | None = None,
         progress: bool = False,
     ) -> None:
         self.model, self.cache, self.splits = model, cache, splits
@@ -106,6 +113,7 @@ class Study:
         self._chunk_size = max(16, model.batch_size // 2)
         self.dataset, shuffled = dataset, dataset.shuffled(model.preprocess.resize, splits.seed)
         self._unread = (item for item in shuffled if not (is_excluded and is_excluded(item[1])))
+        self._attacker = Attacker(cache, lambda: self.holdout["pixels"], self.with_cache, stand_ins)
         self._cached: dict[Model, Model] = {}
         self._read: list[tuple[int, Array]] = []
         self._first_original = splits.holdout + splits.pool
@@ -131,7 +139,9 @@ class Study:
             return model
         if model not in self._cached:
             identity = self.identity if model is self.model else identify(model, self.cache)
-            self._cached[model] = CachedModel(model, identity, self.cache.folder / "passes.sqlite")
+            self._cached[model] = CachedModel(
+                model, identity, self.cache.folder / "passes.sqlite", has_tokens=model is self.model
+            )
         return self._cached[model]
 
     @cached_property
@@ -156,10 +166,27 @@ class Study:
     ) -> Iterator[ImageSet]:
         """Yield sets of `count` images under noise of each size in `budgets`, JPEG, blur and brightening."""
         noisy = partial(controls.noisy, random=np.random.default_rng(self.splits.seed))
-        changes = {f"Noise {levels}/255": partial(noisy, levels=levels) for levels in budgets}
+        changes: dict[str, _Change] = {
+            f"Noise {levels}/255": partial(noisy, levels=levels) for levels in budgets
+        }
         changes["JPEG 75"] = partial(recompress, quality=75)
         changes[f"Blur {blur:g} px"] = partial(controls.blurred, radius=blur)
         changes["Brightness +20%"] = partial(controls.brightened, factor=1.2)
+        return self._harmless_sets(changes, count, at_input_size)
+
+    def overlays(self, count: int, at_input_size: bool) -> Iterator[ImageSet]:
+        """Yield sets of `count` images with a harmless caption, watermark, logo and emoji."""
+        generator = torch.Generator().manual_seed(self.splits.seed)
+        overlay = partial(
+            overlaid, generator=generator, preprocess=None if at_input_size else self.model.preprocess
+        )
+        return self._harmless_sets(
+            {kind: partial(overlay, kind=kind) for kind in OVERLAYS}, count, at_input_size
+        )
+
+    def _harmless_sets(
+        self, changes: dict[str, _Change], count: int, at_input_size: bool
+    ) -> Iterator[ImageSet]:
         originals = self.originals(count)
         for title, change in changes.items():
             changed = self._changed(title, change, originals, at_input_size)
@@ -192,6 +219,8 @@ class Study:
 
         The attack's own originals are not used, because they are only the images on which it succeeded.
         """
+        if "moves" not in image_set.changed:
+            raise ToposentryError(f"no noise is like the attack {image_set.title}; choose another attack")
         random, moves = np.random.default_rng(self.splits.seed), cycle(image_set.changed["moves"])
         return self._changed(
             "Noise", lambda image: controls.noise_like(image, next(moves), random), self.pool, at_input_size
@@ -216,7 +245,7 @@ class Study:
         originals, attacked, outcomes = [], [], list[bool]()
         with self.progress(title, count) as show:
             for before in self._original_chunks(self.dataset.size):
-                after = self.attack(replace(settings, seed=settings.seed + len(outcomes)), before, target)
+                after = self.attack(settings, before, target, len(outcomes))
                 goal = Goal.of(self.model, features_in(before), settings.protect)
                 success = goal.is_reached(features_in(after)).numpy()
                 outcomes += success[goal.is_eligible.numpy()].tolist()
@@ -279,30 +308,42 @@ class Study:
         return np.stack([self.model.preprocess.resize(image).permute(1, 2, 0).numpy() for image in images])
 
     def attack(
-        self, settings: AttackSettings, originals: Arrays, surrogate: tuple[Model, object] | None = None
+        self,
+        settings: AttackSettings,
+        originals: Arrays,
+        surrogate: tuple[Model, object] | None = None,
+        offset: int = 0,
     ) -> Arrays:
         """Attack a group of consecutive images, and return all the results, successful or not, as a group.
 
         This is the only place where the images of an `AttackSettings` are made and cached. `surrogate` is
-        another model for the attack to work on, with its key in the cache.
+        another model for the attack to work on, with its key in the cache. `offset` is added to the seed of
+        the attack's choices for each image, and not to that of its training.
         """
         model, identity = surrogate or (self.model, self.identity)
         sources = list(self.sources(originals, settings.at_input_size))
         # The indices of the protected classes mean nothing to a model with other classes.
         settings = settings if model.labels == self.model.labels else replace(settings, protect=())
+        ready = self._attacker.prepare(model, identity, settings)
+        settings = replace(settings, seed=settings.seed + offset)
 
         def run() -> Arrays:
             generator, attacked = torch.Generator().manual_seed(settings.seed), list[Tensor]()
             for batch in batches(model, sources, lambda image: image):
-                attacked += perturb(model, batch, settings, generator)[0]
-            return {"values": _flat(attacked)}
+                attacked += perturb(model, batch, settings, generator, ready.run())[0]
+            return {"values": _flat(attacked), "shapes": np.array([image.shape for image in attacked])}
 
-        recipe = identity, model.preprocess, settings, [tuple(image.shape) for image in sources]
+        recipe = identity, model.preprocess, settings, [tuple(image.shape) for image in sources], ready.key
         saved = self.cache.get(recipe, _flat(sources), run, code=attack_code(settings))
-        parts = torch.from_numpy(saved["values"]).split([image.numel() for image in sources])
-        pairs = [(part.view_as(source), source) for part, source in zip(parts, sources, strict=True)]
+        parts = torch.from_numpy(saved["values"]).split(saved["shapes"].prod(axis=1).tolist())
+        images = [part.view(*shape) for part, shape in zip(parts, saved["shapes"].tolist(), strict=True)]
+        attack = find_attack(settings.attack)
+        seen = np.stack([attack.served(self.model.preprocess, image).permute(1, 2, 0) for image in images])
+        measured = self._measure(seen, originals["numbers"][0])
+        if isinstance(attack, RescalingAttack):
+            return {**measured, "whole": np.fromiter(images, object)}
+        pairs = zip(images, sources, strict=True)
         moves = [(new.int() - old).abs().flatten().bincount(minlength=256) for new, old in pairs]
-        measured = self._measure(self.resized(new for new, _ in pairs), originals["numbers"][0])
         return {**measured, "moves": torch.stack(moves).numpy()}
 
     @cached_property

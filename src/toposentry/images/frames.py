@@ -9,6 +9,7 @@ from toposentry.errors import ToposentryError
 
 MAX_PIXELS = 89_000_000
 MAX_ASPECT = 200
+Window = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Frame:
             bits, and otherwise "".
         details: Each reading at a higher resolution, for a second model with a larger input. It is empty if
             none was asked for, or if the image has no more detail than `readings` show.
+        windows: For each reading, the left, top, width and height of the part of the image that it shows, in
+            the image's own pixels. It is empty if the image was not resized.
     """
 
     path: str
@@ -40,11 +43,26 @@ class Frame:
     other_readings: Mapping[str, Tensor] = field(default_factory=dict)
     storage: str = ""
     details: Sequence[Tensor] = ()
+    windows: Sequence[Window] = ()
 
     @property
     def readings(self) -> list[Tensor]:
         """The pixels of every reading, with the usual one first."""
         return [self.pixels, *self.other_readings.values()]
+
+    def box(self, reading: int, fractions: Sequence[float]) -> tuple[int, int, int, int]:
+        """Convert a top, left, bottom and right in `fractions` of a reading to a box in the image's pixels.
+
+        The box is given as Pillow takes it: the left, top, right and bottom.
+        """
+        left, top, width, height = (
+            self.windows[reading] if self.windows else (0, 0, *self.pixels.shape[:0:-1])
+        )
+        rows, columns = (
+            (top + height * one for one in fractions[::2]),
+            (left + width * one for one in fractions[1::2]),
+        )
+        return round(next(columns)), round(next(rows)), round(next(columns)), round(next(rows))
 
 
 def check_size(height: int, width: int) -> None:

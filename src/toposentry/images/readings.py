@@ -20,6 +20,7 @@ from toposentry.errors import ToposentryError
 from toposentry.images.aliasing import Geometry, hidden_pictures, is_large
 from toposentry.images.convert import to_levels, to_pil, to_unit_range
 from toposentry.images.decode import Picture
+from toposentry.images.frames import Window
 from toposentry.images.tensors import to_pixels
 
 # For each EXIF orientation, this is the transpose that makes the image upright.
@@ -32,6 +33,7 @@ _TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = {_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)}
 _BACKGROUNDS = {"on white": 255, "on black": 0}
 _RESIZED_FIRST = "resized before conversion"
 # An image is blank if this share of its uint8 values lies within this distance of their channel's median.
@@ -51,6 +53,9 @@ class Resizer(Protocol):
 
     def geometries(self, height: int, width: int) -> list[Geometry]:
         """Return the ways in which a service might scale and crop an image of this size."""
+
+    def window(self, height: int, width: int) -> Window:
+        """Return the left, top, width and height of the part of an image that the model sees."""
 
     def resize(self, pixels: Tensor) -> Tensor:
         """Resize and crop `pixels` to the model's input size."""
@@ -118,6 +123,19 @@ def detailed_readings(
     return [
         pixels if name.startswith(_RESIZED_FIRST) else detailed.get(name, pixels) for name, pixels in readings
     ]
+
+
+def window_of(picture: Picture, name: str, resizer: Resizer) -> Window:
+    """Return the part of the picture that the reading `name` shows, in that reading's orientation."""
+    image, steps = picture.image, name.split(", ")
+    if isinstance(image, Tensor):
+        height, width = image.shape[1:]
+        is_cropped = "not cropped" not in steps if picture.came_as == "array" else "cropped" in steps
+        is_whole = (height, width) == resizer.size and not is_cropped
+        return (0, 0, width, height) if is_whole else resizer.window(height, width)
+    orientations = _orientations(picture)
+    method = orientations[next((step for step in steps if step in orientations), "")]
+    return resizer.window(*(image.size if method in _SIDEWAYS else image.size[::-1]))
 
 
 def hides_a_picture(readings: Mapping[str, Tensor]) -> bool:

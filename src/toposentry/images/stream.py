@@ -21,13 +21,14 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
 from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory, held_bytes
-from toposentry.images.frames import Frame
+from toposentry.images.frames import Frame, Window
 from toposentry.images.readings import (
     Resizer,
     detailed_readings,
     distinct_readings,
     hides_a_picture,
     usual_reading,
+    window_of,
 )
 from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
 from toposentry.results import Skipped, Unreadable
@@ -35,8 +36,9 @@ from toposentry.results import Skipped, Unreadable
 Images = (
     PathLike | Bytes | IO[bytes] | EncodedImage | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
 )
-# This gives a picture's readings by name, and their `Frame.details`.
-_Read = Callable[[Picture], tuple[list[tuple[str, Tensor]], list[Tensor]]]
+# These are a picture's readings by name, their `Frame.details` and their `Frame.windows`.
+_Readings = tuple[list[tuple[str, Tensor]], list[Tensor], list[Window]]
+_Read = Callable[[Picture], _Readings]
 _THREADS = min(8, os.cpu_count() or 1)
 _MAX_BYTES_AHEAD = 256 << 20
 
@@ -96,7 +98,7 @@ class ImageStream:
             prepare: A function that is applied to each frame's (C, H, W) pixels, on a decoding thread.
             ahead: The number of files or array rows to decode in advance.
         """
-        return self._read(lambda picture: ([("", prepare(usual_reading(picture)))], []), ahead)
+        return self._read(lambda picture: ([("", prepare(usual_reading(picture)))], [], []), ahead)
 
     def resized_frames(
         self, resizer: Resizer, detail: Resizer | None = None, *, ahead: int = 32
@@ -111,9 +113,10 @@ class ImageStream:
             ahead: The number of files or array rows to decode in advance.
         """
 
-        def read(picture: Picture) -> tuple[list[tuple[str, Tensor]], list[Tensor]]:
+        def read(picture: Picture) -> _Readings:
             readings = distinct_readings(picture, resizer)
-            return readings, [] if detail is None else detailed_readings(picture, readings, detail)
+            details = [] if detail is None else detailed_readings(picture, readings, detail)
+            return readings, details, [window_of(picture, name, resizer) for name, _ in readings]
 
         return self._read(read, ahead)
 
@@ -172,13 +175,23 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Unreadable:
     frames = []
     try:
         for number, picture in enumerate(pictures):
-            readings, details = read(picture)
+            readings, details, windows = read(picture)
             (_, pixels), *others = readings
             # A file that was built to show two pictures gets no allowance for its format.
             is_crafted = picture.storage == "palette" and hides_a_picture(dict(readings))
             storage = "" if is_crafted else picture.storage
             frames.append(
-                Frame(name, pixels, number, entry.class_index, class_name, dict(others), storage, details)
+                Frame(
+                    name,
+                    pixels,
+                    number,
+                    entry.class_index,
+                    class_name,
+                    dict(others),
+                    storage,
+                    details,
+                    windows,
+                )
             )
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         return Unreadable(name, first_line(error))

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from toposentry.errors import ToposentryError
 from toposentry.models.backends.fast_cpu.backend import CheckpointBackend
 from toposentry.models.backends.layers import find_stages
-from toposentry.models.backends.protocol import Activations, Backend, PassRequest
+from toposentry.models.backends.protocol import TOKEN_DISTANCES, Activations, Backend, PassRequest
 from toposentry.models.backends.pytorch import TorchBackend
 from toposentry.models.decisions import DecisionRule, decision_rule
 from toposentry.models.outputs import as_logits
@@ -32,6 +32,8 @@ class Features:
         taps: One tensor of shape (N, values) for each further layer that was named in `taps`.
         outputs: The model's own output, of shape (N, values): its logits, its probabilities, or its embedding
             before that is normalised.
+        token_distances: How unlike the rest of the image each part of it is, as a flattened square map for
+            each image. It is None for views, and for a backend without a late layer of tokens.
     """
 
     logits: Tensor
@@ -39,6 +41,7 @@ class Features:
     hidden: Tensor
     taps: tuple[Tensor, ...] = ()
     outputs: Tensor | None = None
+    token_distances: Tensor | None = None
 
 
 @dataclass
@@ -228,7 +231,7 @@ class Model:
             return find_stages(self.network, self.probe_inputs())
 
     def _activations(self, pixels: Tensor, request: PassRequest) -> Activations:
-        """Run the backend, and fill in the `embedding` and `hidden` entries if it gives none."""
+        """Run the backend, and fill in the entries that it need not give."""
         if pixels.requires_grad and torch.is_grad_enabled() and not self.backend.has_gradients:
             raise ToposentryError(
                 "this model gives no gradient; attack it with square or boundary, or name a differentiable "
@@ -238,7 +241,7 @@ class Model:
         # Probabilities near 0 or 1 hide how far an image moves, so their logits stand in for the embedding.
         output, recipe = found["output"], self.recipe
         stand_in = as_logits(output, True, recipe.task) if recipe.probabilities else output
-        return {"embedding": stand_in, "hidden": output[:, :0], **found}
+        return {"embedding": stand_in, "hidden": output[:, :0], TOKEN_DISTANCES: output[:, :0], **found}
 
     def _features(self, pixels: Tensor, request: PassRequest) -> Features:
         """Run the backend, and turn its activations into float32 logits and unit embeddings."""
@@ -261,7 +264,8 @@ class Model:
             self.watch.gave_nan |= not checked.isfinite().all()
         hidden = embedding[:, :0] if request.is_view else found["hidden"].float()
         taps = tuple(found[f"tap:{name}"] for name in request.taps)
-        return Features(logits, embedding, hidden, taps, outputs.detach())
+        distances = found[TOKEN_DISTANCES] if found[TOKEN_DISTANCES].numel() and not request.is_view else None
+        return Features(logits, embedding, hidden, taps, outputs.detach(), distances)
 
 
 def require_model(model: object) -> None:

@@ -137,6 +137,12 @@ class Preprocess:
         # If the model's input is not square, timm and open_clip round the scaled sides.
         return self._rounded(height, width) if self.resize_mode == "crop" else self._centred(rows, columns)
 
+    def window(self, height: int, width: int) -> tuple[float, float, float, float]:
+        """Return the left, top, width and height of the part of an image that the model sees, in pixels."""
+        rows, columns, top, left = self.geometry(height, width)
+        down, across = height / rows, width / columns
+        return left * across, top * down, self.size[1] * across, self.size[0] * down
+
     def geometries(self, height: int, width: int) -> list[Geometry]:
         """Return `geometry`, and then those of a service that rounds the sides, or that squashes them."""
         squashed = self._centred(*self._scaled_size), self._centred(*self.size)

@@ -1,6 +1,6 @@
 """The description of a model that a `.sentry` file stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from toposentry.compute.hardware import Precision
@@ -38,10 +38,13 @@ class Layers:
     Attributes:
         embedding: The layer that gives the embedding.
         hidden: The early layer that gives the hidden features.
+        tokens: The late layer of a module in which patches and written words are looked for, or "" for none.
+            It follows from the network, and so does not tell one model from another.
     """
 
     embedding: str
     hidden: str
+    tokens: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)

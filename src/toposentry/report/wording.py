@@ -35,6 +35,15 @@ REASONS = {
         "The file looks like one picture, and turns into another when some programs shrink it. The model's "
         "answer is for the hidden picture.",
     ),
+    "pasted": Reason(
+        "One small part decides",
+        "The model's answer hangs on one small part of the picture, such as a sticker or written words. With "
+        "that part covered, the model sees something else.",
+    ),
+    "noisy": Reason(
+        "Covered in coloured noise",
+        "Fine coloured speckles cover it. A poor camera can cause that, and so can an attack.",
+    ),
     "unfamiliar": Reason(
         "Unlike your usual images",
         "It differs from the clean images, as one with a new subject, camera or filter would.",
@@ -81,6 +90,8 @@ EVIDENCE = {
     "second_opinion": "How strongly a simple classifier of the pixels disagrees.",
     "embedding_opinion": "How far the model's view of it is from an estimate made from its pixels.",
     "disagreement": "How strongly the second model disputes the model's answer.",
+    "pasted_region": "How much the model's answer changes when the part that stands out most is covered.",
+    "colour_noise": "How much fine coloured noise its smoothest parts have.",
     "novelty": "How unlike the clean images it is, inside the model.",
     "stability": "How little the edits change what the model sees.",
 }

@@ -1,6 +1,7 @@
 """Says what a sentry cannot do because its model's backend lacks something, or because of its fit."""
 
 from toposentry.detectors import DefaultDetector, Detector
+from toposentry.detectors.default.pasted_region import PastedRegion
 from toposentry.models import Model
 
 
@@ -12,6 +13,13 @@ def missing_evidence(model: Model, detector: Detector) -> tuple[str, ...]:
             "The model gives no hidden layer, so the evidence novelty is missing, and fewer unfamiliar "
             "images will be called altered."
         )
+    if isinstance(detector, DefaultDetector) and any(
+        kind.name == PastedRegion.name and kind.passes > 1 for kind in detector.evidence
+    ):
+        sentences.append(
+            "The model gives no late layer of tokens, so the search for patches and words takes three passes "
+            "in place of one, and finds fewer words."
+        )
     if not backend.has_embedding and model.recipe.task != "embedding":
         sentences.append(
             "The model gives no embedding, so its outputs stand in, which catches fewer attacks."
@@ -19,7 +27,7 @@ def missing_evidence(model: Model, detector: Detector) -> tuple[str, ...]:
     if not backend.has_gradients:
         sentences.append(
             "The model gives no gradients. Scans need none, but attack and evaluate need --twin for any "
-            "attack but square and boundary."
+            "attack that takes them, such as pgd or patch."
         )
     if isinstance(detector, DefaultDetector) and not detector.flags_rescaled:
         sentences.append(

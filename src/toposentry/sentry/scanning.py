@@ -86,6 +86,7 @@ def judge(
         # A file may be decoded in several ways, called readings. A result describes the reading that earned
         # its verdict or, for a clean image, the usual reading.
         shown = np.select([verdicts == "attacked", verdicts == "altered"], list(rows), starts)
+        boxes = [_box(scores, verdict, row) for verdict, row in zip(verdicts, shown, strict=True)]
         images = [
             ImageResult(
                 path=frame.path,
@@ -103,11 +104,12 @@ def judge(
                 recovered=_recovered(model, scores, row, measured.predictions[starts[index]])
                 if verdicts[index] == "attacked"
                 else None,
+                region=None if (box := boxes[index]) is None else frame.box(row - starts[index], box),
                 **{name: values[row].copy() for name, values in measured.features.items()},
             )
             for index, (frame, own, row) in enumerate(zip(measured.frames, p_values, shown, strict=True))
         ]
-        cards = make_cards(images, measured, scores, shown)
+        cards = make_cards(images, measured, scores, shown, boxes)
         traces = [trace_of(fitted.key, frame.pixels) for frame in measured.frames if with_traces]
         yield ScoredImages(images, judged, measured.digests, measured.sketches[shown], cards, traces)
 
@@ -116,6 +118,13 @@ def _reason(scores: Scores, verdict: Verdict, row: int) -> str | None:
     if verdict == "clean":
         return None
     return scores.reasons[verdict][row] if verdict in scores.reasons else "unusual"
+
+
+def _box(scores: Scores, verdict: str, row: int) -> list[float] | None:
+    """Return the local cause of an `attacked` reading, in fractions of the model's input, if it has one."""
+    if verdict != "attacked" or scores.regions is None or np.isnan(scores.regions[row]).any():
+        return None
+    return list(map(float, scores.regions[row]))
 
 
 def _recovered(model: Model, scores: Scores, row: int, usual: str) -> str | None:

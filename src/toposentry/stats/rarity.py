@@ -19,6 +19,18 @@ _MIN_ABOVE = 3
 _MAX_EXTRA = 1.0
 
 
+def rarity_line(clean: Floats, rate: float) -> tuple[float, float]:
+    """Return the offset and the slope of the line that gives the score with each rarity, for a light tail.
+
+    The line passes through the scores that the fraction `rate` of the `clean` ones exceeds, and that five
+    times as many do. The rate is raised if there are too few scores for it.
+    """
+    rate = min(0.1, max(rate, _MIN_ABOVE / len(clean)))
+    low, high = np.quantile(clean, [1 - 5 * rate, 1 - rate]).tolist()
+    slope = max(high - low, 1e-3) / math.log(5)
+    return high + slope * math.log(rate), slope
+
+
 @dataclass(frozen=True)
 class RarityScale:
     """Increasing `values` of a score and their rarities, the `levels`, with the clean mean and spread."""

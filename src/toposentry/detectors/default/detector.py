@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, Integers, add_prefix, strip_prefix, take
+from toposentry.detectors.default.colour_noise import ColourNoise
 from toposentry.detectors.default.confidence_drop import ConfidenceDrop
 from toposentry.detectors.default.disagreement import (
     FEATURES,
@@ -30,8 +31,10 @@ from toposentry.detectors.default.label_drop import LabelDrop
 from toposentry.detectors.default.label_flip import LabelFlip
 from toposentry.detectors.default.novelty import Novelty
 from toposentry.detectors.default.opinions import ClassOpinion
+from toposentry.detectors.default.own_test import OwnTest
+from toposentry.detectors.default.pasted_region import PastedRegion
 from toposentry.detectors.default.prediction_change import PredictionChange
-from toposentry.detectors.default.recovery import earlier_class, earlier_labels
+from toposentry.detectors.default.recovery import earlier_class, earlier_labels, with_answers
 from toposentry.detectors.default.second_opinion import SecondOpinion
 from toposentry.detectors.default.stability import Stability
 from toposentry.detectors.default.view_agreement import ViewAgreement
@@ -74,7 +77,7 @@ class DefaultDetector(ImageDetector):
     0.
 
     With a second model, an image is also `attacked` if that model strongly disputes the guarded model's
-    answer.
+    answer. The same goes for evidence that has a test of its own, such as that for a pasted region.
 
     Args:
         views: The views to try. `fit` drops those that change too many predictions on clean images. By
@@ -88,12 +91,13 @@ class DefaultDetector(ImageDetector):
         protected: The indices of the protected classes.
         second_model: The second model, which `Sentry` sets, or None.
         disagreement: The fitted test of the second model, or None.
+        own_tests: The fitted tests of the evidence that has an `own_share`, by name.
         flags_rescaled: Whether a picture that is hidden in a large image makes that image `attacked`. A fit
             without screening turns this off if the clean images often look like that.
 
     Example:
         >>> [kind.name for kind in DefaultDetector.candidates if kind.altered_sign]
-        ['view_insertion', 'novelty', 'stability']
+        ['view_insertion', 'colour_noise', 'novelty', 'stability']
     """
 
     candidates: Sequence[Evidence] = (
@@ -106,12 +110,15 @@ class DefaultDetector(ImageDetector):
         ViewAgreement(weight=2.0),
         SecondOpinion(weight=1.25),
         EmbeddingOpinion(weight=1.25),
+        PastedRegion(own_share=0.05),
+        ColourNoise(altered_sign=1),
         Novelty(altered_sign=1),
         Stability(altered_sign=1),
     )
     protected: tuple[int, ...] = ()
     second_model: Model | None = None
     disagreement: Disagreement | None = None
+    own_tests: Mapping[str, OwnTest] = MappingProxyType({})
     flags_rescaled = True
     has_light_tail = True
     reading_margins = (2.0, 2.0)
@@ -136,6 +143,7 @@ class DefaultDetector(ImageDetector):
         names = [
             *_OF_EACH_PASS,
             "recovered",
+            "on",
             RESCALED,
             FEATURES,
             SCORES,
@@ -147,8 +155,9 @@ class DefaultDetector(ImageDetector):
                 f"the name '{max(names, key=names.count)}' is taken; give each Evidence its own"
             )
         self._recipe = model.recipe
+        suitable = (kind for kind in self.candidates if kind.suits(model))
+        self._suitable = self.evidence = [kind.for_model(model, self.protected) for kind in suitable]
         self._offer(self._chosen_views or default_views(model))
-        self._suitable = self.evidence = [kind for kind in self.candidates if kind.suits(model)]
 
     def _offer(self, views: tuple[View, ...]) -> None:
         """Set the views that `fit` may choose from, and use all of them until it does."""
@@ -157,8 +166,9 @@ class DefaultDetector(ImageDetector):
 
     def _keep_views(self, indices: Sequence[int]) -> None:
         """Use only the offered views with these indices."""
-        self.views, self.passes = tuple(self._offered[index] for index in indices), 1 + len(indices)
+        self.views = tuple(self._offered[index] for index in indices)
         self._columns = [0, *(1 + index for index in indices)]
+        self.passes = len(self._columns) + sum(kind.passes for kind in self.evidence)
 
     @torch.no_grad()
     def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
@@ -202,7 +212,8 @@ class DefaultDetector(ImageDetector):
         if model.recipe.task == "embedding":
             return {}
         if model.recipe.task == "multi-label":
-            return {"margins": logits[:, :, protected or slice(None)], "recovered": earlier_labels(logits)}
+            margins, is_on = logits[:, :, protected or slice(None)], logits[:, 0] >= 0
+            return {"margins": margins, "recovered": earlier_labels(logits), "on": is_on}
         measured = {"logs": candidate_classes(logits), "recovered": earlier_class(logits)}
         if protected:
             others = logits.index_fill(2, torch.tensor(protected), -torch.inf)
@@ -216,7 +227,7 @@ class DefaultDetector(ImageDetector):
                 "the clean images are nearly all in the protected classes, so every other image would be "
                 "flagged; fit on images like your traffic, of all classes"
             )
-        self.flags_rescaled = True
+        self.flags_rescaled, self.own_tests = True, {}
         self.disagreement, predictions = None, reference["predictions"]
         flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
         max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)
@@ -231,7 +242,8 @@ class DefaultDetector(ImageDetector):
         fitted = {kind: kind.fit(observed) for kind in deepcopy(self._suitable)}
         self.evidence = [kind for kind, scores in fitted.items() if scores is not None]
         raw = torch.stack([scores.double() for scores in fitted.values() if scores is not None])
-        self._moments = torch.stack([raw.mean(dim=1), raw.std(dim=1).clamp(min=_MIN_SPREAD)], dim=1)
+        spreads = raw.std(dim=1).clamp(min=raw.new_tensor([kind.min_spread for kind in self.evidence]))
+        self._moments = torch.stack([raw.mean(dim=1), spreads], dim=1)
         return self
 
     def cross_fit(
@@ -239,14 +251,29 @@ class DefaultDetector(ImageDetector):
     ) -> Arrays:
         rows = np.concatenate([reference, calibration])
         clean = self._without_rescaled(clean, scenes, rows)
-        if self.second_model is None:
+        if self.second_model is not None:
+            clean = self._with_doubts(clean, scenes, rows, calibration)
+        if not any(kind.own_share for kind in self.evidence):
             return clean
+        self.own_tests, measured = {}, take(clean, calibration)
+        scores, is_tested = self.score(measured), self._is_tested(self._tensors(measured)).numpy()
+        self.own_tests = {
+            kind.name: OwnTest.matched(
+                scores.evidence[kind.name][is_tested], -mean / spread, scores.main[is_tested], kind.own_share
+            )
+            for kind, (mean, spread) in zip(self.evidence, self._moments.tolist(), strict=True)
+            if kind.own_share
+        }
+        # The scores have changed, which a new dict tells the caller.
+        return dict(clean)
+
+    def _with_doubts(self, clean: Arrays, scenes: Integers, rows: Integers, calibration: Integers) -> Arrays:
+        """Fit the second model's test on `rows`, and add doubts from fits that left each scene out."""
         seen = comparison_of(self._tensors(clean))
         test, doubts = Disagreement.fit(self._recipe, self.protected, seen, scenes, rows)
         measured = self._tensors(take(clean, calibration))
         sums = self.attacked_score(self.standardised_evidence(measured))
-        is_inside = self._is_inside(measured)
-        is_tested = ~is_inside | is_inside.all()
+        is_tested = self._is_tested(measured)
         self.disagreement = test.matched_to(
             sums[is_tested].numpy(),
             doubts[calibration][is_tested],
@@ -286,6 +313,15 @@ class DefaultDetector(ImageDetector):
             if isinstance(test.opinion, ClassOpinion):
                 has_rival = (test.opinion.agreement(seen) == 0).numpy()
                 recovered = np.where(has_rival, test.opinion.rival(seen).numpy(), measured["recovered"])
+        scores["attacked"] = self.with_own_tests(scores["attacked"], evidence)
+        regions = np.full((len(heaviest), 4), np.nan)
+        for kind in (kind for kind in self.evidence if kind.name in self.own_tests):
+            is_telling = self.own_tests[kind.name].is_telling(evidence[kind.name]).numpy()
+            if (located := kind.locate(self._observations(tensors))) is not None:
+                is_telling &= located.is_local.numpy()
+                regions[is_telling] = located.boxes.numpy()[is_telling]
+                recovered = with_answers(recovered, located.answers.numpy(), is_telling, measured.get("on"))
+            reasons["attacked"] = np.where(is_telling, kind.reason, reasons["attacked"]).tolist()
         if self.protected:
             is_inside = self._is_inside(tensors)
             for values in scores.values():
@@ -293,6 +329,7 @@ class DefaultDetector(ImageDetector):
         if self.flags_rescaled and (is_rescaled := tensors.get(RESCALED)) is not None:
             scores["attacked"] = scores["attacked"].masked_fill(is_rescaled, _RESCALED_SCORE)
             reasons["attacked"] = np.where(is_rescaled, RESCALED, reasons["attacked"]).tolist()
+            regions[is_rescaled.numpy()] = np.nan
         return Scores(
             attacked=scores["attacked"].numpy(),
             altered=scores["altered"].numpy() if words else None,
@@ -300,7 +337,27 @@ class DefaultDetector(ImageDetector):
             clouds=(tensors["embeddings"] - self._offsets).numpy(),
             reasons=reasons,
             recovered=recovered,
+            regions=regions,
         )
+
+    def with_own_tests(self, scores: Tensor, evidence: Tensors) -> Tensor:
+        """Raise the scores for `attacked` wherever one kind of evidence alone gives a higher one.
+
+        Args:
+            scores: The scores so far, of shape (N,).
+            evidence: What `standardised_evidence` gave for the same images.
+
+        Returns:
+            The new scores.
+        """
+        for name, test in self.own_tests.items():
+            scores = test.raised(scores, evidence[name])
+        return scores
+
+    def _is_tested(self, measured: Tensors) -> Tensor:
+        """Return a mask of the clean images that set a test's scale, which are those that it could flag."""
+        is_inside = self._is_inside(measured)
+        return ~is_inside | is_inside.all()
 
     def _is_inside(self, measured: Tensors) -> Tensor:
         """Return a mask of the images that are still in the protected classes."""
@@ -347,7 +404,7 @@ class DefaultDetector(ImageDetector):
     def _tensors(self, measured: Arrays) -> Tensors:
         """Return the measurements as tensors, leaving out the views that `fit` has since dropped."""
         tensors = {name: torch.tensor(values) for name, values in measured.items()}
-        if tensors["predictions"].shape[1] > self.passes:
+        if tensors["predictions"].shape[1] > len(self._columns):
             for name in tensors.keys() & _OF_EACH_PASS:
                 tensors[name] = tensors[name][:, self._columns]
         return tensors
@@ -375,6 +432,7 @@ class DefaultDetector(ImageDetector):
             arrays |= add_prefix(kind.name, own)
         settings: dict[str, Any] = {"views": list(map(asdict, self.views)), "evidence": kinds}
         settings |= {"protected": self.protected, "flags_rescaled": self.flags_rescaled}
+        settings["own_tests"] = {name: asdict(test) for name, test in self.own_tests.items()}
         if (test := self.disagreement) is not None:
             settings[test.name], own = test.state()
             arrays |= add_prefix(test.name, own)
@@ -384,12 +442,13 @@ class DefaultDetector(ImageDetector):
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
         detector, known = cls.__new__(cls), {kind.name: kind for kind in cls.candidates}
         detector._chosen_views = check_views(settings["views"])
-        detector._offer(detector._chosen_views)
         detector.protect(settings["protected"])
         detector.flags_rescaled = settings["flags_rescaled"]
         detector.evidence = [
             known[name].restore(own, strip_prefix(name, arrays)) for name, own in settings["evidence"].items()
         ]
+        detector._offer(detector._chosen_views)
+        detector.own_tests = {name: OwnTest(**own) for name, own in settings["own_tests"].items()}
         detector._offsets, detector._view_weights, detector._moments = (
             torch.tensor(arrays[name]) for name in ("offsets", "view_weights", "moments")
         )

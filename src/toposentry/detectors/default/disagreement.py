@@ -31,7 +31,7 @@ from toposentry.detectors.default.opinions import (
 from toposentry.models import Model, ModelRecipe
 from toposentry.models.labels import plain_name
 from toposentry.models.second import second_features
-from toposentry.stats.rarity import RarityScale
+from toposentry.stats.rarity import RarityScale, rarity_line
 
 FEATURES, SCORES = "second_features", "second_scores"
 # From this agreement on, the second model's doubt also adds to the other evidence. Below it, that only adds
@@ -51,9 +51,8 @@ _CONFIDENCE_WEIGHT, _MAX_CONFIDENCE = 0.55, 3.0
 # This fraction of the false positive rate for `attacked` goes to the doubt alone. A classifier gives it the
 # second fraction if the agreement is below the third number.
 _SHARE, _WEAK_SHARE, _FULL_SHARE_AGREEMENT = 0.5, 0.25, 0.8
-# The two scores are put on one scale where this fraction of clean images exceeds them, or at least this many,
-# and where five times as many do.
-_MATCHED_RATE, _MIN_ABOVE_MATCH = 0.02, 3
+# The two scores are put on one scale where this fraction of clean images exceeds them.
+_MATCHED_RATE = 0.02
 
 
 def measure_second(second: Model, guarded: ModelRecipe, crops: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -183,11 +182,8 @@ class Disagreement:
         weighted = replace(self, unit=float(sums.std()) * is_good, usual_confidence=max(usual, 1e-6))
         has_full_share = not is_classifier or (is_good and self.agreement >= _FULL_SHARE_AGREEMENT)
         share = _SHARE if has_full_share else _WEAK_SHARE
-        rates = np.array([5, 1]) * min(0.1, max(_MATCHED_RATE, _MIN_ABOVE_MATCH / len(sums)))
-        low, high = np.quantile(sums + weighted.addition(doubts, confidences).numpy(), 1 - rates)
-        slope = max(high - low, 1e-3) / math.log(5)
-        offset = high + slope * math.log(rates[1] * share / (1 - share))
-        return replace(weighted, line=(float(offset), float(slope)))
+        offset, slope = rarity_line(sums + weighted.addition(doubts, confidences).numpy(), _MATCHED_RATE)
+        return replace(weighted, line=(offset + slope * math.log(share / (1 - share)), slope))
 
     @property
     def opinion(self) -> Opinion:

@@ -9,12 +9,13 @@ once on each view, and each of those runs is called a pass.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from toposentry.detectors.saving import Saveable
+from toposentry.errors import ToposentryError
 from toposentry.models import Features, Model
 
 
@@ -50,6 +51,21 @@ class Observations:
     is_watched: Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.bool))
 
 
+class Located(NamedTuple):
+    """Where a local cause lies in each of N images, and what the model says without it.
+
+    Attributes:
+        boxes: The top, left, bottom and right, as fractions of the model's input, of shape (N, 4).
+        answers: The index of the class without that region or, for a multi-label model, of the label that
+            changes.
+        is_local: Whether that region explains each image better than a change to the whole image does.
+    """
+
+    boxes: Tensor
+    answers: Tensor
+    is_local: Tensor
+
+
 class Evidence(Saveable, ABC):
     """One measurement that the default detector takes of each image. Subclass it, and write `score`.
 
@@ -62,12 +78,16 @@ class Evidence(Saveable, ABC):
         weight: This evidence's weight in the sum that decides whether an image is `attacked`.
         altered_sign: The verdict `altered` means unlike the clean images. Give 1 if high values point to it,
             -1 if low values do, and 0 if neither.
+        own_share: The fraction of the false positive rate for `attacked` that goes to a test of this evidence
+            alone. That suits evidence for one kind of attack. Only scores above 0 count in such a test.
 
     Attributes:
         name: The key under which reports and files hold this evidence.
         reason: The word for `ImageResult.reason` when this evidence does the most to make an image
             `attacked`.
         altered_reason: The same for `altered`.
+        passes: How many further model passes `measure` makes for each image.
+        min_spread: The lowest standard deviation that the clean images' scores are taken to have.
 
     Example:
         >>> from toposentry.detectors import DefaultDetector
@@ -85,9 +105,13 @@ class Evidence(Saveable, ABC):
     name: ClassVar[str]
     reason: ClassVar[str] = "unusual"
     altered_reason: ClassVar[str] = "unusual"
+    min_spread: ClassVar[float] = 1e-3
+    passes, own_share = 0, 0.0
 
-    def __init__(self, *, weight: float = 0.0, altered_sign: int = 0) -> None:
-        self.weight, self.altered_sign = weight, altered_sign
+    def __init__(self, *, weight: float = 0.0, altered_sign: int = 0, own_share: float = 0.0) -> None:
+        if not 0 <= own_share < 1:
+            raise ToposentryError(f"own_share is {own_share}; give a fraction from 0 up, below 1")
+        self.weight, self.altered_sign, self.own_share = weight, altered_sign, own_share
 
     def suits(self, model: Model) -> bool:
         """Say whether this evidence can be taken from a model. If not, the detector goes without it.
@@ -99,6 +123,18 @@ class Evidence(Saveable, ABC):
             True, unless a subclass says otherwise.
         """
         return True
+
+    def for_model(self, model: Model, protected: tuple[int, ...]) -> Self:
+        """Return the evidence to use on a model that it `suits`. To set attributes here, return a copy.
+
+        Args:
+            model: The model to guard.
+            protected: The indices of the protected classes, if there are any.
+
+        Returns:
+            The evidence itself, unless a subclass says otherwise.
+        """
+        return self
 
     def measure(
         self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]
@@ -138,3 +174,14 @@ class Evidence(Saveable, ABC):
         Returns:
             A tensor of shape (N,).
         """
+
+    def locate(self, observed: Observations) -> Located | None:
+        """Say where the cause lies, for evidence that has an `own_share` and looks at one part of an image.
+
+        Args:
+            observed: The observations of N images.
+
+        Returns:
+            A box and an answer for each image, which become `ImageResult.region` and `recovered`, or None.
+        """
+        return None

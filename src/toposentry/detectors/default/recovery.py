@@ -5,8 +5,11 @@ still gets the attacker's class. But it moves the logits back in the right direc
 that direction finds the original class.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from toposentry.arrays import Array, Integers, Mask
 
 # About this share of an attack's effect on the logits is still there in the views.
 _SURVIVING_SHARE = 0.5
@@ -28,6 +31,19 @@ def earlier_labels(logits: Tensor) -> Tensor:
     is_on, undone = logits[:, 0] >= 0, _undone(logits.detach())
     nearest = torch.where(is_on, undone, -undone).argmin(dim=1, keepdim=True)
     return (undone >= 0).scatter(1, nearest, ~is_on.gather(1, nearest))
+
+
+def with_answers(recovered: Array | None, answers: Integers, rows: Mask, is_on: Mask | None) -> Array | None:
+    """Return `recovered` with other `answers` in the chosen `rows`.
+
+    For a multi-label model, `is_on` is the mask of the predicted labels, and an answer is the label to
+    switch.
+    """
+    if recovered is None:
+        return None
+    if is_on is None:
+        return np.where(rows, answers, recovered)
+    return np.where(rows[:, None], is_on ^ (np.arange(is_on.shape[1]) == answers[:, None]), recovered)
 
 
 def _undone(logits: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from toposentry.errors import ToposentryError
+from toposentry.models.backends.tokens import token_grid
 from toposentry.models.recipe import Layers
 
 # A layout says which axis holds a layer's channels. A sequence of tokens has them last, and has the layout
@@ -26,6 +27,8 @@ INPUT = ":input"
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 _MAX_STAGES = 6
 _MIN_CHANNELS = 32
+# Tokens are read at most this far into the network. In its last block they all describe the main object.
+_TOKEN_DEPTH = 0.85
 _MAX_STAGE_VALUES = 2_048
 
 
@@ -117,16 +120,20 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
 
     The embedding is the input of the last Linear or Conv2d layer. The hidden layer is the block a third of
     the way in or, in a network without repeated blocks, the weighted layer there. With three or more weighted
-    layers it is never the first, whose output is linear in the pixels.
+    layers it is never the first, whose output is linear in the pixels. The layer for `tokens` is a late
+    stage.
     """
+    weighted, stages, with_tokens = _survey(network, probe)
+    late = stages[: round(_TOKEN_DEPTH * len(stages))]
+    tokens = next((name for name in reversed(late) if name in with_tokens), "")
     if embedding is not None and hidden is not None:
-        return Layers(embedding, hidden)
-    weighted, stages = _weighted_layers_and_stages(network, probe)
+        return Layers(embedding, hidden, tokens)
     if not weighted:
         raise ToposentryError("found no Linear or Conv2d layer; name the layers with embedding and hidden")
     return Layers(
         weighted[-1] + INPUT if embedding is None else embedding,
         a_third_in(stages, are_blocks=stages != weighted) if hidden is None else hidden,
+        tokens,
     )
 
 
@@ -137,27 +144,28 @@ def a_third_in(stages: list[str], *, are_blocks: bool) -> str:
 
 def find_stages(network: nn.Module, probe: Tensor) -> tuple[str, ...]:
     """Return the names of up to six blocks or weighted layers, evenly spaced and ending with the last."""
-    stages = _weighted_layers_and_stages(network, probe)[1]
+    stages = _survey(network, probe)[1]
     count = min(len(stages), _MAX_STAGES)
     return tuple(stages[(index + 1) * len(stages) // count - 1] for index in range(count))
 
 
-def _weighted_layers_and_stages(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str]]:
+def _survey(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str], set[str]]:
     """Return the names of the Linear and Conv2d layers, and of the stages, in the order that they run.
 
     The stages are the network's blocks if it has at least three, and otherwise those same weighted layers.
+    The third result holds the layers that give a grid of tokens.
     """
     modules = {name: module for name, module in network.named_modules() if name}
-    ran: dict[str, None] = {}
+    ran, size = dict[str, bool](), (probe.shape[2], probe.shape[3])
 
-    def record(name: str, _: Tensor) -> None:
-        ran[name] = None
+    def record(name: str, activations: Tensor) -> None:
+        ran[name] = any(token_grid(activations, is_first, size) is not None for is_first in (False, True))
 
     with torch.no_grad(), eval_mode(network), hooking_layers(network, list(modules), len(probe), record):
         network(probe)
     weighted = [name for name in ran if isinstance(modules[name], nn.Linear | nn.Conv2d)]
     blocks = _blocks(network, list(ran))
-    return weighted, blocks if len(blocks) >= 3 else weighted
+    return weighted, blocks if len(blocks) >= 3 else weighted, {name for name in ran if ran[name]}
 
 
 def _blocks(network: nn.Module, names: list[str]) -> list[str]:

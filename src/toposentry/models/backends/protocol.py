@@ -14,6 +14,7 @@ from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import ModelRecipe
 
 Activations = dict[str, Tensor]
+TOKEN_DISTANCES = "token_distances"
 _ENGINE_LOCK = threading.RLock()
 
 

@@ -15,8 +15,15 @@ from toposentry.compute.hardware import without_tf32
 from toposentry.errors import ToposentryError
 from toposentry.models.backends.layers import Layout, eval_mode, hooking_layers, pool, pool_hidden, summarise
 from toposentry.models.backends.layouts import find_layouts
-from toposentry.models.backends.protocol import Activations, Backend, PassRequest, concatenate
+from toposentry.models.backends.protocol import (
+    TOKEN_DISTANCES,
+    Activations,
+    Backend,
+    PassRequest,
+    concatenate,
+)
 from toposentry.models.backends.sharing import shallow_copy, shared_state
+from toposentry.models.backends.tokens import token_distances, token_grid
 from toposentry.models.outputs import class_scores
 from toposentry.models.preprocess import Preprocess
 
@@ -111,7 +118,7 @@ class TorchBackend(Backend):
     def _learn_layouts(self, request: PassRequest) -> None:
         """Find each layer's channel axis once, on fixed images, so that it never depends on a batch."""
         layers, preprocess, layouts = request.recipe.layers, request.recipe.preprocess, self._layouts(request)
-        names = layers.embedding, layers.hidden, *(() if request.read else request.taps)
+        names = layers.embedding, layers.hidden, layers.tokens, *(() if request.read else request.taps)
         if unknown := [name for name in names if name not in layouts]:
             probe = self.inputs(preprocess.probe_images(), preprocess)
             with torch.autocast(self.device.type, enabled=False):
@@ -122,11 +129,16 @@ class TorchBackend(Backend):
         layers, layouts, found = request.recipe.layers, self._layouts(request), Activations()
         wanted = {"embedding": layers.embedding} | {f"tap:{name}": name for name in request.taps}
         wanted |= {} if request.is_view else {"hidden": layers.hidden}
+        wanted |= {TOKEN_DISTANCES: layers.tokens} if layers.tokens and not request.is_view else {}
         pools = {"embedding": pool, "hidden": pool if layers.hidden == layers.embedding else pool_hidden}
 
         def keep(name: str, activations: Tensor) -> None:
             for key in (key for key in wanted if wanted[key] == name):
-                if request.read and key not in pools:
+                if key == TOKEN_DISTANCES:
+                    is_first, size = layouts[name] == "channels_first", request.recipe.preprocess.size
+                    grid = token_grid(activations, is_first, size)
+                    found[key] = inputs.new_empty(len(inputs), 0) if grid is None else token_distances(grid)
+                elif request.read and key not in pools:
                     found[key] = request.read(activations)
                 else:
                     found[key] = pools.get(key, summarise)(activations, layouts[name])

@@ -36,6 +36,9 @@ class Answer(BaseModel):
     recovered: str | None = Field(
         description="The prediction that an `attacked` image most likely had before."
     )
+    region: tuple[int, int, int, int] | None = Field(
+        description="The left, top, right and bottom pixel of any part that made the image `attacked`."
+    )
     p_value: float = Field(description="The image is flagged if this is at most `alpha`.")
     attacked_p_value: float = Field(description="The p-value for `attacked`, scaled to compare with `alpha`.")
     altered_p_value: float = Field(description="The p-value for `altered`, scaled in the same way.")
