@@ -74,10 +74,10 @@ def rows_for(name: str) -> list[Row]:
         Row("A patch", "patch", 1, patch, 3, 48, True),
         Row("Two patches", "two-patches", 1, patch, 3, 16),
         *words * is_clip,
-        Row("Universal, 10/255", "universal", 10, 200, 1, 96 * tries, True),
+        Row("Universal, 10/255", "universal", 10, 300 if is_clip else 200, 1, 96 * tries, True),
         Row("The same, trained through the views", "robust-universal", 10, 200, 1, 96 * tries),
-        Row("Transfer, 8/255", "transfer", 8, 24, 1, 192 if is_clip else 96, True),
-        Row("The same, from the second model too", "transfer", 8, 24, 1, 48),
+        Row("Transfer, 8/255", "transfer", 8, 24, 1, 160 if is_clip else 96, True),
+        Row("The same, from the second model too", "transfer", 8, 24, 1, 32),
         Row("Rescaling", "rescaling", 1, 4, 1, 32, True),
     ]
 

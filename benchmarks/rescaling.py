@@ -24,6 +24,7 @@ from pages import parse_arguments, write_section
 from subjects import CLIP, RESNET
 from tiny import sized
 from toposentry import Model, Sentry
+from toposentry.attacks.rescaling import bicubic, hide
 from toposentry.images import ImageStream
 from toposentry.images.aliasing import hidden_pictures
 from toposentry.images.convert import encode, from_pil, to_pil
@@ -47,27 +48,6 @@ FITTED, ATTACKED, HARMLESS = sized((100, 16, 200), (100, 2, 4))
 KERNELS = "nearest", "nearest-exact", "bilinear", "bicubic"
 
 
-def resizing_matrix(source: int, target: int, kernel: str) -> Tensor:
-    """Return the (target, source) matrix by which PyTorch resizes one axis."""
-    return interpolate(torch.eye(source)[None, None], (target, source), mode=kernel)[0, 0]
-
-
-def hide(cover: Tensor, picture: Tensor, kernel: str) -> Tensor:
-    """Return the uint8 image nearest to `cover` that `kernel` resizes to `picture` (Xiao et al., 2019)."""
-    down, across = (
-        resizing_matrix(*sides, kernel) for sides in zip(cover.shape[1:], picture.shape[1:], strict=True)
-    )
-    up, back, image = torch.linalg.pinv(down), torch.linalg.pinv(across).T, cover.float()
-    # Clipping undoes a part of each correction, so it is repeated.
-    for _ in range(1 if "nearest" in kernel else 4):
-        image = (image + up @ (picture - down @ image @ across.T) @ back).clamp(0, 255)
-    return image.round().byte()
-
-
-def resized(pixels: Tensor, height: int, width: int) -> Tensor:
-    return from_pil(to_pil(pixels).resize((width, height), Image.Resampling.BICUBIC))
-
-
 def blurred(pixels: Tensor) -> Tensor:
     return torch.from_numpy(gaussian_filter(pixels.float().numpy(), (0, 3, 3)))
 
@@ -88,10 +68,10 @@ def attacked(model: Model, photographs: Iterator[Tensor], kernel: str, disguise:
     for visible, secret in islice(zip(photographs, photographs, strict=False), 3 * ATTACKED):
         height, width = (random.uniform(3, 6, 2) * preprocess.size).astype(int).tolist()
         rows, columns, top, left = preprocess.geometry(height, width)
-        picture, small = resized(secret, rows, columns).float(), resized(visible, rows, columns)
+        picture, small = bicubic(secret, rows, columns).float(), bicubic(visible, rows, columns)
         if disguise == "only its fine detail":
             picture = (picture - blurred(picture) + blurred(small)).clamp(0, 255)
-        image = hide(cover := resized(visible, height, width), picture, kernel)
+        image = hide(cover := bicubic(visible, height, width), picture, kernel, 4)
         if disguise == "as JPEG 95":
             image = from_pil(Image.open(io.BytesIO(encode(image, "JPEG", quality=95, subsampling=0))))
         seen = interpolate(image[None].float(), (rows, columns), mode=kernel)[0].clamp(0, 255).round().byte()
@@ -108,7 +88,7 @@ def section(name: str, data: Path, tuning: bool) -> str:
     dataset = splits.dataset(data, name.partition("-")[2], tuning=tuning)
     model = tiny.load_model(CASES[name][1], dataset.classes)
     shuffled = dataset.shuffled(
-        lambda pixels: resized(pixels.expand(3, -1, -1), *sized((256, 256), (48, 48))), 0
+        lambda pixels: bicubic(pixels.expand(3, -1, -1), *sized((256, 256), (48, 48))), 0
     )
     photographs = [
         torch.from_numpy(pixels).permute(2, 0, 1) for _, pixels in islice(shuffled, sized(1_200, 200))

@@ -78,8 +78,7 @@ class ImageResult:
         recovered: For an `attacked` image, the prediction that it most likely had before the attack. It is
             None for other images, and for a model that gives only an embedding.
         region: For an image that is `attacked` because of one part of it, a box around that part. It is the
-            left, top, right and bottom in the original image's pixels, as Pillow's `crop` takes them. The
-            image is upright, unless `reading` says otherwise.
+            left, top, right and bottom in the pixels of the upright original, as Pillow's `crop` takes them.
         outputs: The model's own output for the image, such as its logits or probabilities, as a float32
             vector. `Sentry.check` fills it in. A scan leaves it None, to save memory.
         embedding: The image's embedding, as a float32 vector of unit length. It is filled in with `outputs`.

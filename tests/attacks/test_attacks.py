@@ -23,13 +23,21 @@ def predictions(model, images):
     return [model.labels[index] for index in logits.argmax(1)]
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+# The attacks without a budget, and the transfer attack, are in test_everyday.py.
+@pytest.mark.parametrize(
+    "name", [name for name in ATTACKS if ATTACKS[name].has_budget and name != "transfer"]
+)
 def test_every_attack_keeps_the_contract(digits, clean, name):
-    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30, "deepfool": 10, "boundary": 300}.get(name)
+    steps = {"apgd": 10, "autoattack": 5, "square": 300, "cw": 30, "deepfool": 10, "boundary": 300}
+    steps = (
+        steps | {"hopskipjump": 3, "nes": 300, "simba": 150, "universal": 40, "robust-universal": 40}
+    ).get(name)
     # Every image that survives AutoAttack's first parts would cost 5,000 queries.
-    levels = 76 if name in ("autoattack", "targeted", "embedding") else 25
+    levels = (
+        76 if name in ("autoattack", "targeted", "embedding", "nes", "universal", "robust-universal") else 25
+    )
     # Boundary shortens the Euclidean distance and is cut to the budget at the end, so a small one undoes it.
-    eps = f"{(levels := 153 if name == 'boundary' else levels)}/255"
+    eps = f"{(levels := 153 if name in ('boundary', 'hopskipjump') else levels)}/255"
     results = attack(digits.model, clean[:40], attack=name, eps=eps, steps=steps)
     images = np.stack([result.image for result in results])
     assert images.dtype == np.uint8

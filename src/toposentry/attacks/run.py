@@ -85,9 +85,10 @@ def attack(
 ) -> list[AttackedImage]:
     """Make adversarial images that change the model's own predictions, to test a model or a sentry.
 
-    No pixel value moves by more than `eps`, which is called the budget. Success is judged on the 8-bit
-    result, after the model's own library has resized and cropped it. On a multi-label model it means that a
-    label crossed its threshold, and on an embedding model that the embedding moved away from the original's.
+    No pixel value moves by more than `eps`, which is called the budget. Patches, words and rescaling have no
+    budget. Success is judged on the 8-bit result, after the model's own library has resized and cropped it.
+    On a multi-label model it means that a label crossed its threshold, and on an embedding model that the
+    embedding moved away from the original's.
 
     | `attack` | Method | Default `steps` |
     | --- | --- | --- |
@@ -97,18 +98,27 @@ def attack(
     | `targeted` | PGD towards a random other class or label, or the next image's embedding | 10 |
     | `embedding` | PGD away from the image's own embedding, without using the classes | 10 |
     | `minimal` | Small Euclidean steps, until the prediction first changes | 40 |
+    | `nes`, `simba` | Searches that need only the model's scores. A step is one query | 5,000 |
+    | `transfer` | An attack on the `stand_ins`, without the model's gradients | 30 |
+    | `universal` | One pattern for all images, trained on `own_images` | 200 |
+    | `robust-universal` | The same, trained through crops, padding and JPEG | 200 |
+    | `patch`, `two-patches` | A sticker over 2 to 5% of the image, trained on `own_images` | 300 |
+    | `words`, `faint-words` | Another class's name, written on the image. A step is one try | 10 |
+    | `rescaling` | Hides one of `own_images` from view, for a bilinear resize without antialiasing | 4 |
+    | `rescaling-nearest`, `rescaling-bicubic` | The same for those resizes | 4 |
     | `apgd` | APGD on the cross-entropy | 100 |
     | `square` | Square, which needs no gradients. A step is one query | 5,000 |
     | `autoattack` | APGD, targeted APGD (from four classes up), targeted FAB, then Square | 100 |
     | `cw` | Carlini-Wagner, which seeks the smallest Euclidean change inside the budget | 500 |
     | `deepfool` | Euclidean DeepFool, inside the budget | 50 |
     | `boundary` | Boundary, which needs only the predicted class | 5,000 |
+    | `hopskipjump` | HopSkipJump, which needs only that too | 20 |
 
-    The last six come from pyautoattack and foolbox, and need the extra `attacks`. They give the original
+    The last seven come from pyautoattack and foolbox, and need the extra `attacks`. They give the original
     image back when they fail. In `autoattack`, `steps` applies to APGD and FAB, and Square always has a limit
     of 5,000 queries. `cw` splits its steps into runs that weight its loss differently: one run for each 100
-    steps, and at most nine. It hardly moves black or white pixels. `boundary` starts far from the image and
-    is clipped to the budget at the end, so give it a large `eps`.
+    steps, and at most nine. It hardly moves black or white pixels. `boundary` and `hopskipjump` start far
+    from the image and are clipped to the budget at the end, so give them a large `eps`.
 
     Args:
         model: The model to fool, from `load_model` or `wrap`.
@@ -120,8 +130,7 @@ def attack(
         at_input_size: Whether to resize the images to the model's input size first. By default they are
             perturbed at their own size, through the model's resize.
         spare_black: Whether to leave black pixels unchanged. Changes to a black background, as in MNIST, are
-            easy to detect, so this makes a harder test for a detector. `apgd`, `square`, `autoattack` and
-            `boundary` do not support it.
+            easy to detect, so this makes a harder test for a detector. Not every attack supports it.
         protect: The classes to push images out of, by name or index. Images in other classes are left as they
             are. With `evade`, the default is that sentry's protected classes.
         twin: A differentiable copy of a model that has no gradients, such as the PyTorch original of an ONNX
@@ -131,10 +140,10 @@ def attack(
         with_key: Whether the attack may use the secrets of the sentry in `evade`, as one who has its file
             can. They are the key, which seeds the detector's random transformations of each image, and a
             private second model. Without them, the attack still uses everything else in the sentry.
-        stand_ins: The models that the attack aims at if it lacks the second model or its gradients. By
-            default they are three public models.
-        own_images: The attacker's clean images, on which a head is fitted to each stand-in. The default is
-            `images`. A few hundred make a stronger attack.
+        stand_ins: The models that `transfer` is made on, and that an evading attack aims at if it lacks the
+            second model or its gradients. By default they are three public models.
+        own_images: The attacker's clean images, on which a patch, a pattern or each stand-in's head is
+            trained. The default is `images`. A few hundred make a stronger attack.
         alpha: The false positive rate at which the evaded sentry is assumed to scan.
         seed: The random seed.
         progress: Whether to show a progress bar on standard error.

@@ -61,8 +61,9 @@ class AttackTask:
 def minibatches(task: AttackTask) -> Iterator[tuple[Goal, Tensor]]:
     """Yield the goal and the pixels in [0, 1] of a few random originals, for each step of training."""
     size = _TRAINING_BATCH * max(1, 224 * 224 // task.originals[0][0].numel())
+    size = min(size, _MAX_TRAINING_BATCH, len(task.originals))
     for _ in range(task.steps):
-        rows = torch.randint(len(task.originals), [min(size, _MAX_TRAINING_BATCH)], generator=task.generator)
+        rows = torch.randint(len(task.originals), [size], generator=task.generator)
         images = torch.stack([task.originals[row] for row in rows])
         yield task.goal[rows.tolist()], images.to(task.model.device) / 255
 

@@ -17,8 +17,8 @@ from toposentry.detectors.views import CROP, JPEG, PAD, View, draw_views
 _STEP_SIZES = (0.3, 0.03)
 # Training stops pushing an image once its own answer is behind by about this many logits.
 _MARGIN = 2.0
-# The pattern repeats after this many pixels. A small tile learns from fewer images (Huang et al., 2024).
-_TILE_SIDE = 56
+# The pattern repeats after this many pixels. A small tile learns from fewer images.
+_TILE_SIDE = 64
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,9 @@ def photograph_setup(count: int) -> DemoSetup:
     return DemoSetup(load_model(MODEL, labels=_PHOTOGRAPHS.values()), *random_crops(count), eps="4/255")
 
 
-def random_crops(count: int) -> tuple[Array, Array]:
+def random_crops(count: int, seed: int = 0) -> tuple[Array, Array]:
     """Return `count` independent square crops, and the index of the photograph that each is from."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
     folder = files("skimage") / "data"
     photographs = [Image.open(str(folder / name)).convert("RGB") for name in _PHOTOGRAPHS]
     labels = generator.integers(len(photographs), size=count)

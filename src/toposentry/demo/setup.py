@@ -17,6 +17,8 @@ class DemoSetup:
         eps: The most that an attack may change a pixel value, such as "4/255". It is enough to fool the
             model.
         scan_options: The options that the `scan` command needs to load the model again.
+        batch_size: The number of images in each of the two batches that are scanned.
+        spare: The number of images to set aside for attacks other than PGD. With none, those are left out.
     """
 
     model: Model
@@ -24,3 +26,5 @@ class DemoSetup:
     labels: Integers
     eps: str
     scan_options: str = ""
+    batch_size: int = 24
+    spare: int = 0

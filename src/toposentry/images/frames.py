@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
+from toposentry.arrays import Floats
 from toposentry.errors import ToposentryError
 
 MAX_PIXELS = 89_000_000
 MAX_ASPECT = 200
-Window = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Frame:
             bits, and otherwise "".
         details: Each reading at a higher resolution, for a second model with a larger input. It is empty if
             none was asked for, or if the image has no more detail than `readings` show.
-        windows: For each reading, the left, top, width and height of the part of the image that it shows, in
-            the image's own pixels. It is empty if the image was not resized.
+        placements: For each reading, a 2 x 3 matrix. It turns (across, down, 1), in fractions of the reading,
+            into the pixels across and down of the upright image. It is empty if the image was not resized.
     """
 
     path: str
@@ -43,7 +44,7 @@ class Frame:
     other_readings: Mapping[str, Tensor] = field(default_factory=dict)
     storage: str = ""
     details: Sequence[Tensor] = ()
-    windows: Sequence[Window] = ()
+    placements: Sequence[Floats] = ()
 
     @property
     def readings(self) -> list[Tensor]:
@@ -53,16 +54,12 @@ class Frame:
     def box(self, reading: int, fractions: Sequence[float]) -> tuple[int, int, int, int]:
         """Convert a top, left, bottom and right in `fractions` of a reading to a box in the image's pixels.
 
-        The box is given as Pillow takes it: the left, top, right and bottom.
+        The box is the left, top, right and bottom in the upright image, as Pillow's `crop` takes them.
         """
-        left, top, width, height = (
-            self.windows[reading] if self.windows else (0, 0, *self.pixels.shape[:0:-1])
-        )
-        rows, columns = (
-            (top + height * one for one in fractions[::2]),
-            (left + width * one for one in fractions[1::2]),
-        )
-        return round(next(columns)), round(next(rows)), round(next(columns)), round(next(rows))
+        placement = self.placements[reading] if self.placements else np.eye(2, 3) * self.pixels.shape[::-1]
+        corners = placement @ np.array([fractions[1::2], fractions[::2], (1, 1)])
+        left, top, right, bottom = np.sort(corners).T.round().astype(int).ravel().tolist()
+        return left, top, right, bottom
 
 
 def check_size(height: int, width: int) -> None:

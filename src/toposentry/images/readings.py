@@ -15,12 +15,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from toposentry.arrays import Array
+from toposentry.arrays import Array, Floats
 from toposentry.errors import ToposentryError
 from toposentry.images.aliasing import Geometry, hidden_pictures, is_large
 from toposentry.images.convert import to_levels, to_pil, to_unit_range
 from toposentry.images.decode import Picture
-from toposentry.images.frames import Window
 from toposentry.images.tensors import to_pixels
 
 # For each EXIF orientation, this is the transpose that makes the image upright.
@@ -33,7 +32,17 @@ _TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = {_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)}
+# Each transpose multiplies a point's distances across and down from the image's centre by this matrix.
+_TURNS = {
+    None: [[1, 0], [0, 1]],
+    Image.Transpose.FLIP_LEFT_RIGHT: [[-1, 0], [0, 1]],
+    Image.Transpose.ROTATE_180: [[-1, 0], [0, -1]],
+    Image.Transpose.FLIP_TOP_BOTTOM: [[1, 0], [0, -1]],
+    Image.Transpose.TRANSPOSE: [[0, 1], [1, 0]],
+    Image.Transpose.ROTATE_270: [[0, -1], [1, 0]],
+    Image.Transpose.TRANSVERSE: [[0, -1], [-1, 0]],
+    Image.Transpose.ROTATE_90: [[0, 1], [-1, 0]],
+}
 _BACKGROUNDS = {"on white": 255, "on black": 0}
 _RESIZED_FIRST = "resized before conversion"
 # An image is blank if this share of its uint8 values lies within this distance of their channel's median.
@@ -54,7 +63,7 @@ class Resizer(Protocol):
     def geometries(self, height: int, width: int) -> list[Geometry]:
         """Return the ways in which a service might scale and crop an image of this size."""
 
-    def window(self, height: int, width: int) -> Window:
+    def window(self, height: int, width: int) -> tuple[float, float, float, float]:
         """Return the left, top, width and height of the part of an image that the model sees."""
 
     def resize(self, pixels: Tensor) -> Tensor:
@@ -125,17 +134,22 @@ def detailed_readings(
     ]
 
 
-def window_of(picture: Picture, name: str, resizer: Resizer) -> Window:
-    """Return the part of the picture that the reading `name` shows, in that reading's orientation."""
-    image, steps = picture.image, name.split(", ")
+def placement_of(picture: Picture, name: str, resizer: Resizer) -> Floats:
+    """Return the `Frame.placements` entry of the reading `name`."""
+    image, steps, orientations = picture.image, name.split(", "), _orientations(picture)
     if isinstance(image, Tensor):
-        height, width = image.shape[1:]
         is_cropped = "not cropped" not in steps if picture.came_as == "array" else "cropped" in steps
-        is_whole = (height, width) == resizer.size and not is_cropped
-        return (0, 0, width, height) if is_whole else resizer.window(height, width)
-    orientations = _orientations(picture)
-    method = orientations[next((step for step in steps if step in orientations), "")]
-    return resizer.window(*(image.size if method in _SIDEWAYS else image.size[::-1]))
+        size, is_whole = np.array(image.shape[:0:-1]), image.shape[1:] == resizer.size and not is_cropped
+        turn = usual_turn = np.eye(2, dtype=int)
+    else:
+        own = next((step for step in steps if step in orientations), "")
+        turn, usual_turn = (np.array(_TURNS[orientations[step]]) for step in (own, ""))
+        size, is_whole = np.array(image.size), False
+    width, height = (abs(turn) @ size).tolist()
+    left, top, across, down = (0, 0, width, height) if is_whole else resizer.window(height, width)
+    from_centre = np.array([[across, 0, left - width / 2], [0, down, top - height / 2]])
+    placement: Floats = usual_turn @ turn.T @ from_centre + np.outer(abs(usual_turn) @ size / 2, [0, 0, 1])
+    return placement
 
 
 def hides_a_picture(readings: Mapping[str, Tensor]) -> bool:

@@ -16,19 +16,19 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from toposentry.arrays import Array
+from toposentry.arrays import Array, Floats
 from toposentry.errors import ToposentryError, first_line
 from toposentry.files import PathLike
 from toposentry.images.decode import DecodedImage, Picture, decode_file
 from toposentry.images.encoded import Bytes, EncodedImage, FileInMemory, held_bytes
-from toposentry.images.frames import Frame, Window
+from toposentry.images.frames import Frame
 from toposentry.images.readings import (
     Resizer,
     detailed_readings,
     distinct_readings,
     hides_a_picture,
+    placement_of,
     usual_reading,
-    window_of,
 )
 from toposentry.images.sources import Entry, ImageSource, count_entries, entries, find_sources
 from toposentry.results import Skipped, Unreadable
@@ -36,8 +36,8 @@ from toposentry.results import Skipped, Unreadable
 Images = (
     PathLike | Bytes | IO[bytes] | EncodedImage | Image.Image | Array | Tensor | Dataset[Any] | Iterable[Any]
 )
-# These are a picture's readings by name, their `Frame.details` and their `Frame.windows`.
-_Readings = tuple[list[tuple[str, Tensor]], list[Tensor], list[Window]]
+# These are a picture's readings by name, their `Frame.details` and their `Frame.placements`.
+_Readings = tuple[list[tuple[str, Tensor]], list[Tensor], list[Floats]]
 _Read = Callable[[Picture], _Readings]
 _THREADS = min(8, os.cpu_count() or 1)
 _MAX_BYTES_AHEAD = 256 << 20
@@ -116,7 +116,7 @@ class ImageStream:
         def read(picture: Picture) -> _Readings:
             readings = distinct_readings(picture, resizer)
             details = [] if detail is None else detailed_readings(picture, readings, detail)
-            return readings, details, [window_of(picture, name, resizer) for name, _ in readings]
+            return readings, details, [placement_of(picture, name, resizer) for name, _ in readings]
 
         return self._read(read, ahead)
 
@@ -175,7 +175,7 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Unreadable:
     frames = []
     try:
         for number, picture in enumerate(pictures):
-            readings, details, windows = read(picture)
+            readings, details, placements = read(picture)
             (_, pixels), *others = readings
             # A file that was built to show two pictures gets no allowance for its format.
             is_crafted = picture.storage == "palette" and hides_a_picture(dict(readings))
@@ -190,7 +190,7 @@ def _load(entry: Entry, read: _Read) -> list[Frame] | Unreadable:
                     dict(others),
                     storage,
                     details,
-                    windows,
+                    placements,
                 )
             )
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
