@@ -145,3 +145,34 @@ def test_evaluate_reads_a_rescaling_attack_as_a_scan_does(digits):
 def test_an_attack_that_learns_reads_an_iterator_twice():
     model = wrap(tiny_network(), size=16, mean=0.5, std=0.25)
     assert len(attack(model, iter(noise_images(3)), attack="universal", steps=1)) == 3
+
+
+def mean_colour():
+    options = {"mean": [0] * 3, "std": [1] * 3, "outputs": "logits", "labels": ["r", "g", "b"]}
+    return wrap(lambda pixels: pixels.mean(dim=(2, 3)), size=40, **options)
+
+
+def test_a_rescaling_attack_leaves_a_protected_class_even_if_the_images_are_sorted():
+    images = np.concatenate([tinted(60)[::3], tinted(3)[1:]])
+    results = attack(mean_colour(), images, attack="rescaling", protect="r")
+    assert [result.success for result in results] == [True] * 20 + [False] * 2
+
+
+def test_a_large_original_is_no_success_by_itself():
+    image = np.full((160, 160, 3), [140, 100, 100], np.uint8)
+    image[::4, ::4] = 0, 255, 0
+    (result,) = attack(mean_colour(), image[None], attack="rescaling-nearest")
+    assert (result.success, result.prediction) == (False, "r")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_patch_does_not_aim_at_the_class_that_most_images_have(seed):
+    assert attack(reddest(), tinted(6)[::3], attack="patch", steps=30, seed=seed)[0].success
+
+
+def test_a_transfer_attack_runs_in_inference_mode(digits, clean):
+    with torch.inference_mode():
+        results = attack(
+            digits.model, clean[:30], attack="transfer", eps=0.3, steps=3, stand_ins=[digits.model]
+        )
+    assert any(result.success for result in results)

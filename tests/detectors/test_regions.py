@@ -16,8 +16,10 @@ from torch import nn
 from helpers import noise_images
 from toposentry import Sentry, attack, load_model, wrap
 from toposentry.demo.photographs import MODEL
+from toposentry.detectors import Observations
 from toposentry.detectors.default.colour_noise import ColourNoise
 from toposentry.detectors.default.own_test import OwnTest
+from toposentry.detectors.default.pasted_region import PastedRegion
 from toposentry.detectors.regions import best_boxes, hidden, inside
 from toposentry.images import ImageStream
 from toposentry.models.backends.tokens import token_distances, token_grid
@@ -174,6 +176,23 @@ def test_an_own_test_takes_about_its_share_of_the_high_scores():
     assert np.mean(scores[is_high] > others[is_high]) == pytest.approx(0.2, abs=0.02)
 
 
+def test_a_few_attacks_among_the_clean_images_do_not_blind_an_own_test():
+    others, evidence = np.random.default_rng(0).exponential(1, (2, 800))
+    evidence[:16] = np.linspace(18, 22, 16)
+    test = OwnTest.matched(evidence, 0, others, 0.05)
+    threshold = test.raised(torch.tensor(others), torch.tensor(evidence)).quantile(1 - 0.0375)
+    assert test.raised(torch.zeros(1), torch.tensor([15.0])) > threshold
+
+
+@pytest.mark.parametrize("outputs", ["multi-label", "embedding"])
+def test_a_change_that_the_views_undo_as_well_is_not_called_local(outputs):
+    kind = PastedRegion().for_model(model_of("module", outputs=outputs, labels=None), ())
+    margins = torch.tensor([[[1.0], [-5.0]], [[1.0], [1.0]]])[:, :, : int(outputs == "multi-label")]
+    embeddings, found = torch.eye(2)[torch.tensor([[0, 1], [0, 0]])], {kind.name: torch.full((2, 6), 3.0)}
+    observed = Observations(None, embeddings, None, margins[:, :, :0], None, found, margins)
+    assert kind.locate(observed).is_local.tolist() == [False, True]
+
+
 @given(st.integers(0, 21), st.integers(0, 21))
 def test_the_best_box_holds_a_lone_blob_and_hiding_it_leaves_no_trace(top, left):
     maps = torch.full((1, 28, 28), 0.001)
@@ -192,6 +211,7 @@ def test_the_best_box_holds_a_lone_blob_and_hiding_it_leaves_no_trace(top, left)
         ((8, 24), True, (32, 48), (4, 6)),
         ((5, 9, 8), False, (40, 72), (5, 9)),
         ((8, 3, 3), True, (96, 96), None),
+        ((8, 8, 2), False, (64, 16), None),
         ((8,), True, (32, 32), None),
     ],
 )

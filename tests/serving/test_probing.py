@@ -120,6 +120,16 @@ def test_harmless_copies_stay_quiet(copies):
     assert max(evidence(copies(PHOTO, 70))) < 0.5
 
 
+def test_look_alikes_between_the_queries_do_not_hide_them():
+    alarm, found = ProbingAlarm(), []
+    for number, query in enumerate(random_search(PHOTO, 30)):
+        found.append(alarm.count(trace := traced(query)))
+        for shift in range(600):
+            sums = trace.sums + np.int16(1_000 + 600 * number + shift)
+            alarm._append((trace.code ^ 0b111111, 0, np.zeros(2), sums))
+    assert max(found) >= 1
+
+
 def test_a_blank_picture_that_fades_stays_quiet():
     assert max(evidence(np.full((40, 64, 64, 3), np.arange(40).reshape(-1, 1, 1, 1), np.uint8))) < 1
 

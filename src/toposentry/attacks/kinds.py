@@ -30,8 +30,8 @@ class Attack(ABC):
     is_minimal: bool = False
     has_budget: ClassVar[bool] = True
 
-    def served(self, preprocess: Preprocess, image: Tensor) -> Tensor:
-        """Return the model's input for an attacked `image`, in the service that the attack is aimed at."""
+    def served(self, preprocess: Preprocess, image: Tensor, original: Tensor) -> Tensor:
+        """Return the model's input for the attacked `image` of `original`, in the targeted service."""
         return preprocess.resize(image)
 
 
@@ -44,7 +44,13 @@ class DirectAttack(Attack, ABC):
 
 
 class TrainedAttack(Attack, ABC):
-    """An attack that is trained once on the attacker's own images, and then applied to any image."""
+    """An attack that is trained once on the attacker's own images, and then applied to any image.
+
+    Attributes:
+        learns_from_all: Whether it also learns from images outside any protected classes.
+    """
+
+    learns_from_all: ClassVar[bool] = False
 
     @staticmethod
     @abstractmethod

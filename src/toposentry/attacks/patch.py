@@ -93,7 +93,13 @@ def _target(task: AttackTask, protect: tuple[int, ...]) -> Tensor:
         return task.goal.start[int(uniform(task.generator) * len(task.originals))].cpu()
     if task.goal.task == "multi-label" and protect:
         return -torch.eye(outputs)[choice(task.generator, protect)]
-    if not (others := [index for index in range(outputs) if index not in protect]):
+    # A patch could change nothing if most images had its answer already.
+    if task.goal.task == "multi-label":
+        is_usual = (task.goal.start > 0).float().mean(dim=0) > 0.5
+        label = choice(task.generator, list(range(outputs)))
+        return torch.eye(outputs)[label] * (-1 if is_usual[label] else 1)
+    is_usual = task.goal.own.float().mean(dim=0) > 0.5
+    if not (others := [index for index in range(outputs) if index not in protect and not is_usual[index]]):
         raise ToposentryError("every class is protected, so a patch has no class to aim at; protect fewer")
     name = model.labels[choice(task.generator, others)]
     return torch.tensor([label == name for label in model.labels]).float()

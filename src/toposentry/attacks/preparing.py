@@ -31,6 +31,7 @@ def needs_own_images(settings: AttackSettings, evasion: Evasion | None = None) -
     return evasion is not None or not isinstance(find_attack(settings.attack), DirectAttack)
 
 
+@torch.inference_mode(False)
 def prepare(
     model: Model,
     settings: AttackSettings,
@@ -59,7 +60,7 @@ def train(attack: TrainedAttack, model: Model, settings: AttackSettings, images:
         raise ToposentryError("none of the images to train the attack on could be read; give others")
     with torch.no_grad():
         goal = Goal.of(model, model(torch.stack(own)), settings.protect)
-    if not (rows := list(compress(range(len(own)), goal.is_eligible.tolist()))):
+    if not (rows := list(compress(range(len(own)), (goal.is_eligible | attack.learns_from_all).tolist()))):
         raise ToposentryError(
             "no image to train the attack on is in the protected classes; give some that are"
         )

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from scipy.fft import idctn
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from toposentry.attacks.kinds import DirectAttack
-from toposentry.attacks.task import MARGIN, AttackTask, features_of
+from toposentry.attacks.task import MARGIN, AttackTask
 
 # A search yields (N, C, H, W) changes to one image, in levels. It is sent the lead of the image's own answer
 # under each of them.
@@ -42,12 +43,18 @@ class QueryAttack(DirectAttack):
     def _attacked(self, task: AttackTask, row: int) -> Tensor:
         original, asked = task.originals[row], 0
         low, high = (bound.cpu() for bound in task.bounds(original))
-        changes = next(search := self.search(original.shape, task.levels, task.generator))
+        preprocess, size = task.model.preprocess, original.shape[1:]
+        # The search need not be finer than the model's input, which also bounds its memory on a large image.
+        shape = torch.Size([len(original), *map(min, size, preprocess.geometry(*size)[:2], strict=True)])
+
+        def query(change: Tensor) -> Tensor:
+            return (original + interpolate(change[None], size)[0]).clamp(low, high).round().byte()
+
+        changes = next(search := self.search(shape, task.levels, task.generator))
         while (asked := asked + len(changes)) <= task.steps:
-            queries = (original + changes).clamp(low, high).round().byte()
-            leads = task.goal[[row] * len(queries)].lead(features_of(task.model, queries.unbind())).cpu()
-            if leads.min() < -MARGIN:
-                return queries[leads.argmin()]
+            features = task.model(torch.stack([preprocess.resize(query(change)) for change in changes]))
+            if (leads := task.goal[[row] * len(changes)].lead(features).cpu()).min() < -MARGIN:
+                return query(changes[leads.argmin()])
             changes = search.send(leads)
         return original
 

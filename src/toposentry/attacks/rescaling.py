@@ -34,10 +34,15 @@ class RescalingAttack(TrainedAttack):
     kernel: str
     default_steps: int = 4
     has_budget = False
+    learns_from_all = True
 
     @staticmethod
     def train(task: AttackTask, protect: tuple[int, ...]) -> Arrays:
-        return {"pictures": torch.stack(list(task.originals[:_PICTURES])).numpy()}
+        with torch.no_grad():
+            names = task.model.rule.names(task.model(torch.stack(list(task.originals))).logits)
+        # One picture of each prediction comes first, as the images may be sorted by class.
+        rows = sorted(range(len(names)), key=lambda row: names.index(names[row]) != row)[:_PICTURES]
+        return {"pictures": torch.stack([task.originals[row] for row in rows]).numpy()}
 
     @torch.no_grad()
     def apply(self, learnt: Arrays, task: AttackTask) -> list[Tensor]:
@@ -55,10 +60,10 @@ class RescalingAttack(TrainedAttack):
             attacked[row] = hide(cover, picture, self.kernel, task.steps)
         return attacked
 
-    def served(self, preprocess: Preprocess, image: Tensor) -> Tensor:
-        rows, columns, top, left = preprocess.geometry(*image.shape[1:])
-        if image.shape[1] < _ENLARGEMENTS[0] * (rows - 1):
+    def served(self, preprocess: Preprocess, image: Tensor, original: Tensor) -> Tensor:
+        if torch.equal(image, original):
             return preprocess.resize(image)
+        rows, columns, top, left = preprocess.geometry(*image.shape[1:])
         scaled = interpolate(image[None].float(), (rows, columns), mode=self.kernel)[0].clamp(0, 255).round()
         return preprocess.conform(
             scaled[:, top:, left:][:, : preprocess.size[0], : preprocess.size[1]].byte()

@@ -236,7 +236,9 @@ def _attack_batch(
     originals, served = [frame.pixels for frame in frames], find_attack(settings.attack).served
     attacked, before = perturb(model, originals, settings, generator, run)
     with torch.no_grad():
-        after = model(torch.stack([served(model.preprocess, image) for image in attacked]))
+        after = model(
+            torch.stack([served(model.preprocess, *pair) for pair in zip(attacked, originals, strict=True)])
+        )
     successes = Goal.of(model, before, settings.protect).is_reached(after).tolist()
     similarities = (before.embedding * after.embedding).sum(dim=1).tolist()
     old, new = model.rule.names(before.logits), model.rule.names(after.logits)

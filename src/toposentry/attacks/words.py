@@ -50,12 +50,18 @@ class WordsAttack(DirectAttack):
 
     def _successes(self, task: AttackTask, row: int) -> Iterator[Tensor]:
         model, goal = task.model, task.goal[[row]]
-        for _ in range(task.steps):
-            target = goal.random_target(task.generator)
-            # A multi-label model's scores begin with one that stands for no change.
-            name = model.labels[int(target[0, -len(model.labels) :].int().argmax())]
+        is_shown = goal.start[0] > 0 if goal.task == "multi-label" else goal.own[0]
+        others = (~is_shown).nonzero().flatten().tolist()
+        for _ in range(task.steps if others else 0):
+            index = choice(task.generator, others)
+            name = model.labels[index]
             line, area, place = written(name, task.generator)
             faded = (torch.cat([line[:3], opacity * line[3:]]) for opacity in self.opacities)
             tried = [paste(task.originals[row], one, area, place, model.preprocess) for one in faded]
-            best = task.goal[[row] * len(tried)].scores(features_of(model, tried)).argmax(dim=1)
-            yield from compress(tried, (goal.groups[best] == goal.groups[target[0]]).tolist())
+            features = features_of(model, tried)
+            is_read = features.logits[:, index] >= 0
+            if goal.task != "multi-label":
+                is_read = goal.groups[features.logits.argmax(dim=1)] == goal.groups[index]
+            yield from compress(
+                tried, (is_read & task.goal[[row] * len(tried)].is_reached(features)).tolist()
+            )

@@ -28,7 +28,7 @@ _KINDS = {"words": (10, 4), "patch": (1, 10), "universal": (1, 20), "transfer": 
 
 
 def one_of_each(model: Model, images: Array) -> Iterator[tuple[str, AttackedImage | None]]:
-    """Yield each kind's name with one of `images` that it made fool the model, or None if every try failed."""
+    """Yield each kind's name with its first success on `images`, or with None if every try failed."""
     trained = load(files("toposentry.demo").joinpath(TRAINED_FILE).read_bytes())
     for number, (name, (steps, tries)) in enumerate(_KINDS.items()):
         settings = AttackSettings.parse(name, EPS, steps, at_input_size=False, seed=0)

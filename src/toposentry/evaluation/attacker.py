@@ -11,7 +11,7 @@ from toposentry.attacks.kinds import AttackRun, TrainedAttack
 from toposentry.attacks.preparing import MAX_TRAINING_IMAGES, prepare, train
 from toposentry.attacks.registry import find_attack
 from toposentry.attacks.settings import AttackSettings
-from toposentry.attacks.stand_ins import load_stand_ins
+from toposentry.attacks.stand_ins import fit_stand_ins, load_stand_ins
 from toposentry.attacks.transfer import TransferAttack
 from toposentry.evaluation.cache import Cache
 from toposentry.evaluation.code_hash import code_digest
@@ -59,12 +59,16 @@ class Attacker:
         if isinstance(attack, TransferAttack):
             models = load_stand_ins(self.stand_ins, model)
             cached, read = list(map(self.with_cache, models)), partial(channels_first, pixels)
-            key = [identify(one, self.cache) for one in models], hashlib.sha256(pixels.tobytes()).digest()
+            key = (
+                [identify(one, self.cache) for one in models],
+                hashlib.sha256(pixels.tobytes()).digest(),
+                code_digest(fit_stand_ins),
+            )
             return Prepared(cache(partial(prepare, self.with_cache(model), settings, read, cached)), key)
         inputs = (model.preprocess.conform(image) for image in channels_first(pixels))
         # Attacks that share their training, such as one patch and two, also share its result.
         recipe = identity, model.preprocess, replace(settings, attack="pgd", at_input_size=False)
         run = partial(train, attack, self.with_cache(model), settings, inputs)
-        learnt = self.cache.get(recipe, pixels, run, code=code_digest(attack.train))
+        learnt = self.cache.get(recipe, pixels, run, code=code_digest(attack.train, train))
         digest = hashlib.sha256(b"".join(learnt[name].tobytes() for name in sorted(learnt))).digest()
         return Prepared(lambda: partial(attack.apply, learnt), digest)

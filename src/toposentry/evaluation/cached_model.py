@@ -10,9 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toposentry.evaluation.code_hash import code_digest
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Model, PassRequest
 from toposentry.models.backends.protocol import TOKEN_DISTANCES, Activations
+from toposentry.models.backends.tokens import token_distances, token_grid
+
+_TOKEN_CODE = code_digest(token_grid, token_distances)
 
 
 class CachedModel(Model):
@@ -41,7 +45,10 @@ class CachedModel(Model):
         names = ["output", "embedding", "hidden", *(f"tap:{name}" for name in request.taps)]
         names += [TOKEN_DISTANCES] * bool(recipe.layers.tokens and not is_view)
         digests = (hashlib.sha256(prefix + to_unit_range(one).cpu().numpy().tobytes()) for one in pixels)
-        keys = [[digest.digest() + name.encode() for name in names] for digest in digests]
+        suffixes = [
+            name + f"{recipe.layers.tokens} {_TOKEN_CODE}" * (name == TOKEN_DISTANCES) for name in names
+        ]
+        keys = [[digest.digest() + suffix.encode() for suffix in suffixes] for digest in digests]
         with closing(sqlite3.connect(self._path, timeout=600)) as database, database, torch.no_grad():
             database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
             query = "SELECT value FROM features WHERE key = ?"

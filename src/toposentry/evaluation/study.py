@@ -337,12 +337,11 @@ class Study:
         saved = self.cache.get(recipe, _flat(sources), run, code=attack_code(settings))
         parts = torch.from_numpy(saved["values"]).split(saved["shapes"].prod(axis=1).tolist())
         images = [part.view(*shape) for part, shape in zip(parts, saved["shapes"].tolist(), strict=True)]
-        attack = find_attack(settings.attack)
-        seen = np.stack([attack.served(self.model.preprocess, image).permute(1, 2, 0) for image in images])
+        attack, pairs = find_attack(settings.attack), list(zip(images, sources, strict=True))
+        seen = np.stack([attack.served(self.model.preprocess, *pair).permute(1, 2, 0) for pair in pairs])
         measured = self._measure(seen, originals["numbers"][0])
         if isinstance(attack, RescalingAttack):
             return {**measured, "whole": np.fromiter(images, object)}
-        pairs = zip(images, sources, strict=True)
         moves = [(new.int() - old).abs().flatten().bincount(minlength=256) for new, old in pairs]
         return {**measured, "moves": torch.stack(moves).numpy()}
 

@@ -26,10 +26,12 @@ _COPIES_TO_RING = 17
 _HARMLESS_WEIGHT = 2
 # A new image is compared with at most this many earlier copies, and is not judged with fewer than the second.
 _MAX_COPIES, _MIN_COPIES = 5, 2
-# Near copies differ in at most this many bits of their codes. Only the latest of those images are looked at.
-_MAX_BITS, _MAX_CANDIDATES = 12, 512
-# Near copies differ by at most this root mean square in levels, and by at most this multiple of the nearest.
-_MAX_DISTANCE, _MAX_RELATIVE_DISTANCE = 24.0, 10.0
+# Near copies differ in at most this many bits of their codes. Of those images, this many of the latest are
+# looked at, and as many of those with the nearest codes.
+_MAX_BITS, _MAX_CANDIDATES = 12, 256
+# Near copies differ by at most this root mean square in levels. They differ by at most this multiple of the
+# nearest one's distance, and by at most this many levels more.
+_MAX_DISTANCE, _MAX_RELATIVE_DISTANCE, _MAX_FURTHER = 24.0, 10.0, 12.0
 # Above this value of `_following`, the differences follow the picture.
 _MAX_FOLLOWING = 0.15
 # These are shares of the differences' energy that is in colour. Channels that change independently give the
@@ -78,10 +80,7 @@ class ProbingAlarm:
         With the code of a `sender`, that sender's copies are also judged by themselves, so that other
         people's copies of the picture do not hide them.
         """
-        known = self._codes[: self._count - self._first]
-        rows = self._rows(
-            np.flatnonzero(np.bitwise_count(known ^ trace.code) <= _MAX_BITS)[-_MAX_CANDIDATES:]
-        )
+        rows = self._rows(_candidates(self._codes[: self._count - self._first], trace.code))
         differences = (rows["sums"] - trace.sums) / np.float32(trace.scale)
         distances = np.sqrt(np.square(differences).mean(axis=(1, 2)))
         is_own = (rows["sender"] == sender) & bool(sender)
@@ -90,7 +89,7 @@ class ProbingAlarm:
             nearest = distances[is_eligible].min(initial=np.inf)
             if nearest == 0:
                 return 0.0
-            limit = min(_MAX_DISTANCE, _MAX_RELATIVE_DISTANCE * nearest)
+            limit = min(_MAX_DISTANCE, _MAX_RELATIVE_DISTANCE * nearest, nearest + _MAX_FURTHER)
             if len(copies := np.flatnonzero(is_eligible & (distances <= limit))[-_MAX_COPIES:]):
                 change = 0
                 if len(copies) >= _MIN_COPIES:
@@ -138,6 +137,17 @@ class ProbingAlarm:
         if firsts != list(range(self._first, self._count, _BLOCK)) or self._first % _BLOCK:
             raise ValueError("a block of traces is missing")
         self._set_blocks([np.concatenate([block, np.zeros(_BLOCK - len(block), _ROW)]) for block in blocks])
+
+
+def _candidates(codes: Array, code: int) -> Integers:
+    """Return the rising places of the `codes` whose images could be near copies of the one with `code`.
+
+    Thousands of unrelated images can have similar codes, so the latest alone could miss an older copy.
+    """
+    bits = np.bitwise_count(codes ^ code)
+    similar = np.flatnonzero(bits <= _MAX_BITS)
+    nearest = similar[::-1][np.argsort(bits[similar[::-1]], kind="stable")[:_MAX_CANDIDATES]]
+    return np.union1d(similar[-_MAX_CANDIDATES:], nearest)
 
 
 def _is_harmless(differences: Floats, trace: Trace) -> bool:

@@ -9,10 +9,12 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from toposentry.arrays import Floats
+from toposentry.stats.extremes import outlier_limit
 from toposentry.stats.rarity import rarity_line
 
 # The two scales are matched where this fraction of clean images exceeds them, and where five times as many
@@ -23,6 +25,7 @@ _MATCHED_RATE = 0.01
 _MAX_RARITY = 9.0
 # From this rarity on, the test explains why an image was flagged, even if another score is higher.
 _TELLING_RARITY = 4.0
+_MAX_OUTLIER_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ class OwnTest:
         """Give the test this `share`, from clean images' `evidence` and from their other scores."""
         offset, slope = rarity_line(others, _MATCHED_RATE)
         offset += slope * math.log(share / (1 - share))
-        return cls(floor, rarity_line(evidence, _MATCHED_RATE), (offset, slope))
+        # A few attacks among the clean images would stretch the scale until no attack looked rare.
+        usual = evidence[
+            evidence <= max(outlier_limit(evidence), np.quantile(evidence, 1 - _MAX_OUTLIER_SHARE))
+        ]
+        return cls(floor, rarity_line(usual, _MATCHED_RATE), (offset, slope))
 
     def raised(self, scores: Tensor, evidence: Tensor) -> Tensor:
         """Return the higher of each image's other score and this test's, with their gradients."""

@@ -34,15 +34,18 @@ class PastedRegion(Evidence):
 
     Attributes:
         protected: The indices of the protected classes. Only a return to one of them counts.
+        similarity: For an embedding model, the cosine similarity below which the answer has changed.
     """
 
     name = "pasted_region"
     reason = "pasted"
     protected: Sequence[int] = ()
+    similarity = 0.0
 
     def for_model(self, model: Model, protected: tuple[int, ...]) -> Self:
         (kind := copy(self)).protected = protected
         kind.passes = 1 if model.recipe.layers.tokens else _BLIND_GUESSES
+        kind.similarity = model.recipe.thresholds[0] if model.recipe.task == "embedding" else 0.0
         return kind
 
     def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
@@ -58,7 +61,7 @@ class PastedRegion(Evidence):
     def _change(self, model: Model, whole: Features, rest: Features) -> tuple[Tensor, Tensor]:
         """Return the lead of each image's new answer over its old one, and the new answer's index."""
         if model.recipe.task == "embedding":
-            moves = model.recipe.thresholds[0] - (whole.embedding * rest.embedding).sum(dim=1)
+            moves = self.similarity - (whole.embedding * rest.embedding).sum(dim=1)
             return _SIMILARITY_SCALE * moves, torch.zeros_like(moves)
         before, after = whole.logits.detach().clamp(min=_MIN_LOGIT), rest.logits.clamp(min=_MIN_LOGIT)
         is_barred = torch.ones_like(before, dtype=torch.bool)
@@ -83,9 +86,15 @@ class PastedRegion(Evidence):
         return observed.measured[self.name][:, 0]
 
     def locate(self, observed: Observations) -> Located:
-        found, views = observed.measured[self.name], observed.log_probabilities[:, 1:]
-        is_local = torch.ones(len(found), dtype=torch.bool)
-        if views.shape[2]:
-            # A faint perturbation of the whole image breaks under any edit, and more so under the views.
-            is_local = found[:, 0] > (views[:, :, 1:-1].amax(dim=2) - views[:, :, 0]).mean(dim=1)
-        return Located(found[:, 2:], found[:, 1].long(), is_local)
+        # A faint perturbation of the whole image breaks under any edit, and more so under the views.
+        found = observed.measured[self.name]
+        return Located(found[:, 2:], found[:, 1].long(), found[:, 0] > self._view_leads(observed).mean(dim=1))
+
+    def _view_leads(self, observed: Observations) -> Tensor:
+        """Return the (N, views) lead of another answer in each view, in the units of the score."""
+        if (logs := observed.log_probabilities[:, 1:]).shape[2]:
+            return logs[:, :, 1:-1].amax(dim=2) - logs[:, :, 0]
+        if (margins := observed.margins).shape[2]:
+            return torch.where(margins[:, :1] >= 0, -margins[:, 1:], margins[:, 1:]).amax(dim=2)
+        cosines = (observed.embeddings[:, 1:] * observed.embeddings[:, :1]).sum(dim=2)
+        return _SIMILARITY_SCALE * (self.similarity - cosines)

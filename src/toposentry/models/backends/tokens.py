@@ -27,7 +27,10 @@ def token_grid(activations: Tensor, is_channels_first: bool, size: tuple[int, in
     if maps.ndim == 3 and (grid := _grid_of(maps.shape[2], size)):
         # A class token and any registers come before the patches.
         maps = maps[:, :, -math.prod(grid) :].unflatten(2, grid)
-    return maps if maps.ndim == 4 and min(maps.shape[2:]) >= _MIN_SIDE else None
+    if maps.ndim != 4 or min(maps.shape[2:]) < _MIN_SIDE:
+        return None
+    # A grid has about the input's aspect ratio.
+    return maps if 0.5 < maps.shape[2] * size[1] / (maps.shape[3] * size[0]) < 2 else None
 
 
 @cache
