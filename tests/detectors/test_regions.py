@@ -234,7 +234,7 @@ def test_colour_noise_estimates_the_variance_of_white_noise_and_ignores_grey_det
     noise = torch.randn(2, 3, 448, 448, generator=torch.Generator().manual_seed(0))
     noise[1] = 5 * noise[1, :1]
     values = ColourNoise().measure(None, 0.5 + 4 * noise / 255, None, []).expm1()
-    assert values.tolist() == [pytest.approx(16, rel=0.1), pytest.approx(0, abs=1e-3)]
+    assert values.tolist() == [pytest.approx(16, rel=0.15), pytest.approx(0, abs=1e-3)]
 
 
 def test_clip_finds_written_words_on_real_photographs_and_spares_the_others(data):

@@ -45,7 +45,11 @@ def test_it_is_standardised_and_joins_the_score(extended, sentry, clean):
     assert abs(found.mean()) < 0.3
     assert 0.7 < found.std() < 1.4
     with_it, without = ([image.score for image in one.scan(clean).images] for one in (extended, sentry))
-    np.testing.assert_allclose(np.subtract(with_it, without), 2 * found, atol=1e-3)
+    # A pasted region has a test of its own, whose score can replace the sum.
+    floor = sentry.fitted.detector.own_tests["pasted_region"].floor
+    is_summed = np.array([image.evidence["pasted_region"] <= floor for image in sentry.scan(clean).images])
+    assert is_summed.mean() > 0.5
+    np.testing.assert_allclose(np.subtract(with_it, without)[is_summed], 2 * found[is_summed], atol=1e-3)
 
 
 def test_it_is_saved_and_needs_its_class_to_load(extended, digits, clean, tmp_path):

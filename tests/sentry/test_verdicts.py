@@ -16,7 +16,7 @@ from helpers import bursts, noise_images, save_images, tiny_network
 from toposentry import Model, Monitor, Sentry, ToposentryError, attack, wrap
 from toposentry.arrays import checksum
 from toposentry.demo.photographs import random_crops
-from toposentry.detectors import ImageDetector, Scores, View
+from toposentry.detectors import DefaultDetector, ImageDetector, Scores, View
 from toposentry.images import ImageStream
 from toposentry.report.review import Review
 from toposentry.sentry.clean_set import calibrate
@@ -249,8 +249,10 @@ def test_a_common_scene_that_scores_high_excuses_only_its_own_copies(small, plai
     assert sentry.scan([plain[1:4], photographs[200:260]]).verdict == "attacked"
 
 
-def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs, tmp_path):
+def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs, tmp_path, monkeypatch):
     """Such a file holds them in its calibration, and trusts one that came twice."""
+    old = [kind for kind in DefaultDetector.candidates if kind.name not in ("pasted_region", "colour_noise")]
+    monkeypatch.setattr(DefaultDetector, "candidates", old)
     unscreened = Sentry(small, key=b"tests").fit([plain[:5], [plain[0]] * 9, photographs[:200]], screen=False)
     assert unscreened.check(plain[0]).trusted
     unscreened.save(path := tmp_path / "a.sentry")

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import load
 
 from toposentry.arrays import Array, strip_prefix
-from toposentry.attacks.kinds import TrainedAttack
+from toposentry.attacks.kinds import AttackRun, TrainedAttack
 from toposentry.attacks.preparing import prepare
 from toposentry.attacks.registry import find_attack
 from toposentry.attacks.run import AttackedImage, attack_stream, own_inputs
@@ -34,7 +34,7 @@ def one_of_each(model: Model, images: Array) -> Iterator[tuple[str, AttackedImag
         settings = AttackSettings.parse(name, EPS, steps, at_input_size=False, seed=0)
         if name in TRAINED and isinstance(attack := find_attack(name), TrainedAttack):
             learnt = {key: values.astype(np.float32) for key, values in strip_prefix(name, trained).items()}
-            run = partial(attack.apply, learnt)
+            run: AttackRun = partial(attack.apply, learnt)
         else:
             run = prepare(model, settings, own_inputs(model, images), [IMAGENET_DEFAULT])
         streams = (ImageStream(image) for image in images[3 * number :][:tries])

@@ -19,7 +19,7 @@ from toposentry.models import Features, Model
 # These two directions in RGB are orthogonal to grey and to each other, and have the length 1.
 _OPPONENTS = torch.tensor([[1, 0, -1], [-1, 2, -1]]) / torch.tensor([[2], [6]]).sqrt()
 # The image is cut into this many blocks along each side, and this fraction of the smoothest blocks counts.
-_BLOCKS, _SMOOTH_SHARE = 7, 0.25
+_BLOCKS, _SMOOTH_SHARE = 7, 0.1
 # Larger variances count no more than this one, in squared levels. A palette's dithering is far above it.
 _MAX_VARIANCE = 40.0
 _MIN_SIDE = 16
@@ -31,15 +31,15 @@ class ColourNoise(Evidence):
     name = "colour_noise"
     altered_reason = "noisy"
     # JPEG files have almost no fine colour detail, and a sharper original must not stand out among them.
-    min_spread = 0.5
+    min_spread = 0.4
 
     def suits(self, model: Model) -> bool:
         return model.preprocess.channels == 3 and min(model.preprocess.size) >= _MIN_SIDE
 
     def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
         colours = torch.einsum("oc,nchw->nohw", 255 * _OPPONENTS, to_unit_range(pixels).cpu())
-        variances = (_diagonal_variances(colours) + _diagonal_variances(2 * avg_pool2d(colours, 2))) / 2
-        return variances.quantile(_SMOOTH_SHARE, dim=1).log1p()
+        fine, coarse = (_diagonal_variances(one).log1p() for one in (colours, 2 * avg_pool2d(colours, 2)))
+        return ((fine + coarse) / 2).quantile(_SMOOTH_SHARE, dim=1)
 
     def score(self, observed: Observations) -> Tensor:
         values = observed.measured[self.name]

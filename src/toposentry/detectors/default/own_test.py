@@ -49,7 +49,7 @@ class OwnTest:
         offset += slope * math.log(share / (1 - share))
         # A few attacks among the clean images would stretch the scale until no attack looked rare.
         usual = evidence[
-            evidence <= max(outlier_limit(evidence), np.quantile(evidence, 1 - _MAX_OUTLIER_SHARE))
+            evidence <= max(outlier_limit(evidence), float(np.quantile(evidence, 1 - _MAX_OUTLIER_SHARE)))
         ]
         return cls(floor, rarity_line(usual, _MATCHED_RATE), (offset, slope))
 
