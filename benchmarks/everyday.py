@@ -17,7 +17,7 @@ import everyday_rivals
 import tiny
 from pages import parse_arguments, write_headline, write_section
 from second_model import Case, verdicts
-from subjects import own_size
+from subjects import own_size, spread
 from tiny import sized
 from toposentry.arrays import Arrays, join, take
 from toposentry.attacks.goals import Goal
@@ -34,6 +34,7 @@ from toposentry.images.convert import channels_first, to_levels
 from toposentry.models.backends.tokens import MAP_SIDE
 from toposentry.models.loaders.second_models import PUBLIC_SIDES, default_name
 from toposentry.report.tables import Table
+from toposentry.sentry.clean_set import calibrate
 from toposentry.stats.intervals import share
 
 INTRODUCTION = """# Everyday attacks
@@ -47,7 +48,7 @@ figures mean.
 """
 PHOTOGRAPHS = {"clip-imagenette": "CLIP, 10 classes", "resnet-imagenet": "ResNet-18, 1,000 classes"}
 OTHERS = "clip-cifar10", "cnn-cifar10", "cnn-fashion"
-HARMLESS_IMAGES = sized(100, 10)
+HARMLESS_IMAGES, FITS = sized((100, 10), (10, 2))
 
 
 class Row(NamedTuple):
@@ -84,7 +85,7 @@ def rows_for(name: str) -> list[Row]:
 
 @dataclass
 class Sentries:
-    """Three sentries on one study, and the images to test them on."""
+    """The sentries of one study, and the images to test them on."""
 
     case: Case
 
@@ -96,14 +97,14 @@ class Sentries:
     def alone(self) -> CalibratedDetector:
         return self.case.sentry(None)
 
-    def plain(self, second: str | None) -> CalibratedDetector:
-        """A sentry without the evidence for patches and for noise."""
-        (detector := DefaultDetector()).second_model, study = self.case.second(second), self.case.study
+    def without_the_two(self, second: str | None) -> DefaultDetector:
+        """A detector without the evidence for patches and for noise."""
+        (detector := DefaultDetector()).second_model = self.case.second(second)
         detector.candidates = [
             kind for kind in detector.candidates if not isinstance(kind, PastedRegion | ColourNoise)
         ]
-        detector.prepare(study.model, 0)
-        return CalibratedDetector("default", detector, study, Plan((1,), (1,), 2, 0.05), study.holdout)
+        detector.prepare(self.case.study.model, 0)
+        return detector
 
     @cached_property
     def _unaware(self) -> Study:
@@ -157,7 +158,10 @@ def explained(sentry: CalibratedDetector, study: Study, images: ImageSet) -> lis
 
 
 def attacks(sentries: Sentries) -> str:
-    study, plain, caught, located = sentries.case.study, sentries.plain(None), [], []
+    study, caught, located = sentries.case.study, [], []
+    plain = CalibratedDetector(
+        "default", sentries.without_the_two(None), study, Plan((1,), (1,), 2, 0.05), study.holdout
+    )
     rivals = everyday_rivals.Rivals(study)
     for row in rows_for(sentries.case.name):
         images, is_local = sentries.attacked(row), "patch" in row.attack or "words" in row.attack
@@ -211,27 +215,33 @@ def harmless(sentries: Sentries) -> str:
 
 def weak_attacks(sentries: Sentries) -> str:
     """What the two kinds of evidence cost on the attacks that are nearest to the threshold."""
-    case, rows = sentries.case, []
+    case, columns = sentries.case, []
     levels = 25 if case.images == "fashion-mnist" else 4
-    compared = sentries.default, sentries.plain("default"), sentries.alone, sentries.plain(None)
-    for settings in own_size("fgsm", levels) + own_size("minimal", 4 * levels):
-        images = case.study.image_set(settings, case.count)
-        rows.append(
-            [
-                images.title,
-                str(images.size),
-                *(share(called(one, images.changed) == "attacked") for one in compared),
-            ]
-        )
-    columns = [
-        "Attack",
-        "n",
-        "Default",
-        "With neither kind",
-        "No second model",
-        "The same, with neither kind",
+    study, sets = (
+        case.study,
+        [
+            case.study.image_set(one, case.count)
+            for one in own_size("fgsm", levels) + own_size("minimal", 4 * levels)
+        ],
+    )
+    unfitted = case.detector("default")
+    groups = study.holdout, study.pool, *(one.changed for one in sets)
+    fitted, *tested = (measure_group(study, unfitted, group) for group in groups)
+    for second in ("default", None):
+        for detector in (case.detector(second), sentries.without_the_two(second)):
+            rates = []
+            for seed in range(FITS):
+                limit = calibrate(detector, fitted, seed).threshold(0.05)
+                rates.append([np.mean(detector.score(one).attacked > limit) for one in tested])
+            columns.append(list(map(spread, np.transpose(rates))))
+    titles = ["Clean", *(one.title for one in sets)]
+    rows = [
+        [title, str(len(one["predictions"])), *row]
+        for title, one, *row in zip(titles, tested, *columns, strict=True)
     ]
-    return _table("Called attacked", columns, rows)
+    heads = ["Images", "n", "Default", "With neither kind", "No second model", "The same, with neither kind"]
+    title = f"Called attacked: the mean of {FITS} fits, with their 5th and 95th percentiles"
+    return Table(title, heads, rows, digits=1, scale=100).markdown()
 
 
 def locating(sentries: Sentries) -> str:

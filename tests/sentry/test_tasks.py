@@ -87,7 +87,7 @@ def test_an_attack_that_stops_just_past_a_threshold_shows_only_to_a_multi_label_
     results = [one for one in attack(model, images[500:], attack="minimal", eps="100/255") if one.success]
     report = Sentry(model, key=b"tests").fit(images[:500]).scan([one.image for one in results])
     as_softmax = Sentry(wrap_digits(Tagger(), outputs="logits"), key=b"tests").fit(images[:500])
-    assert shares(report)["attacked"] > 0.75
+    assert shares(report)["attacked"] > 0.8
     assert shares(report)["attacked"] > shares(as_softmax.scan([one.image for one in results]))["attacked"]
     pairs = [(image, one) for image, one in zip(report.images, results, strict=True) if image.recovered]
     assert np.mean([image.recovered == one.original_prediction for image, one in pairs]) > 0.8
