@@ -26,6 +26,7 @@ from toposentry.attacks.settings import AttackSettings
 from toposentry.detectors import DefaultDetector
 from toposentry.detectors.default.colour_noise import ColourNoise
 from toposentry.detectors.default.pasted_region import PastedRegion
+from toposentry.detectors.default.plain_ground import PlainGround
 from toposentry.evaluation.calibrated import CalibratedDetector
 from toposentry.evaluation.plan import Plan
 from toposentry.evaluation.scoring import measure_group
@@ -42,7 +43,8 @@ INTRODUCTION = """# Everyday attacks
 `python benchmarks/everyday.py DATA` writes this page. Each sentry is fitted on 1,000 clean images. Figures
 are percentages at alpha 0.05, and brackets hold 95% intervals. Only attacks that fool the guarded model are
 counted, and a patch or a word must get its own class. A box is on its target if it covers at least half of
-the changed pixels. "Neither kind" is a sentry without the evidence `pasted_region` and `colour_noise`.
+the changed pixels. "Neither kind" is a sentry without the evidence `pasted_region` and `colour_noise`,
+or the allowance for a plain ground.
 [Results](../explanation/results.md#everyday-attacks) describes the attacks and the rivals, and says what the
 figures mean.
 """
@@ -101,7 +103,9 @@ class Sentries:
         """A detector without the evidence for patches and for noise."""
         (detector := DefaultDetector()).second_model = self.case.second(second)
         detector.candidates = [
-            kind for kind in detector.candidates if not isinstance(kind, PastedRegion | ColourNoise)
+            kind
+            for kind in detector.candidates
+            if not isinstance(kind, PastedRegion | PlainGround | ColourNoise)
         ]
         detector.prepare(self.case.study.model, 0)
         return detector

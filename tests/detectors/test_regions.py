@@ -16,16 +16,18 @@ from torch import nn
 from helpers import noise_images
 from toposentry import Sentry, attack, load_model, wrap
 from toposentry.demo.photographs import MODEL
-from toposentry.detectors import Observations
+from toposentry.detectors import Observations, Scores
 from toposentry.detectors.default.colour_noise import ColourNoise
 from toposentry.detectors.default.own_test import OwnTest
 from toposentry.detectors.default.pasted_region import PastedRegion
+from toposentry.detectors.default.plain_ground import PlainAllowance
 from toposentry.detectors.regions import best_boxes, hidden, inside
 from toposentry.images import ImageStream
 from toposentry.models.backends.tokens import token_distances, token_grid
 from toposentry.models.preprocess import Preprocess
 from toposentry.report.html import render_html
 from toposentry.results import Arrival
+from toposentry.sentry.calibration import Calibration, Policy
 
 SIDE, STICKER = 56, 12
 
@@ -98,6 +100,20 @@ def test_a_sticker_on_a_plain_ground_is_not_the_reason_for_a_flag(fitted):
     plain = np.full((SIDE, SIDE, 3), [140, 100, 100], np.uint8)
     result = fitted.check(with_sticker(plain, 20, 20))
     assert (result.prediction, result.region) == ("blue", None)
+
+
+def test_an_unusually_plain_image_is_altered_where_it_would_be_attacked():
+    others = np.random.default_rng(0).exponential([[3], [0.5]], (2, 5_000))
+    rule = PlainAllowance.fit(torch.full((5_000,), 0.8), Scores(*others), torch.ones(5_000, dtype=torch.bool))
+    calibration = Calibration(others, Policy())
+    # These are an ordinary score, one just past the threshold, and that of a strong attack.
+    scores = torch.tensor([2, calibration.threshold(0.05) + 0.01, 60])
+    for plain, expected in (
+        (0.75, ["clean", "attacked", "attacked"]),
+        (0.9, ["clean", "altered", "attacked"]),
+    ):
+        moved = torch.stack(rule.moved(torch.full((3,), plain), scores, torch.zeros(3))).numpy()
+        assert [one.verdict(0.05) for one in calibration.judge_images(moved)] == expected
 
 
 def test_only_a_return_to_a_protected_class_counts():

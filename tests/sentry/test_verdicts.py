@@ -251,7 +251,11 @@ def test_a_common_scene_that_scores_high_excuses_only_its_own_copies(small, plai
 
 def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs, tmp_path, monkeypatch):
     """Such a file holds them in its calibration, and trusts one that came twice."""
-    old = [kind for kind in DefaultDetector.candidates if kind.name not in ("pasted_region", "colour_noise")]
+    old = [
+        kind
+        for kind in DefaultDetector.candidates
+        if kind.name not in ("pasted_region", "plain_ground", "colour_noise")
+    ]
     monkeypatch.setattr(DefaultDetector, "candidates", old)
     unscreened = Sentry(small, key=b"tests").fit([plain[:5], [plain[0]] * 9, photographs[:200]], screen=False)
     assert unscreened.check(plain[0]).trusted

@@ -17,7 +17,7 @@ _SHAPES = (9, 9), (7, 14), (7, 21), (7, 28), (14, 7), (21, 7), (28, 7)
 _AREA_COST = 1.5
 # The rest of an image is judged by this fraction of the cells, those with the sharpest edges. It is plain if
 # their mean is at most the first value, and clearly shows something from the second on.
-_CONTENT_SHARE, _PLAIN_EDGE, _CLEAR_EDGE = 0.05, 0.015, 0.045
+_CONTENT_SHARE, PLAIN_EDGE, _CLEAR_EDGE = 0.05, 0.015, 0.045
 
 
 @torch.no_grad()
@@ -40,7 +40,7 @@ def other_content(edges: Tensor, boxes: Tensor) -> Tensor:
     """Return how much there is to see outside each image's box, from 0 for a plain ground to 1."""
     outside = ~inside(boxes + torch.tensor([-1, -1, 1, 1]), MAP_SIDE, MAP_SIDE)
     sharpest = (edges * outside).flatten(1).topk(round(_CONTENT_SHARE * MAP_SIDE**2)).values.mean(dim=1)
-    return ((sharpest - _PLAIN_EDGE) / (_CLEAR_EDGE - _PLAIN_EDGE)).clamp(0, 1)
+    return ((sharpest - PLAIN_EDGE) / (_CLEAR_EDGE - PLAIN_EDGE)).clamp(0, 1)
 
 
 def best_boxes(maps: Tensor, count: int) -> Tensor:

@@ -33,6 +33,7 @@ from toposentry.detectors.default.novelty import Novelty
 from toposentry.detectors.default.opinions import ClassOpinion
 from toposentry.detectors.default.own_test import OwnTest
 from toposentry.detectors.default.pasted_region import PastedRegion
+from toposentry.detectors.default.plain_ground import PlainAllowance, PlainGround
 from toposentry.detectors.default.prediction_change import PredictionChange
 from toposentry.detectors.default.recovery import earlier_class, earlier_labels, with_answers
 from toposentry.detectors.default.second_opinion import SecondOpinion
@@ -92,6 +93,7 @@ class DefaultDetector(ImageDetector):
         second_model: The second model, which `Sentry` sets, or None.
         disagreement: The fitted test of the second model, or None.
         own_tests: The fitted tests of the evidence that has an `own_share`, by name.
+        allowance: The fitted rule for small objects on a plain ground, or None.
         flags_rescaled: Whether a picture that is hidden in a large image makes that image `attacked`. A fit
             without screening turns this off if the clean images often look like that.
 
@@ -111,6 +113,7 @@ class DefaultDetector(ImageDetector):
         SecondOpinion(weight=1.25),
         EmbeddingOpinion(weight=1.25),
         PastedRegion(own_share=0.05),
+        PlainGround(),
         ColourNoise(altered_sign=1),
         Novelty(altered_sign=1),
         Stability(altered_sign=1),
@@ -119,6 +122,7 @@ class DefaultDetector(ImageDetector):
     second_model: Model | None = None
     disagreement: Disagreement | None = None
     own_tests: Mapping[str, OwnTest] = MappingProxyType({})
+    allowance: PlainAllowance | None = None
     flags_rescaled = True
     has_light_tail = True
     reading_margins = (2.0, 2.0)
@@ -227,7 +231,7 @@ class DefaultDetector(ImageDetector):
                 "the clean images are nearly all in the protected classes, so every other image would be "
                 "flagged; fit on images like your traffic, of all classes"
             )
-        self.flags_rescaled, self.own_tests = True, {}
+        self.flags_rescaled, self.own_tests, self.allowance = True, {}, None
         self.disagreement, predictions = None, reference["predictions"]
         flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
         max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)
@@ -253,10 +257,9 @@ class DefaultDetector(ImageDetector):
         clean = self._without_rescaled(clean, scenes, rows)
         if self.second_model is not None:
             clean = self._with_doubts(clean, scenes, rows, calibration)
-        if not any(kind.own_share for kind in self.evidence):
-            return clean
-        self.own_tests, measured = {}, take(clean, calibration)
-        scores, is_tested = self.score(measured), self._is_tested(self._tensors(measured)).numpy()
+        self.own_tests, self.allowance, measured = {}, None, take(clean, calibration)
+        scores, tensors = self.score(measured), self._tensors(measured)
+        is_tested = self._is_tested(tensors).numpy()
         self.own_tests = {
             kind.name: OwnTest.matched(
                 scores.evidence[kind.name][is_tested], -mean / spread, scores.main[is_tested], kind.own_share
@@ -264,6 +267,8 @@ class DefaultDetector(ImageDetector):
             for kind, (mean, spread) in zip(self.evidence, self._moments.tolist(), strict=True)
             if kind.own_share
         }
+        if PlainGround.name in scores.evidence and scores.altered is not None:
+            self.allowance = PlainAllowance.fit(tensors[PlainGround.name], scores, self._is_tested(tensors))
         # The scores have changed, which a new dict tells the caller.
         return dict(clean)
 
@@ -322,6 +327,11 @@ class DefaultDetector(ImageDetector):
                 regions[is_telling] = located.boxes.numpy()[is_telling]
                 recovered = with_answers(recovered, located.answers.numpy(), is_telling, measured.get("on"))
             reasons["attacked"] = np.where(is_telling, kind.reason, reasons["attacked"]).tolist()
+        if self.allowance is not None:
+            before = scores["attacked"], scores["altered"]
+            scores["attacked"], scores["altered"] = self.allowance.moved(tensors[PlainGround.name], *before)
+            is_moved = (scores["altered"] > before[1]).numpy()
+            reasons["altered"] = np.where(is_moved, Novelty.altered_reason, reasons["altered"]).tolist()
         if self.protected:
             is_inside = self._is_inside(tensors)
             for values in scores.values():
@@ -432,6 +442,7 @@ class DefaultDetector(ImageDetector):
             arrays |= add_prefix(kind.name, own)
         settings: dict[str, Any] = {"views": list(map(asdict, self.views)), "evidence": kinds}
         settings |= {"protected": self.protected, "flags_rescaled": self.flags_rescaled}
+        settings["allowance"] = self.allowance and asdict(self.allowance)
         settings["own_tests"] = {name: asdict(test) for name, test in self.own_tests.items()}
         if (test := self.disagreement) is not None:
             settings[test.name], own = test.state()
@@ -449,6 +460,7 @@ class DefaultDetector(ImageDetector):
         ]
         detector._offer(detector._chosen_views)
         detector.own_tests = {name: OwnTest(**own) for name, own in settings["own_tests"].items()}
+        detector.allowance = settings["allowance"] and PlainAllowance(**settings["allowance"])
         detector._offsets, detector._view_weights, detector._moments = (
             torch.tensor(arrays[name]) for name in ("offsets", "view_weights", "moments")
         )
