@@ -146,7 +146,11 @@ def test_an_export_gives_the_features_of_its_original(architecture, export, tmp_
     }[architecture]().eval()
     path = export(network, tmp_path / f"net.{export.__name__[7:]}", (2, 3, 64, 64), is_dynamic=False)
     original = wrap(network, size=64, precision="float32", **SCALE)
-    assert_same_features(load_model(path, device="cpu", **SCALE), original, torch.rand(3, 3, 64, 64))
+    exported, pixels = load_model(path, device="cpu", **SCALE), torch.rand(3, 3, 64, 64)
+    assert_same_features(exported, original, pixels)
+    torch.testing.assert_close(
+        exported(pixels).token_distances, original(pixels).token_distances, atol=1e-2, rtol=0
+    )
 
 
 def numpy_digits():

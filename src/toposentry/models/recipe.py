@@ -38,7 +38,7 @@ class Layers:
     Attributes:
         embedding: The layer that gives the embedding.
         hidden: The early layer that gives the hidden features.
-        tokens: The late layer of a module in which patches and written words are looked for, or "" for none.
+        tokens: The late layer in which patches and written words are looked for, or "" for none.
             It follows from the network, and so does not tell one model from another.
     """
 

@@ -210,7 +210,9 @@ def _inspect_graph(
     )
     structure = Structure(graph, graph.outputs[found.name or ""])
     embedding = stated.embedding or ("" if found.kind == "embedding" else structure.embedding())
-    layers = Layers(embedding, stated.hidden or structure.hidden())
+    layers = Layers(
+        embedding, stated.hidden or structure.hidden(), trial.first_with_tokens(structure.token_candidates())
+    )
     return GraphBackend(trial, layers), layers, found
 
 

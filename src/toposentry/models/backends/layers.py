@@ -124,8 +124,7 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
     stage.
     """
     weighted, stages, with_tokens = _survey(network, probe)
-    late = stages[: round(_TOKEN_DEPTH * len(stages))]
-    tokens = next((name for name in reversed(late) if name in with_tokens), "")
+    tokens = next((name for name in late_first(stages) if name in with_tokens), "")
     if embedding is not None and hidden is not None:
         return Layers(embedding, hidden, tokens)
     if not weighted:
@@ -140,6 +139,11 @@ def find_layers(network: nn.Module, probe: Tensor, embedding: str | None, hidden
 def a_third_in(stages: list[str], *, are_blocks: bool) -> str:
     """Return the stage a third of the way in, but never the first of three or more weighted layers."""
     return stages[max(0, round(len(stages) / 3) - 1, int(not are_blocks and len(stages) > 2))]
+
+
+def late_first(stages: list[str]) -> list[str]:
+    """Return the stages that tokens may be read from, with the preferred one first."""
+    return stages[: round(_TOKEN_DEPTH * len(stages))][::-1]
 
 
 def find_stages(network: nn.Module, probe: Tensor) -> tuple[str, ...]:

@@ -13,7 +13,8 @@ from toposentry.models.backends.exported.graph import Graph
 from toposentry.models.backends.exported.structure import Layer, Structure
 from toposentry.models.backends.layers import Layout, pool, pool_hidden
 from toposentry.models.backends.layouts import Operation, choose_layout
-from toposentry.models.backends.protocol import Activations, Backend, PassRequest
+from toposentry.models.backends.protocol import TOKEN_DISTANCES, Activations, Backend, PassRequest
+from toposentry.models.backends.tokens import token_distances, token_grid
 from toposentry.models.outputs import OutputProbe, class_scores
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import Layers
@@ -44,6 +45,17 @@ class GraphTrial:
             # The dtype tells the probe how much rounding to allow for.
             result = {key: one.half() if one.is_floating_point() else one for key, one in result.items()}
         return OutputProbe(lambda _: result.get("", result), self._probe, operations)
+
+    def first_with_tokens(self, names: list[str]) -> str:
+        """Return the first of the named values that is a grid of tokens, or "" if none is."""
+        found, size = self._run(names, [])[0] if names else {}, (self._probe.shape[2], self._probe.shape[3])
+        grids = (
+            (name, token_grid(found[name], first, size))
+            for name in names
+            if name in found
+            for first in (False, True)
+        )
+        return next((name for name, grid in grids if grid is not None), "")
 
     def layouts(self, names: list[str]) -> dict[str, Layout]:
         """Return which axis is the channels in each of the named values."""
@@ -89,7 +101,7 @@ class GraphBackend(Backend):
 
     Args:
         trial: The trial of the graph.
-        layers: The values that give the embedding and the hidden features, or "" for none.
+        layers: The values that give the embedding, the hidden features and the tokens, or "" for none.
     """
 
     def __init__(self, trial: GraphTrial, layers: Layers) -> None:
@@ -135,10 +147,18 @@ class GraphBackend(Backend):
         values = runner(inputs)
         found = {"output": values[self.graph.outputs[request.recipe.output or ""]]}
         for key, name in self._taps.items():
-            if key == "hidden" and request.is_view:
+            if key != "embedding" and request.is_view:
                 continue
             rows = values[name].transpose(0, 1) if name in self._tokens_first else values[name]
             rows = rows[None] if len(inputs) == 1 and rows.shape[:1] != (1,) else rows
+            if key == "tokens":
+                grid = token_grid(
+                    rows, self._layouts[name] == "channels_first", request.recipe.preprocess.size
+                )
+                found[TOKEN_DISTANCES] = (
+                    inputs.new_empty(len(inputs), 0) if grid is None else token_distances(grid)
+                )
+                continue
             reduce = pool if name == self._taps.get("embedding") else pool_hidden
             found[key] = reduce(rows.float(), self._layouts[name]).reshape(len(inputs), -1)
         return found

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from toposentry.models.backends.exported.graph import Graph, Role, Step
-from toposentry.models.backends.layers import a_third_in
+from toposentry.models.backends.layers import a_third_in, late_first
 
 _CHANNEL_AXES: dict[Role, int] = {"convolution": 1, "product": -1, "batch_norm": 1, "layer_norm": -1}
 
@@ -71,6 +71,11 @@ class Structure:
         return (
             a_third_in([layer.output for layer in self.weighted], are_blocks=False) if self.weighted else ""
         )
+
+    def token_candidates(self) -> list[str]:
+        """Return the names of the values that tokens may be read from, with the preferred one first."""
+        blocks = self._blocks()
+        return late_first(blocks if len(blocks) >= 3 else [layer.output for layer in self.weighted])
 
     def near(self, name: str, count: int = 6) -> list[Layer]:
         """Return the `count` layers that run closest in time to the value `name`."""
