@@ -107,8 +107,9 @@ class Terminal:
         )
         outcome = "left the protected classes" if manifest.settings.protect else outcome
         written = sum(image.path is not None for image in manifest.images)
+        budget = f" at {manifest.settings.levels}/255" * ("/255" in manifest.settings.title)
         self.say(
-            f"{manifest.settings.attack.upper()} at {manifest.settings.levels}/255 {outcome} for "
+            f"{manifest.settings.attack.upper()}{budget} {outcome} for "
             f"{successes:,} of {plural(len(manifest.images), 'image')}."
         )
         if manifest.evasion:
