@@ -253,7 +253,4 @@ if __name__ == "__main__":
         text = "\n".join(
             one.markdown() for one in tables(Run(arguments.data, arguments.cache, arguments.tuning))
         )
-        if arguments.tuning:
-            print(f"## {title}\n\n{text}", flush=True)
-        else:
-            write_section("deployed", INTRODUCTION, title, text)
+        write_section("deployed", INTRODUCTION, title, text, tuning=arguments.tuning)

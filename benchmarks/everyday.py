@@ -283,10 +283,7 @@ def main() -> None:
             name, Sentries(Case(name, arguments.data, arguments.cache, arguments.tuning))
         )
         title, text = f"{sentries.case.title}: {PARTS[part][0]}", PARTS[part][1](sentries)
-        if arguments.tuning:
-            print(f"## {title}\n\n{text}", flush=True)
-        else:
-            write_section("everyday-attacks", INTRODUCTION, title, text)
+        write_section("everyday-attacks", INTRODUCTION, title, text, tuning=arguments.tuning)
 
 
 if __name__ == "__main__":

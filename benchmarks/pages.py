@@ -55,8 +55,14 @@ def hardware() -> str:
     return f"Measured on {' with '.join(processor)}, {threads}, torch {torch.__version__}."
 
 
-def write_section(name: str, introduction: str, title: str, text: str) -> None:
-    """Write one section of docs/tables/NAME.md. The page's other sections stay as they are."""
+def write_section(name: str, introduction: str, title: str, text: str, *, tuning: bool = False) -> None:
+    """Write one section of docs/tables/NAME.md. The page's other sections stay as they are.
+
+    Figures from the `tuning` images do not belong in the docs, and are printed instead.
+    """
+    if tuning:
+        print(f"## {title}\n\n{text}", flush=True)
+        return
     page = ROOT / "docs/tables" / f"{name}.md"
     old = page.read_text(encoding="utf-8") if page.exists() else ""
     sections = {part.partition("\n")[0]: part for part in old.split("\n## ")[1:]}

@@ -196,10 +196,7 @@ def main() -> None:
     for name in arguments.only:
         case = Case(name, arguments.data, arguments.cache, arguments.tuning)
         text = section(case, arguments.videos)
-        if case.tuning:
-            print(f"## {case.title}\n\n{text}", flush=True)
-        else:
-            write_section("probing", INTRODUCTION, case.title, text)
+        write_section("probing", INTRODUCTION, case.title, text, tuning=case.tuning)
 
 
 if __name__ == "__main__":

@@ -130,10 +130,7 @@ def main() -> None:
     arguments = parse_arguments(__doc__, list(CASES), can_tune=True)
     for name in arguments.only:
         text = section(name, arguments.data, arguments.tuning)
-        if arguments.tuning:
-            print(f"## {CASES[name][0]}\n\n{text}", flush=True)
-        else:
-            write_section("rescaling", INTRODUCTION, CASES[name][0], text)
+        write_section("rescaling", INTRODUCTION, CASES[name][0], text, tuning=arguments.tuning)
 
 
 if __name__ == "__main__":

@@ -277,10 +277,7 @@ def main() -> None:
             title, text = f"{case.title}: {PARTS[part][0]}", PARTS[part][1](case)
         else:
             title, text = case.title, ordinary(case)
-        if case.tuning:
-            print(f"## {title}\n\n{text}", flush=True)
-        else:
-            write_section("second-model", INTRODUCTION, title, text)
+        write_section("second-model", INTRODUCTION, title, text, tuning=case.tuning)
 
 
 if __name__ == "__main__":

@@ -108,7 +108,4 @@ def write_tables(
     for name in arguments.only:
         subject = Subject(name, arguments.data, arguments.cache, arguments.tuning)
         text = "\n".join(table.markdown() for table in tables(subject))
-        if subject.tuning:
-            print(f"## {subject.title}\n\n{text}", flush=True)
-        else:
-            write_section(page, introduction, subject.title, text)
+        write_section(page, introduction, subject.title, text, tuning=subject.tuning)

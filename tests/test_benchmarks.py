@@ -26,8 +26,8 @@ from toposentry.topology import total_persistence_loss
 
 ROOT = Path(__file__).parents[1]
 README = (
-    "Before.\n<!-- detection -->\n<!-- /detection -->\nBetween.\n<!-- speed -->\n<!-- /speed -->\n"
-    "<!-- attacks -->\n<!-- /attacks -->\nAfter.\n"
+    "Before.\n<!-- detection -->\n<!-- /detection -->\nBetween.\n<!-- attacks -->\n<!-- /attacks -->\n"
+    "<!-- speed -->\n<!-- /speed -->\nAfter.\n"
 )
 
 
@@ -119,7 +119,8 @@ def test_the_benchmark_of_everyday_attacks_writes_its_tables(folder):
     parts = "attacks", "harmless", "locating", "weak"
     run("everyday", folder, "--only", *(f"resnet-imagenet:{part}" for part in parts))
     assert len(tables_in((folder / "docs/tables/everyday-attacks.md").read_text())) == 5
-    assert ["Rescaling", "n/a"] in [row[:2] for row in tables_in((folder / "README.md").read_text())[-1]]
+    (rows,) = tables_in(re.split("<!-- /?attacks -->", (folder / "README.md").read_text())[1])
+    assert ["Rescaling", "n/a"] in [row[:2] for row in rows]
 
 
 def test_the_benchmark_of_probing_writes_its_tables(folder):
@@ -170,7 +171,7 @@ def test_the_speed_benchmark_writes_its_tables(folder, monkeypatch):
     )
     runpy.run_path(ROOT / "benchmarks/speed.py")["main"](scratch)
     assert len(tables_in((folder / "docs/tables/speed.md").read_text())) == 5
-    assert any(rows[2][0].startswith("Both in") for rows in tables_in((folder / "README.md").read_text()))
+    assert tables_in((folder / "README.md").read_text())[-1][2][0].startswith("Both in")
 
 
 @contextmanager

@@ -104,7 +104,7 @@ def test_a_sticker_on_a_plain_ground_is_not_the_reason_for_a_flag(fitted):
 
 def test_an_unusually_plain_image_is_altered_where_it_would_be_attacked():
     others = np.random.default_rng(0).exponential([[3], [0.5]], (2, 5_000))
-    rule = PlainAllowance.fit(torch.full((5_000,), 0.8), Scores(*others), torch.ones(5_000, dtype=torch.bool))
+    rule = PlainAllowance.fit(torch.full((5_000,), 0.8), Scores(*others), np.ones(5_000, bool))
     calibration = Calibration(others, Policy())
     # These are an ordinary score, one just past the threshold, and that of a strong attack.
     scores = torch.tensor([2, calibration.threshold(0.05) + 0.01, 60])

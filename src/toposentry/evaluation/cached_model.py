@@ -14,9 +14,9 @@ from toposentry.evaluation.code_hash import code_digest
 from toposentry.images.convert import to_unit_range
 from toposentry.models import Model, PassRequest
 from toposentry.models.backends.protocol import TOKEN_DISTANCES, Activations
-from toposentry.models.backends.tokens import token_distances, token_grid
+from toposentry.models.backends.tokens import read_tokens
 
-_TOKEN_CODE = code_digest(token_grid, token_distances)
+_TOKEN_CODE = code_digest(read_tokens)
 
 
 class CachedModel(Model):

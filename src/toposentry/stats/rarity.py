@@ -31,6 +31,16 @@ def rarity_line(clean: Floats, rate: float) -> tuple[float, float]:
     return high + slope * math.log(rate), slope
 
 
+def share_line(others: Floats, rate: float, share: float) -> tuple[float, float]:
+    """Return the line that turns a further test's rarity into a score on the scale of the `others`.
+
+    If the higher of the two scores counts, that test gives about this `share` of the clean images' high
+    scores.
+    """
+    offset, slope = rarity_line(others, rate)
+    return offset + slope * math.log(share / (1 - share)), slope
+
+
 @dataclass(frozen=True)
 class RarityScale:
     """Increasing `values` of a score and their rarities, the `levels`, with the clean mean and spread."""

@@ -268,7 +268,7 @@ class DefaultDetector(ImageDetector):
             if kind.own_share
         }
         if PlainGround.name in scores.evidence and scores.altered is not None:
-            self.allowance = PlainAllowance.fit(tensors[PlainGround.name], scores, self._is_tested(tensors))
+            self.allowance = PlainAllowance.fit(tensors[PlainGround.name], scores, is_tested)
         # The scores have changed, which a new dict tells the caller.
         return dict(clean)
 

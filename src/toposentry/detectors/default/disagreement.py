@@ -31,7 +31,7 @@ from toposentry.detectors.default.opinions import (
 from toposentry.models import Model, ModelRecipe
 from toposentry.models.labels import plain_name
 from toposentry.models.second import second_features
-from toposentry.stats.rarity import RarityScale, rarity_line
+from toposentry.stats.rarity import RarityScale, share_line
 
 FEATURES, SCORES = "second_features", "second_scores"
 # From this agreement on, the second model's doubt also adds to the other evidence. Below it, that only adds
@@ -182,8 +182,8 @@ class Disagreement:
         weighted = replace(self, unit=float(sums.std()) * is_good, usual_confidence=max(usual, 1e-6))
         has_full_share = not is_classifier or (is_good and self.agreement >= _FULL_SHARE_AGREEMENT)
         share = _SHARE if has_full_share else _WEAK_SHARE
-        offset, slope = rarity_line(sums + weighted.addition(doubts, confidences).numpy(), _MATCHED_RATE)
-        return replace(weighted, line=(offset + slope * math.log(share / (1 - share)), slope))
+        others = sums + weighted.addition(doubts, confidences).numpy()
+        return replace(weighted, line=share_line(others, _MATCHED_RATE, share))
 
     @property
     def opinion(self) -> Opinion:

@@ -5,7 +5,6 @@ could pay for it by lowering the rest. So the score for `attacked` is the higher
 score, on a scale where the test gets about its share of the clean images' high scores.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from toposentry.arrays import Floats
 from toposentry.stats.extremes import outlier_limit
-from toposentry.stats.rarity import rarity_line
+from toposentry.stats.rarity import rarity_line, share_line
 
 # The two scales are matched where this fraction of clean images exceeds them, and where five times as many
 # do.
@@ -45,13 +44,10 @@ class OwnTest:
     @classmethod
     def matched(cls, evidence: Floats, floor: float, others: Floats, share: float) -> Self:
         """Give the test this `share`, from clean images' `evidence` and from their other scores."""
-        offset, slope = rarity_line(others, _MATCHED_RATE)
-        offset += slope * math.log(share / (1 - share))
         # A few attacks among the clean images would stretch the scale until no attack looked rare.
-        usual = evidence[
-            evidence <= max(outlier_limit(evidence), float(np.quantile(evidence, 1 - _MAX_OUTLIER_SHARE)))
-        ]
-        return cls(floor, rarity_line(usual, _MATCHED_RATE), (offset, slope))
+        limit = max(outlier_limit(evidence), float(np.quantile(evidence, 1 - _MAX_OUTLIER_SHARE)))
+        evidence_line = rarity_line(evidence[evidence <= limit], _MATCHED_RATE)
+        return cls(floor, evidence_line, share_line(others, _MATCHED_RATE, share))
 
     def raised(self, scores: Tensor, evidence: Tensor) -> Tensor:
         """Return the higher of each image's other score and this test's, with their gradients."""

@@ -1,7 +1,8 @@
 """Calls a small object on a plain ground `altered` where it would be `attacked`, if such images are unusual.
 
 A model is unsteady on a small object, and a second model may not make it out. Both look like a weak attack.
-The flag moves to the other verdict and does not vanish, so a plain ground cannot make an attack `clean`.
+The flag is moved to `altered`, and not dropped, because an attacker can choose a plain ground too. It is
+still lost at an alpha that is too low for the verdict `altered`.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toposentry.arrays import Mask
 from toposentry.detectors.default.evidence import Evidence, Observations
 from toposentry.detectors.protocol import Scores
 from toposentry.detectors.regions import PLAIN_EDGE, edge_map
@@ -55,10 +57,10 @@ class PlainAllowance:
     altered_line: tuple[float, float]
 
     @classmethod
-    def fit(cls, plain_shares: Tensor, scores: Scores, is_tested: Tensor) -> Self:
+    def fit(cls, plain_shares: Tensor, scores: Scores, is_tested: Mask) -> Self:
         """Fit the rule to the clean images that `is_tested` marks."""
         limit = max(_MIN_PLAIN_SHARE, float(np.quantile(plain_shares, _USUAL_QUANTILE)))
-        return cls(limit, *(rarity_line(row[is_tested.numpy()], _MATCHED_RATE) for row in scores.both()))
+        return cls(limit, *(rarity_line(row[is_tested], _MATCHED_RATE) for row in scores.both()))
 
     def moved(self, plain_shares: Tensor, attacked: Tensor, altered: Tensor) -> tuple[Tensor, Tensor]:
         """Return the new scores for `attacked` and for `altered`."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from toposentry.errors import ToposentryError
-from toposentry.models.backends.tokens import token_grid
+from toposentry.models.backends.tokens import has_tokens
 from toposentry.models.recipe import Layers
 
 # A layout says which axis holds a layer's channels. A sequence of tokens has them last, and has the layout
@@ -163,7 +163,7 @@ def _survey(network: nn.Module, probe: Tensor) -> tuple[list[str], list[str], se
     ran, size = dict[str, bool](), (probe.shape[2], probe.shape[3])
 
     def record(name: str, activations: Tensor) -> None:
-        ran[name] = any(token_grid(activations, is_first, size) is not None for is_first in (False, True))
+        ran[name] = has_tokens(activations, size)
 
     with torch.no_grad(), eval_mode(network), hooking_layers(network, list(modules), len(probe), record):
         network(probe)

@@ -11,11 +11,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from toposentry.models.backends.layers import Layout, hooking_layers
+from toposentry.models.backends.tokens import MAX_EXTRA_TOKENS
 
 # These give the axis that each operation treats as the channels.
 _WEIGHTED = {functional.linear: -1, functional.conv2d: 1, functional.conv1d: 1}
 _NORMS = {functional.layer_norm: -1, functional.batch_norm: 1, functional.group_norm: 1}
-_MAX_EXTRA_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,6 @@ def _distance(means: Tensor, known: list[Tensor]) -> float:
 
 def _has_class_token(tokens: int, grids: set[tuple[int, ...]]) -> bool:
     """Return whether a sequence has a few more `tokens` than the image has patches."""
-    has_extra = any(0 < tokens - math.prod(grid) <= _MAX_EXTRA_TOKENS for grid in grids)
+    has_extra = any(0 < tokens - math.prod(grid) <= MAX_EXTRA_TOKENS for grid in grids)
     # If no convolution shows the number of patches, the patches are assumed to form a square.
     return has_extra or math.isqrt(tokens) ** 2 != tokens

@@ -23,7 +23,7 @@ from toposentry.models.backends.protocol import (
     concatenate,
 )
 from toposentry.models.backends.sharing import shallow_copy, shared_state
-from toposentry.models.backends.tokens import token_distances, token_grid
+from toposentry.models.backends.tokens import read_tokens
 from toposentry.models.outputs import class_scores
 from toposentry.models.preprocess import Preprocess
 
@@ -135,9 +135,8 @@ class TorchBackend(Backend):
         def keep(name: str, activations: Tensor) -> None:
             for key in (key for key in wanted if wanted[key] == name):
                 if key == TOKEN_DISTANCES:
-                    is_first, size = layouts[name] == "channels_first", request.recipe.preprocess.size
-                    grid = token_grid(activations, is_first, size)
-                    found[key] = inputs.new_empty(len(inputs), 0) if grid is None else token_distances(grid)
+                    is_first = layouts[name] == "channels_first"
+                    found[key] = read_tokens(activations, is_first, request.recipe.preprocess.size)
                 elif request.read and key not in pools:
                     found[key] = request.read(activations)
                 else:

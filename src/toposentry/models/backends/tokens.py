@@ -13,9 +13,22 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate, normalize
 
 # Every map has this many cells along each side, whatever the network's own grid.
 MAP_SIDE = 28
-_MIN_SIDE, _MAX_SIDE, _MAX_EXTRA_TOKENS = 4, 14, 8
+_MIN_SIDE, _MAX_SIDE = 4, 14
+# A transformer has at most this many tokens that are no patches, such as a class token and registers.
+MAX_EXTRA_TOKENS = 8
 # A token is compared with a neighbour that lies outside any group of up to this fraction of the tokens.
 _GROUP_SHARE = 1 / 8
+
+
+def has_tokens(activations: Tensor, size: tuple[int, int]) -> bool:
+    """Return whether `activations` form a grid of tokens, with their channels first or last."""
+    return any(token_grid(activations, is_first, size) is not None for is_first in (False, True))
+
+
+def read_tokens(activations: Tensor, is_channels_first: bool, size: tuple[int, int]) -> Tensor:
+    """Return the `token_distances` of a layer's activations, or no columns if they form no grid."""
+    grid = token_grid(activations, is_channels_first, size)
+    return activations.new_empty(len(activations), 0) if grid is None else token_distances(grid)
 
 
 def token_grid(activations: Tensor, is_channels_first: bool, size: tuple[int, int]) -> Tensor | None:
@@ -42,7 +55,7 @@ def _grid_of(tokens: int, size: tuple[int, int]) -> tuple[int, int] | None:
         for side in range(1, min(size) + 1)
         for whole in (math.floor, math.ceil)
     ]
-    fitting = (grid for grid in grids if 0 <= tokens - math.prod(grid) <= _MAX_EXTRA_TOKENS)
+    fitting = (grid for grid in grids if 0 <= tokens - math.prod(grid) <= MAX_EXTRA_TOKENS)
     return max(fitting, key=math.prod, default=None)
 
 

@@ -14,7 +14,7 @@ from toposentry.models.backends.exported.structure import Layer, Structure
 from toposentry.models.backends.layers import Layout, pool, pool_hidden
 from toposentry.models.backends.layouts import Operation, choose_layout
 from toposentry.models.backends.protocol import TOKEN_DISTANCES, Activations, Backend, PassRequest
-from toposentry.models.backends.tokens import token_distances, token_grid
+from toposentry.models.backends.tokens import has_tokens, read_tokens
 from toposentry.models.outputs import OutputProbe, class_scores
 from toposentry.models.preprocess import Preprocess
 from toposentry.models.recipe import Layers
@@ -49,13 +49,7 @@ class GraphTrial:
     def first_with_tokens(self, names: list[str]) -> str:
         """Return the first of the named values that is a grid of tokens, or "" if none is."""
         found, size = self._run(names, [])[0] if names else {}, (self._probe.shape[2], self._probe.shape[3])
-        grids = (
-            (name, token_grid(found[name], first, size))
-            for name in names
-            if name in found
-            for first in (False, True)
-        )
-        return next((name for name, grid in grids if grid is not None), "")
+        return next((name for name in names if name in found and has_tokens(found[name], size)), "")
 
     def layouts(self, names: list[str]) -> dict[str, Layout]:
         """Return which axis is the channels in each of the named values."""
@@ -152,12 +146,8 @@ class GraphBackend(Backend):
             rows = values[name].transpose(0, 1) if name in self._tokens_first else values[name]
             rows = rows[None] if len(inputs) == 1 and rows.shape[:1] != (1,) else rows
             if key == "tokens":
-                grid = token_grid(
-                    rows, self._layouts[name] == "channels_first", request.recipe.preprocess.size
-                )
-                found[TOKEN_DISTANCES] = (
-                    inputs.new_empty(len(inputs), 0) if grid is None else token_distances(grid)
-                )
+                is_first = self._layouts[name] == "channels_first"
+                found[TOKEN_DISTANCES] = read_tokens(rows, is_first, request.recipe.preprocess.size)
                 continue
             reduce = pool if name == self._taps.get("embedding") else pool_hidden
             found[key] = reduce(rows.float(), self._layouts[name]).reshape(len(inputs), -1)

@@ -66,16 +66,17 @@ class Structure:
 
     def hidden(self) -> str:
         """Return the name of the output of the block, or else the weighted layer, a third of the way in."""
-        if len(blocks := self._blocks()) >= 3:
-            return a_third_in(blocks, are_blocks=True)
-        return (
-            a_third_in([layer.output for layer in self.weighted], are_blocks=False) if self.weighted else ""
-        )
+        stages, are_blocks = self._stages()
+        return a_third_in(stages, are_blocks=are_blocks) if stages else ""
 
     def token_candidates(self) -> list[str]:
         """Return the names of the values that tokens may be read from, with the preferred one first."""
+        return late_first(self._stages()[0])
+
+    def _stages(self) -> tuple[list[str], bool]:
+        """Return the blocks' outputs and True or, with under three blocks, the weighted layers' and False."""
         blocks = self._blocks()
-        return late_first(blocks if len(blocks) >= 3 else [layer.output for layer in self.weighted])
+        return (blocks, True) if len(blocks) >= 3 else ([layer.output for layer in self.weighted], False)
 
     def near(self, name: str, count: int = 6) -> list[Layer]:
         """Return the `count` layers that run closest in time to the value `name`."""
