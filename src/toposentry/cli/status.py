@@ -1,5 +1,6 @@
 """Defines the exit statuses, and reports any failure as one line."""
 
+import gc
 import os
 import sys
 import warnings
@@ -15,11 +16,15 @@ from toposentry.errors import ToposentryError, first_line
 ERROR = 2
 INTERRUPTED = 130
 VERDICT_STATUS = {"clean": 0, "attacked": 1, "incomplete": ERROR, "altered": 3}
+# Importing torch and the model libraries makes about a million objects that are never freed. At Python's usual
+# threshold, the garbage collector searches them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def run_program(program: Callable[[], object]) -> NoReturn:
     """Run `program` and exit with its status, or with `ERROR` if it crashes or any of its output is lost."""
     streams = replace_standard_streams()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status: int | str | None = 0
     try:
         program()
@@ -30,6 +35,8 @@ def run_program(program: Callable[[], object]) -> NoReturn:
     except BaseException as error:  # A panic in a Rust library is not an Exception.
         _print_error(error)
         status = ERROR
+    # Python would otherwise search all those objects for garbage several times as it exits.
+    gc.freeze()
     sys.exit(ERROR if any(stream.has_failed for stream in streams) else status)
 
 

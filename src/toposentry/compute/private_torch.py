@@ -1,10 +1,10 @@
-"""Every use of PyTorch's private interfaces.
+"""Every use of PyTorch's private and undocumented interfaces.
 
 A new release of PyTorch may remove any of these. `tests/compute/test_private_torch.py` names those that are
 gone, and checks that no other file uses one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
@@ -12,9 +12,35 @@ import torch
 from torch import Tensor
 
 
-def int8_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Return the int32 product of two int8 matrices."""
-    return torch._int_mm(left, right)
+def pack_int8_weight(weight: Tensor) -> Tensor:
+    """Return a linear layer's int8 `weight` in the layout that `int8_linear` takes."""
+    return cast(Tensor, torch.ops.onednn.qlinear_prepack(weight, None))
+
+
+def int8_linear(inputs: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Tensor:
+    """Return `(inputs - zero) @ weight.T * scales` as float32, for uint8 `inputs` and a packed `weight`."""
+    zeros, output = torch.zeros_like(scales, dtype=torch.int64), (1.0, 0, torch.float32, "none", [], "")
+    return cast(
+        Tensor, torch.ops.onednn.qlinear_pointwise(inputs, 1.0, zero, weight, scales, zeros, None, *output)
+    )
+
+
+def pack_int8_kernel(weight: Tensor, scales: Tensor, window: Sequence[Sequence[int]]) -> Tensor:
+    """Return a convolution's int8 `weight` as `int8_conv2d` takes it, with the same `window`."""
+    return cast(Tensor, torch.ops.onednn.qconv_prepack(weight, scales, 1.0, 0, *window, 1, None))
+
+
+def int8_conv2d(inputs: Tensor, weight: Tensor, scales: Tensor, window: Sequence[Sequence[int]]) -> Tensor:
+    """Convolve uint8 `inputs` with a packed `weight`, and multiply each output channel by its scale.
+
+    `window` holds the stride, the padding and the dilation. The result is float32, with its channels last in
+    memory.
+    """
+    zeros, output = torch.zeros_like(scales, dtype=torch.int64), (1.0, 0, torch.float32, "none", [], "")
+    return cast(
+        Tensor,
+        torch.ops.onednn.qconv_pointwise(inputs, 1.0, 0, weight, scales, zeros, None, *window, 1, *output),
+    )
 
 
 def pack_weight(weight: Tensor, rows: int) -> Tensor:

@@ -201,16 +201,7 @@ class Model:
                 "this module cannot run on a corner of an image, as the fitted one did; "
                 "give open_clip's model.visual itself, or the checkpoint's name"
             )
-        request = PassRequest(self.recipe, is_view=True, corner=corner)
-        rounded = self._features(pixels, request)
-        if rounded.logits.requires_grad or not (pixels.requires_grad and torch.is_grad_enabled()):
-            return rounded
-        # The int8 pass has no gradient, so a second pass in floating point supplies it. The two are joined
-        # after the embedding is normalised, because the rounding would change that step's gradient too.
-        floats = self._features(pixels, replace(request, needs_gradient=True))
-        logits = rounded.logits + (floats.logits - floats.logits.detach())
-        embedding = rounded.embedding + (floats.embedding - floats.embedding.detach())
-        return replace(rounded, logits=logits, embedding=embedding)
+        return self._features(pixels, PassRequest(self.recipe, is_view=True, corner=corner))
 
     def watched(self, watch: Watch) -> Model:
         """Return a copy that records its passes.

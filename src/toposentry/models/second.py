@@ -33,6 +33,6 @@ def second_features(second: Model, crops: Sequence[Tensor]) -> Features:
     """Run the second model on (C, H, W) images that are already cropped. They are stretched to its size."""
     stretch = replace(second.preprocess, resize_mode="squash", crop_fraction=1.0)
     try:
-        return second(stack_images([stretch.resize(crop) for crop in crops]))
+        return second.embed_views(stack_images([stretch.resize(crop) for crop in crops]))
     except Exception as error:  # The user's model may raise anything.
         raise SecondModelError(f"the second model failed ({first_line(error)})") from error

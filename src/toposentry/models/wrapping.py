@@ -25,6 +25,7 @@ from toposentry.models.labels import Labels, read_labels
 from toposentry.models.model import Model
 from toposentry.models.outputs import OutputFormat, OutputProbe, Outputs, is_headless, unknown_outputs
 from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
+from toposentry.models.quantising import with_int8_views
 from toposentry.models.recipe import Layers, ModelRecipe, ModelSource
 from toposentry.models.settling import Stated, settle
 from toposentry.models.thresholds import Threshold
@@ -82,7 +83,8 @@ def wrap(
         resize_mode: `"crop"` keeps an image's aspect ratio and crops its centre. `"squash"` stretches it.
         crop_fraction: The fraction of each resized side that the centre crop keeps, such as 0.875.
         precision: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 only where the hardware supports it.
-            Only a `torch.nn.Module` uses it. Any other model computes in its own dtypes.
+            On an x86 processor, `"auto"` also lets `Model.embed_views` run in int8. Only a `torch.nn.Module`
+            uses this argument. Any other model computes in its own dtypes.
 
     Returns:
         The wrapped model, which takes images of any size as uint8 or as floats in [0, 1].
@@ -100,7 +102,8 @@ def wrap(
     sides, means, stds = _read_inputs(network, size, mean, std)
     preprocess = Preprocess((sides[0], sides[-1]), means, stds, interpolation, resize_mode, crop_fraction)
     if isinstance(network, nn.Module):
-        return wrap_network(network, source, preprocess, stated, precision)
+        model = wrap_network(network, source, preprocess, stated, precision)
+        return with_int8_views(model) if precision == "auto" else model
     choose_precision(precision, torch.device("cpu"))
     if isinstance(network, Backend):
         if outputs is None:

@@ -31,7 +31,6 @@ class PassRequest:
             no `hidden` features, and a backend may run them in faster, less exact arithmetic, such as int8.
         corner: The fraction of the height and width, from the top left, that contains the whole picture. The
             rest of the input can be skipped. It is below 1 only for a backend that sets `skips_patches`.
-        needs_gradient: Whether a view's pass must be differentiable, which rules out int8 arithmetic.
     """
 
     recipe: ModelRecipe
@@ -39,7 +38,11 @@ class PassRequest:
     read: Callable[[Tensor], Tensor] | None = None
     is_view: bool = False
     corner: float = 1.0
-    needs_gradient: bool = False
+
+    @property
+    def wants_int8(self) -> bool:
+        """Whether the pass should multiply in 8-bit integers, where the backend can."""
+        return self.is_view and self.recipe.int8_views
 
 
 class Backend(ABC):

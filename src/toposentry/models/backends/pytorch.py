@@ -1,4 +1,4 @@
-"""The backend that runs a `torch.nn.Module` just as it is written."""
+"""The backend that runs a `torch.nn.Module` as it is written, except that its views may run in int8."""
 
 import hashlib
 import math
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from toposentry.compute.hardware import without_tf32
+from toposentry.compute.hardware import has_onednn, without_tf32
 from toposentry.errors import ToposentryError
+from toposentry.models.backends.fast_cpu.operators import FastOperators
+from toposentry.models.backends.fast_cpu.weights import Arithmetic
 from toposentry.models.backends.layers import Layout, eval_mode, hooking_layers, pool, pool_hidden, summarise
 from toposentry.models.backends.layouts import find_layouts
 from toposentry.models.backends.protocol import (
@@ -51,6 +53,11 @@ class TorchBackend(Backend):
     def dtype(self) -> torch.dtype:
         return first_weight(self.network).dtype
 
+    @property
+    def has_int8(self) -> bool:
+        """Whether views can run in int8, which needs float32 weights on an x86 processor."""
+        return self.device.type == "cpu" and self.dtype == torch.float32 and has_onednn()
+
     @contextmanager
     def exclusive_eval_mode(self) -> Iterator[None]:
         """Put the network in evaluation mode, and make other threads wait for their turn with it."""
@@ -69,7 +76,7 @@ class TorchBackend(Backend):
 
     def forward(self, inputs: Tensor, request: PassRequest) -> Activations:
         if len(inputs) > 1:
-            return self._read_layers(inputs, request, request.recipe.precision == "bfloat16")
+            return self._read_layers(inputs, request)
         # Users' modules often call a bare `squeeze`, which would remove a batch axis of length one.
         return {name: pair[:1] for name, pair in self.forward(inputs.repeat(2, 1, 1, 1), request).items()}
 
@@ -111,6 +118,10 @@ class TorchBackend(Backend):
                     ) from error
                 self._shared.max_batch_size = size // 2
 
+    def _arithmetic(self, request: PassRequest) -> Arithmetic | None:
+        """Return what `FastOperators` computes a pass in, or None to use PyTorch's own operators."""
+        return "int8" if request.wants_int8 and self.has_int8 else None
+
     def _layouts(self, request: PassRequest) -> dict[str, Layout]:
         """Return the channel layouts found so far for the request's input size, by layer name."""
         return self._shared.layouts.setdefault(request.recipe.preprocess.size, {})
@@ -124,7 +135,7 @@ class TorchBackend(Backend):
             with torch.autocast(self.device.type, enabled=False):
                 layouts.update(find_layouts(self.network, probe, unknown))
 
-    def _read_layers(self, inputs: Tensor, request: PassRequest, in_bfloat16: bool) -> Activations:
+    def _read_layers(self, inputs: Tensor, request: PassRequest) -> Activations:
         """Run the network once, and return its output with the pooled activations of the wanted layers."""
         layers, layouts, found = request.recipe.layers, self._layouts(request), Activations()
         wanted = {"embedding": layers.embedding} | {f"tap:{name}": name for name in request.taps}
@@ -142,7 +153,10 @@ class TorchBackend(Backend):
                 else:
                     found[key] = pools.get(key, summarise)(activations, layouts[name])
 
+        arithmetic = self._arithmetic(request)
+        in_bfloat16 = (arithmetic or request.recipe.precision) == "bfloat16"
         with (
+            FastOperators(self._shared.weights, arithmetic) if arithmetic else nullcontext(),
             hooking_layers(self.network, list(set(wanted.values())), len(inputs), keep),
             torch.autocast(inputs.device.type, torch.bfloat16, enabled=in_bfloat16),
             _ExactSigmoid() if in_bfloat16 and request.recipe.has_sigmoids else nullcontext(),

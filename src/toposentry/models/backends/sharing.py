@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from toposentry.models.backends.fast_cpu.operators import WeightCache
+from toposentry.models.backends.fast_cpu.weights import WeightCache
 from toposentry.models.backends.layers import Layout
 
 

@@ -16,7 +16,6 @@ from toposentry.errors import ToposentryError
 from toposentry.files import PathLike
 from toposentry.importing import import_named
 from toposentry.models.backends.exported.files import SUFFIXES, open_graph
-from toposentry.models.backends.fast_cpu.backend import CheckpointBackend
 from toposentry.models.backends.layers import find_layers
 from toposentry.models.backends.pytorch import TorchBackend, first_weight
 from toposentry.models.backends.sharing import shallow_copy
@@ -24,6 +23,7 @@ from toposentry.models.labels import Labels, read_labels
 from toposentry.models.loaders.checkpoints import Checkpoint, Library, find_checkpoint
 from toposentry.models.model import Model
 from toposentry.models.outputs import OutputFormat, Outputs
+from toposentry.models.quantising import with_int8_views
 from toposentry.models.recipe import ModelRecipe, ModelSource
 from toposentry.models.settling import Stated, settle
 from toposentry.models.thresholds import Threshold
@@ -35,7 +35,6 @@ from toposentry.models.wrapping import (
 )
 
 DEFAULT_TEMPLATE = "a photo of a {}"
-_MAX_INT8_ERROR = 0.1
 _FUNCTION_NAME = re.compile(r"[\w.]+:\w+")
 
 
@@ -75,8 +74,7 @@ def load_model(
         device: A PyTorch device, or `"auto"` for CUDA if it is available. With `"auto"`, a `Model` that a
             function returns stays on its device. An ONNX file runs on the CPU.
         precision: `"float32"`, `"bfloat16"`, or `"auto"` for bfloat16 only where the hardware supports it. On
-            a CPU that supports bfloat16, `"auto"` also lets a transformer checkpoint run `Model.embed_views`
-            in int8.
+            an x86 processor, `"auto"` also lets `Model.embed_views` run in int8.
         outputs: What the model returns, as for `wrap`. With `"embedding"`, a classifier checkpoint gives the
             input of its head.
         output: The key or index of that output, if the model returns several tensors.
@@ -110,7 +108,7 @@ def load_model(
             built = wrap(built, precision=precision, **options)
         recipe = replace(built.recipe, source=source)
         if precision != "auto" and isinstance(built.backend, TorchBackend):
-            recipe = replace(recipe, precision=choose_precision(precision, target))
+            recipe = replace(recipe, precision=choose_precision(precision, target), int8_views=False)
         if source.kind == "file":
             _check_file_options(built, device, precision)
         return Model(built.backend, recipe, built.class_vectors)
@@ -129,23 +127,7 @@ def load_model(
         if names is None and outputs != "embedding":
             stated = replace(stated, labels=own_names)
         model = wrap_network(network, checkpoint.source, preprocess, stated, precision)
-    return _with_int8_views(model) if precision == "auto" else model
-
-
-@torch.no_grad()
-def _with_int8_views(model: Model) -> Model:
-    """Return `model` with `embed_views` in int8, if the CPU supports that and the rounding error is small.
-
-    A view is a mildly transformed copy of an image. A detector reads how far the transformation moves the
-    embedding, so the rounding error must be far smaller than that.
-    """
-    is_fast = isinstance(model.backend, CheckpointBackend) and model.backend.has_fast_operators
-    if not is_fast or model.recipe.precision != "bfloat16":
-        return model
-    faster = Model(model.backend, replace(model.recipe, int8_views=True), model.class_vectors)
-    probe = model.preprocess.probe_images()
-    error = (faster.embed_views(probe).embedding - model(probe).embedding).norm(dim=1).mean()
-    return faster if error <= _MAX_INT8_ERROR else model
+    return with_int8_views(model) if precision == "auto" else model
 
 
 def _check_file_options(model: Model, device: str | torch.device, precision: str) -> None:
@@ -219,7 +201,7 @@ def load_network(
     """
     loader = library_loader(checkpoint.library)
     if checkpoint.is_zero_shot:
-        return cast(nn.Module, loader.ZeroShot(checkpoint).network.to(device))
+        return cast(nn.Module, loader.load_image_tower(checkpoint).to(device))
     options = {"size": size} if checkpoint.library == "timm" else {}
     return cast(nn.Module, loader.load_network(checkpoint, **options).to(device))
 
@@ -228,7 +210,7 @@ def library_loader(library: Library) -> ModuleType:
     """Import the loader module for `library`. Each takes seconds to import, so none is imported early.
 
     A module for classifiers has `load_network` and `describe`. One for zero-shot models has a class
-    `ZeroShot`.
+    `ZeroShot`, and `load_image_tower`.
     """
     return importlib.import_module(f"toposentry.models.loaders.{library}_models")
 

@@ -1,19 +1,23 @@
 """Zero-shot image-text models from open_clip."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import open_clip
 import torch
+from open_clip.model import _build_vision_tower
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from toposentry.models.backends.fast_cpu.elementwise import can_overwrite, gate_
-from toposentry.models.backends.fast_cpu.operators import Block, fused_block
+from toposentry.models.backends.fast_cpu.operators import GELU, Block, fused_block
 from toposentry.models.backends.sharing import shallow_copy
 from toposentry.models.loaders.checkpoints import Checkpoint, building, for_inference, read_preprocess
 from toposentry.models.preprocess import Preprocess
+
+_ORDINARY_SETTINGS = {"embed_dim", "quick_gelu", "vision_cfg", "text_cfg", "custom_text", "init_logit_bias"}
 
 
 class ZeroShot:
@@ -55,6 +59,31 @@ class ZeroShot:
         return scaled
 
 
+def load_image_tower(checkpoint: Checkpoint) -> nn.Module:
+    """Return the checkpoint's image tower. Of an ordinary CLIP, the text tower is neither built nor read."""
+    config = checkpoint.config["model_cfg"]
+    is_ordinary = config.keys() <= _ORDINARY_SETTINGS
+    if is_ordinary and not config["vision_cfg"].get("timm_model_name"):
+        with building(checkpoint):
+            visual = _build_vision_tower(config["embed_dim"], config["vision_cfg"], config.get("quick_gelu", False))
+            if _read_weights(visual, checkpoint):
+                _speed_up(for_inference(visual))
+                return cast(nn.Module, visual)
+    return ZeroShot(checkpoint).network
+
+
+def _read_weights(visual: nn.Module, checkpoint: Checkpoint) -> bool:
+    """Load the image tower's weights, and return whether they were stored under its own names and shapes."""
+    with safe_open(checkpoint.folder / checkpoint.weights[0][0], "pt", backend="pread") as file:
+        stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        wanted = visual.state_dict()
+        if any(stored.get(f"visual.{name}") != values.shape for name, values in wanted.items()):
+            return False
+        weights = {name: file.get_tensor(f"visual.{name}").to(values.dtype) for name, values in wanted.items()}
+    visual.load_state_dict(weights, assign=True)
+    return True
+
+
 def speed_up_copy(visual: nn.Module) -> nn.Module:
     """Return a copy of a user's own image tower, with the same speed-ups as a loaded checkpoint's."""
     network = for_inference(shallow_copy(visual))
@@ -82,7 +111,7 @@ class _QuickGELU(nn.Module):
 
 
 # These are the `slope` and `curve` with which `int8.activate` approximates each activation function.
-_ACTIVATIONS = {_QuickGELU: (1.702, 0.0), nn.GELU: (1.5957691, 0.0713548)}
+_ACTIVATIONS = {_QuickGELU: (1.702, 0.0), nn.GELU: GELU}
 
 
 class _SelfAttentionBlock(ResidualAttentionBlock):  # type: ignore[misc]

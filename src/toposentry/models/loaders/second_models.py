@@ -16,6 +16,7 @@ from toposentry.models.loaders.loading import (
     parse_source,
 )
 from toposentry.models.model import Model
+from toposentry.models.quantising import with_int8_views
 from toposentry.models.settling import Stated
 from toposentry.models.wrapping import Wrappable, as_runnable, declared_size, wrap, wrap_network
 
@@ -29,6 +30,8 @@ _IMAGENET_CLASSES = 1_000
 # These timm checkpoints run on smaller images than they were trained on, to cost less. An attacker who lacks
 # the second model aims at all of them.
 PUBLIC_SIDES = {DEFAULT: 126, IMAGENET_DEFAULT: 160, "timm/resnet50.a1_in1k": 128}
+# The second model only has to recognise the subject, and so bears more rounding than the guarded model's views.
+_MAX_INT8_ERROR = 0.2
 _CHOICES = "name your own with --second-model, or give --second-model none (second_model= in Python)"
 
 
@@ -50,7 +53,7 @@ def load_second_model(given: SecondModel, guarded: Model, **preprocessing: Any) 
     if given is None or is_off:
         return None
     try:
-        return _load(given, guarded, preprocessing)
+        return given if isinstance(given, Model) else with_int8_views(_load(given, guarded, preprocessing), _MAX_INT8_ERROR)
     except ToposentryError as error:
         if is_name and given in PUBLIC_SIDES:
             cause = str(error).partition(";")[0]
@@ -74,9 +77,7 @@ def default_name(guarded: Model) -> str:
     )
 
 
-def _load(given: Model | Wrappable | PathLike, guarded: Model, preprocessing: dict[str, Any]) -> Model:
-    if isinstance(given, Model):
-        return given
+def _load(given: Wrappable | PathLike, guarded: Model, preprocessing: dict[str, Any]) -> Model:
     if not isinstance(given, str | os.PathLike):
         return _wrapped(given, guarded, preprocessing)
     source, device, precision = parse_source(given, None), guarded.device, guarded.recipe.precision

@@ -86,6 +86,11 @@ class ZeroShot:
         return model.get_text_features(input_ids=ids, attention_mask=mask).pooler_output
 
 
+def load_image_tower(checkpoint: Checkpoint) -> nn.Module:
+    """Return a zero-shot checkpoint's image tower. transformers maps the file, and so never reads the rest."""
+    return ZeroShot(checkpoint).network
+
+
 class _Backbone(nn.Module):
     """A checkpoint without a head, such as DINOv2. It returns the embedding that the checkpoint pools."""
 

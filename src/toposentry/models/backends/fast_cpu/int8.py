@@ -1,9 +1,12 @@
-"""Linear layers in 8-bit integers, which a CPU multiplies twice as fast as bfloat16.
+"""Linear layers in 8-bit integers, which a CPU multiplies about twice as fast as its fastest floats.
 
 Each token and each row of weights has its own scale, so an image gets the same result in any batch. A few
 channels of a transformer are far larger than the rest, and would use up the whole int8 range. Inputs and
 weights are therefore first rotated by the same Hadamard matrix, which spreads out those channels and leaves
 the product unchanged.
+
+AVX2 adds each two neighbouring products in 16 bits, which can overflow and is then clipped. After the rotation
+that is rare, and changes the result far less than the rounding does.
 """
 
 from typing import NamedTuple
@@ -14,17 +17,18 @@ from torch import Tensor, nn
 
 from toposentry.arrays import Floats, Integers
 from toposentry.compute.compiling import compiled
-from toposentry.compute.hardware import has_native_bfloat16
-from toposentry.compute.private_torch import int8_matmul
+from toposentry.compute.private_torch import int8_linear, pack_int8_weight
 from toposentry.models.backends.fast_cpu.elementwise import FAST_MATH, gated, to_bfloat16
 
 # This is the order of the Hadamard matrix. A vector's length must be a multiple of it.
 HADAMARD_ORDER = 16
+# A processor multiplies unsigned bytes by signed ones, so this code stands for zero in the inputs.
+_ZERO = 128
 _FLOAT, _INT = np.float32, np.int32
 
 
 class Int8Rows(NamedTuple):
-    """A quantised matrix. Its rotated row i is approximately `codes[i] * scales[i]`."""
+    """A quantised matrix. Its rotated row i is approximately `(codes[i] - 128) * scales[i]`."""
 
     codes: Integers
     scales: Floats
@@ -32,18 +36,27 @@ class Int8Rows(NamedTuple):
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> Int8Rows:
         """Return an uninitialised matrix of the given `shape`."""
-        return cls(np.empty(shape, np.int8), np.empty(shape[0], _FLOAT))
+        return cls(np.empty(shape, np.uint8), np.empty(shape[0], _FLOAT))
 
 
-class Int32Product(NamedTuple):
-    """A linear layer's output before it is converted to floats.
+class Int8Weight(NamedTuple):
+    """A linear layer's rotated and quantised weight, packed for oneDNN, with a scale for each output."""
 
-    Element (i, j) stands for `sums[i, j] * row_scales[i] * column_scales[j] + biases[j]`.
-    """
+    packed: Tensor
+    scales: Tensor
 
-    sums: Integers
+    @classmethod
+    def of(cls, weight: Tensor) -> Int8Weight:
+        """Quantise a `weight` of shape (outputs, inputs)."""
+        codes, scales = map(torch.from_numpy, encode(weight))
+        return cls(pack_int8_weight((codes ^ _ZERO).view(torch.int8)), scales / HADAMARD_ORDER)
+
+
+class Product(NamedTuple):
+    """A linear layer's output. Element (i, j) stands for `sums[i, j] * row_scales[i] + biases[j]`."""
+
+    sums: Floats
     row_scales: Floats
-    column_scales: Floats
     biases: Floats
 
 
@@ -61,24 +74,22 @@ def encode(values: Tensor, norm: nn.LayerNorm | None = None) -> Int8Rows:
     return quantised
 
 
-def multiply(inputs: Int8Rows, weight: Int8Rows, bias: Tensor | None) -> Int32Product:
-    """Return `inputs @ weight.T + bias`, with the scales and the bias still to be applied."""
-    left, right = torch.from_numpy(inputs.codes), torch.from_numpy(weight.codes).T
-    # Without the native instructions, PyTorch's int8 product is a plain loop. A float32 product gives the
-    # same sums much faster.
-    is_native = has_native_bfloat16(left.device)
-    sums = int8_matmul(left, right) if is_native else (left.float() @ right.float()).int()
-    biases = np.zeros_like(weight.scales) if bias is None else bias.detach().numpy()
-    return Int32Product(sums.numpy(), inputs.scales / HADAMARD_ORDER, weight.scales, biases)
+def multiply(inputs: Int8Rows, weight: Int8Weight, bias: Tensor | None, gains: Tensor | None = None) -> Product:
+    """Return `(inputs @ weight.T + bias) * gains`, with the rows' scales and the bias still to be applied."""
+    scales, biases = weight.scales, torch.zeros_like(weight.scales) if bias is None else bias.detach()
+    if gains is not None:
+        scales, biases = scales * gains.detach(), biases * gains.detach()
+    sums = int8_linear(torch.from_numpy(inputs.codes), _ZERO, weight.packed, scales)
+    return Product(sums.numpy(), inputs.scales, biases.numpy())
 
 
-def decode(product: Int32Product) -> Tensor:
-    """Return `product` as float32 of shape (rows, outputs). The result overwrites its int32 sums."""
+def decode(product: Product) -> Tensor:
+    """Return `product` as float32 of shape (rows, outputs). The result overwrites its sums."""
     _decode(product)
-    return torch.from_numpy(product.sums).view(torch.float32)
+    return torch.from_numpy(product.sums)
 
 
-def decode_heads(product: Int32Product, images: int, heads: int) -> Tensor:
+def decode_heads(product: Product, images: int, heads: int) -> Tensor:
     """Return `product` as bfloat16 queries, keys and values, of shape (3, images, heads, tokens, size)."""
     rows, columns = product.sums.shape
     bits = np.empty((3, images, heads, rows // images, columns // (3 * heads)), np.int16)
@@ -86,12 +97,12 @@ def decode_heads(product: Int32Product, images: int, heads: int) -> Tensor:
     return torch.from_numpy(bits).view(torch.bfloat16)
 
 
-def add_to(values: Tensor, product: Int32Product) -> None:
+def add_to(values: Tensor, product: Product) -> None:
     """Add `product` in place to `values`, which must be contiguous float32."""
     _add(values.view(product.sums.shape).numpy(), product)
 
 
-def activate(product: Int32Product, slope: float, curve: float) -> Int8Rows:
+def activate(product: Product, slope: float, curve: float) -> Int8Rows:
     """Apply `x * sigmoid(slope * x + curve * x**3)` to `product`, and quantise the result.
 
     That formula approximates GELU. It is applied row by row, so the whole float32 matrix is never written to
@@ -131,7 +142,7 @@ def _encode_row(values: Floats, scratch: Floats, codes: Integers) -> np.float32:
         largest = max(largest, _INT(_FLOAT(rotated[index]).view(_INT) & 0x7FFFFFFF))
     gain = _FLOAT(127) / _INT(largest).view(_FLOAT)
     for index in range(width):
-        codes[index] = _INT(np.rint(rotated[index] * gain))
+        codes[index] = _INT(np.rint(rotated[index] * gain)) + _ZERO
     return _FLOAT(1) / gain
 
 
@@ -160,21 +171,20 @@ def _encode_normed(rows: Floats, weights: Floats, biases: Floats, eps: float, qu
 
 
 @compiled(inline="always")
-def _output(product: Int32Product, row: int, column: int) -> np.float32:
+def _output(product: Product, row: int, column: int) -> np.float32:
     """Return one element of `product` as a float32."""
-    scaled = _FLOAT(product.sums[row, column]) * product.row_scales[row] * product.column_scales[column]
-    return _FLOAT(scaled + product.biases[column])
+    return _FLOAT(product.sums[row, column] * product.row_scales[row] + product.biases[column])
 
 
 @compiled()
-def _decode(product: Int32Product) -> None:
+def _decode(product: Product) -> None:
     for row in range(len(product.sums)):
         for column in range(len(product.biases)):
-            product.sums[row, column] = _output(product, row, column).view(_INT)
+            product.sums[row, column] = _output(product, row, column)
 
 
 @compiled()
-def _decode_heads(product: Int32Product, bits: Integers) -> None:
+def _decode_heads(product: Product, bits: Integers) -> None:
     _, _, heads, tokens, size = bits.shape
     line = np.empty(len(product.biases), np.int16)
     for row in range(len(product.sums)):
@@ -188,14 +198,14 @@ def _decode_heads(product: Int32Product, bits: Integers) -> None:
 
 
 @compiled()
-def _add(rows: Floats, product: Int32Product) -> None:
+def _add(rows: Floats, product: Product) -> None:
     for row in range(len(rows)):
         for column in range(len(product.biases)):
             rows[row, column] += _output(product, row, column)
 
 
 @compiled(fastmath=FAST_MATH, error_model="numpy")
-def _activate(product: Int32Product, slope: np.float32, curve: np.float32, quantised: Int8Rows) -> None:
+def _activate(product: Product, slope: np.float32, curve: np.float32, quantised: Int8Rows) -> None:
     scratch = np.empty((2, len(product.biases)), _FLOAT)
     for row in range(len(product.sums)):
         activated = scratch[1]

@@ -1,81 +1,35 @@
-"""Faster CPU operators for a transformer, which replace PyTorch's while the network's own code runs."""
+"""Faster CPU operators, which replace PyTorch's while the network's own code runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
-from toposentry.compute.hardware import Precision, has_native_bfloat16
-from toposentry.compute.private_torch import change_count, pack_weight, view_base
-from toposentry.compute.products import inner_products
+from toposentry.compute.hardware import has_native_bfloat16
+from toposentry.compute.private_torch import change_count, view_base
 from toposentry.models.backends.fast_cpu import int8
 from toposentry.models.backends.fast_cpu.elementwise import can_overwrite, softmax_
+from toposentry.models.backends.fast_cpu.int8_convolution import Window
+from toposentry.models.backends.fast_cpu.weights import (
+    Arithmetic,
+    CachedWeight,
+    Int8Convolution,
+    Linear,
+    WeightCache,
+)
 
-Arithmetic = Precision | Literal["int8"]
 _CPU = torch.device("cpu")
 # With more tokens, the attention scores no longer fit the cache, and PyTorch's own attention is faster.
 _MAX_TOKENS = 128
-_TYPICAL_INPUT_ROWS = 800
-
-
-class CachedWeight:
-    """A weight with cached bfloat16 and int8 copies. Autocast would convert it again in every pass."""
-
-    def __init__(self, values: Tensor) -> None:
-        self.values, self.version = values.detach(), change_count(values)
-
-    @cached_property
-    def quantised(self) -> int8.Int8Rows:
-        """The weight in int8."""
-        return int8.encode(self.values)
-
-    @cached_property
-    def _packed_forward(self) -> Tensor:
-        return _packed(self.values.flatten(1))
-
-    @cached_property
-    def _packed_backward(self) -> Tensor:
-        return _packed(self.values.flatten(1).T)
-
-    def times(self, inputs: Tensor, bias: Tensor | None, *, transposed: bool = False) -> Tensor:
-        """Return `inputs @ weight.T + bias` in the dtype of `inputs`. `transposed` uses `inputs @ weight`."""
-        if inputs.dtype == torch.float32:
-            weight = self.values.flatten(1).T if transposed else self.values.flatten(1)
-        else:
-            weight = self._packed_backward if transposed else self._packed_forward
-        bias = None if bias is None else bias.to(inputs.dtype).to(weight.dtype)
-        return inner_products(inputs.to(weight.dtype), weight, bias).to(inputs.dtype)
-
-
-WeightCache = dict[tuple[object, ...], CachedWeight]
-
-
-def _packed(weight: Tensor) -> Tensor:
-    """Round `weight` to bfloat16, and return it in the layout that oneDNN multiplies fastest."""
-    rounded = weight.to(torch.bfloat16, memory_format=torch.contiguous_format)
-    # Products are summed in float32 either way. So without native bfloat16, rounded values that are stored as
-    # float32 give the same result as emulation, and faster.
-    return pack_weight(rounded if has_native_bfloat16(_CPU) else rounded.float(), _TYPICAL_INPUT_ROWS)
-
-
-class _Product(torch.autograd.Function):
-    """A linear layer that uses a cached weight, and passes a gradient to its input only."""
-
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: CachedWeight, bias: Tensor | None) -> Tensor:
-        context.weight = weight
-        return weight.times(inputs, bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return context.weight.times(upstream, None, transposed=True), None, None
+# A convolution with fewer input channels gains too little from int8, or reads the pixels themselves.
+_MIN_INT8_CHANNELS = 32
+# These are the `slope` and `curve` with which `int8.activate` approximates GELU.
+GELU = 1.5957691, 0.0713548
 
 
 @dataclass(frozen=True)
@@ -88,17 +42,19 @@ class Block:
             the MLP's first and second layers.
         heads: The number of attention heads.
         activation: The `slope` and `curve` with which `int8.activate` gives the MLP's activation function.
+        gains: What the outputs of the attention and of the MLP are multiplied by (LayerScale), if anything.
     """
 
     norms: tuple[nn.LayerNorm, nn.LayerNorm]
     layers: tuple[tuple[Tensor, Tensor], ...]
     heads: int
     activation: tuple[float, float]
+    gains: tuple[Tensor | None, Tensor | None] = (None, None)
 
 
 @wrap_torch_function(lambda tokens, block: (tokens,))
 def fused_block(tokens: Tensor, block: Block) -> Tensor | None:
-    """Return the block's output if `FastOperators` is running in int8, and None otherwise.
+    """Return the block's output if `FastOperators` is running in int8 without gradients, and None otherwise.
 
     This body is only the fallback. `FastOperators` intercepts the call, as it does PyTorch's own functions.
     """
@@ -106,7 +62,7 @@ def fused_block(tokens: Tensor, block: Block) -> Tensor | None:
 
 
 class FastOperators(TorchFunctionMode):
-    """A context manager in which linear layers, patch embeddings and attention run as faster versions.
+    """A context manager in which linear layers, convolutions and attention run as faster versions.
 
     Each replacement returns None for a call that it cannot handle, and PyTorch's own function then runs.
     `weights` is a cache that the caller keeps between passes.
@@ -118,7 +74,7 @@ class FastOperators(TorchFunctionMode):
         self._dtype = torch.float32 if arithmetic == "float32" else torch.bfloat16
         self._replacements: dict[object, Callable[..., Tensor | None]] = {
             linear: self._linear,
-            conv2d: self._patch_embedding,
+            conv2d: self._convolution,
             scaled_dot_product_attention: self._attention,
             fused_block: self._block,
         }
@@ -129,48 +85,64 @@ class FastOperators(TorchFunctionMode):
         return func(*args, **kwargs) if result is None else result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if (cached := self._cached(weight, bias)) is None:
+        if input.ndim < 2 or not input.numel() or (cached := self._cached(weight, bias)) is None:
             return None
         if self._arithmetic == "int8" and input.shape[-1] % int8.HADAMARD_ORDER == 0:
-            product = int8.multiply(int8.encode(input), cached.quantised, bias)
-            return int8.decode(product).view(*input.shape[:-1], -1)
+            outputs: Tensor = Linear.apply(input, cached, bias, True)
+            return outputs
         return self._product(input, cached, bias)
 
-    def _patch_embedding(
-        self, images: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Any, **named: Any
+    def _convolution(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
     ) -> Tensor | None:
+        if groups != 1 or input.ndim != 4 or padding == "same" or not (cached := self._cached(weight, bias)):
+            return None
+        window: Window = _pair(stride), _pair(0 if padding == "valid" else padding), _pair(dilation)
+        if self._arithmetic == "int8" and input.shape[1] >= _MIN_INT8_CHANNELS:
+            # A NaN fails this comparison too, and so stays a NaN.
+            is_possible = input.detach().amin() >= 0
+            return Int8Convolution.apply(input, cached, bias, window) if is_possible else None
+        is_tiled = window == (weight.shape[2:], (0, 0), (1, 1))
+        return self._patch_embedding(input, cached, bias) if is_tiled else None
+
+    def _patch_embedding(self, images: Tensor, cached: CachedWeight, bias: Tensor | None) -> Tensor | None:
         """Run a convolution whose windows tile the image as a linear layer on the patches.
 
         This never uses int8, because quantising the pixels moves CLIP's embedding as far as the detector's
         own mild transformations do, and would hide their effect.
         """
-        height, width = weight.shape[2:]
-        tilings = [((height, width), padding, (1, 1), 1) for padding in ((0, 0), "valid")]
-        is_tiled = options in tilings and not (named or images.shape[2] % height or images.shape[3] % width)
-        if not is_tiled or (cached := self._cached(weight, bias)) is None:
+        height, width = cached.values.shape[2:]
+        if images.shape[2] % height or images.shape[3] % width:
             return None
         patches = images.to(self._dtype).unflatten(3, (-1, width)).unflatten(2, (-1, height))
         return self._product(patches.permute(0, 2, 4, 1, 3, 5).flatten(3), cached, bias).permute(0, 3, 1, 2)
 
     def _block(self, tokens: Tensor, block: Block) -> Tensor | None:
         """Run a whole block in int8, reading and writing each token only once between two products."""
-        if self._arithmetic != "int8":
+        if self._arithmetic != "int8" or tokens.requires_grad:
             return None
         layers = (layer for layer in block.layers if layer[0].shape[1] % int8.HADAMARD_ORDER == 0)
         weights = [cached.quantised for layer in layers if (cached := self._cached(*layer))]
         if len(weights) < len(block.layers):
             return None
 
-        def layer(number: int, inputs: int8.Int8Rows) -> int8.Int32Product:
-            return int8.multiply(inputs, weights[number], block.layers[number][1])
+        def layer(number: int, inputs: int8.Int8Rows, gains: Tensor | None = None) -> int8.Product:
+            return int8.multiply(inputs, weights[number], block.layers[number][1], gains)
 
         tokens = tokens.clone(memory_format=torch.contiguous_format)
         heads = int8.decode_heads(layer(0, int8.encode(tokens, block.norms[0])), len(tokens), block.heads)
         mixed = self._attention(*heads)
         assert mixed is not None
-        int8.add_to(tokens, layer(1, int8.encode(mixed.transpose(1, 2).flatten(2))))
+        int8.add_to(tokens, layer(1, int8.encode(mixed.transpose(1, 2).flatten(2)), block.gains[0]))
         hidden = int8.activate(layer(2, int8.encode(tokens, block.norms[1])), *block.activation)
-        int8.add_to(tokens, layer(3, hidden))
+        int8.add_to(tokens, layer(3, hidden, block.gains[1]))
         return tokens
 
     def _cached(self, weight: Tensor, bias: Tensor | None) -> CachedWeight | None:
@@ -189,7 +161,7 @@ class FastOperators(TorchFunctionMode):
         return cached
 
     def _product(self, inputs: Tensor, weight: CachedWeight, bias: Tensor | None) -> Tensor:
-        outputs: Tensor = _Product.apply(inputs.to(self._dtype), weight, bias)
+        outputs: Tensor = Linear.apply(inputs.to(self._dtype), weight, bias, False)
         return outputs.float() if self._arithmetic == "int8" else outputs
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kw: Any) -> Tensor | None:
@@ -212,3 +184,8 @@ class FastOperators(TorchFunctionMode):
                 mixed = scores.float().mul_(scale).softmax(dim=-1).to(dtype) @ values
         # The caller joins the heads next. In this memory layout, that needs no copy.
         return mixed.transpose(1, -2).to(query.dtype, memory_format=torch.contiguous_format).transpose(1, -2)
+
+
+def _pair(option: Any) -> tuple[int, ...]:
+    """Return a convolution's option with one number for each of the two axes."""
+    return tuple(np.broadcast_to(option, 2).tolist())
