@@ -96,6 +96,10 @@ class Sentries:
         return self.case.sentry("default")
 
     @cached_property
+    def ungated(self) -> CalibratedDetector:
+        return self.case.sentry("default", cascade=False)
+
+    @cached_property
     def alone(self) -> CalibratedDetector:
         return self.case.sentry(None)
 
@@ -169,7 +173,9 @@ def attacks(sentries: Sentries) -> str:
     rivals = everyday_rivals.Rivals(study)
     for row in rows_for(sentries.case.name):
         images, is_local = sentries.attacked(row), "patch" in row.attack or "words" in row.attack
-        found = [called(one, images.changed) for one in (sentries.default, sentries.alone, plain)]
+        found = [
+            called(one, images.changed) for one in (sentries.default, sentries.ungated, sentries.alone, plain)
+        ]
         rates = [rate(one == "attacked") for one in found]
         flagged, tries = rate(found[0] != "clean"), f"{images.size} of {images.tried}"
         rival = rivals.caught(images, is_local) if images.size and row.attack != "rescaling" else None
@@ -181,7 +187,7 @@ def attacks(sentries: Sentries) -> str:
             cell = f"{rates[0].value:.0%} ({flagged.value:.0%})"
             cells = [cell if name == sentries.case.name else None for name in PHOTOGRAPHS]
             write_headline("attacks", ["Attack", *PHOTOGRAPHS.values()], [row.title, *cells])
-    columns = ["Attack", "Succeeded", "Default", "Default, not clean", "No second model"]
+    columns = ["Attack", "Succeeded", "Default", "Default, not clean", "No gate", "No second model"]
     text = _table("Called attacked", [*columns, "The same, with neither kind", "Rival"], caught)
     columns = ["Attack", "Box", "Earlier class", "Box, no second model", "Earlier class, no second model"]
     return text + (

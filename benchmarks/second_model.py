@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from timeit import timeit
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -59,13 +60,29 @@ CASES = {
     "cnn-cifar10": ("A small CNN on CIFAR-10", None, "cifar10"),
     "cnn-fashion": ("A small CNN on Fashion-MNIST", None, "fashion-mnist"),
 }
-# Each attacker has a title, a budget, a number of steps, whether it has the file, and whether its class is
-# random.
+
+
+class Attacker(NamedTuple):
+    title: str
+    levels: int = 4
+    steps: int = 240
+    has_file: bool = False
+    is_random: bool = False
+    aims_at_gate: bool = True
+
+
+_WITHOUT_FILE = {
+    "informed": Attacker("an attacker without the file"),
+    "random": Attacker("an attacker without the file, at a random class", is_random=True),
+    "stronger": Attacker("an attacker without the file, at 8/255", levels=8),
+}
 ATTACKERS = {
-    "informed": ("an attacker without the file", 4, 240, False, False),
-    "random": ("an attacker without the file, at a random class", 4, 240, False, True),
-    "stronger": ("an attacker without the file, at 8/255", 8, 240, False, False),
-    "file": ("an attacker with the file", 4, 60, True, False),
+    **_WITHOUT_FILE,
+    **{
+        f"{name}-views": one._replace(title=f"{one.title}, through the views", aims_at_gate=False)
+        for name, one in _WITHOUT_FILE.items()
+    },
+    "file": Attacker("an attacker with the file", steps=60, has_file=True),
 }
 ALPHAS = sized((0.05, 0.01, 0.001), (0.05,))
 GROUP = sized(8, 2)
@@ -103,14 +120,14 @@ class Case:
         model = self.study.model
         return name and tiny.load_second_model(default_name(model) if name == "default" else name, model)
 
-    def detector(self, second: str | None) -> DefaultDetector:
-        (detector := DefaultDetector()).second_model = self.second(second)
+    def detector(self, second: str | None, *, cascade: bool = True) -> DefaultDetector:
+        (detector := DefaultDetector(cascade=cascade)).second_model = self.second(second)
         detector.prepare(self.study.model, 0)
         return detector
 
-    def sentry(self, second: str | None) -> CalibratedDetector:
+    def sentry(self, second: str | None, *, cascade: bool = True) -> CalibratedDetector:
         """The default detector with this second model, fitted as `Sentry.fit` does."""
-        detector = self.detector(second)
+        detector = self.detector(second, cascade=cascade)
         return CalibratedDetector(
             "default", detector, self.study, Plan((1,), (1,), 2, 0.05), self.study.holdout
         )
@@ -122,22 +139,37 @@ def verdicts(sentry: CalibratedDetector, scores: np.ndarray, alpha: float = 0.05
 
 def described(sentry: CalibratedDetector) -> str:
     test, name = sentry.detector.disagreement, sentry.detector.second_model.recipe.source.name
-    return f"`{name}` compares {test.opinion.compares}, with an agreement of {test.agreement:.1%}."
+    gate = sentry.detector.gate
+    opened = (
+        f"The gate opens for {gate.open_share:.0%} of the calibration images" if gate else "There is no gate"
+    )
+    return f"`{name}` compares {test.opinion.compares}, with an agreement of {test.agreement:.1%}. {opened}."
 
 
 def ordinary(case: Case) -> str:
     """Ordinary attacks and harmless changes, without a second model and with the default one."""
     study = case.study
     sets = [*case.attacked(), *harmless_sets(study, (), case.count, False)]
-    without, default = case.sentry(None), case.sentry("default")
+    without, ungated, default = (
+        case.sentry(None),
+        case.sentry("default", cascade=False),
+        case.sentry("default"),
+    )
     alphas = [alpha for alpha in ALPHAS if alpha >= default.calibration.smallest_alpha]
     rows = []
     for title, group in {"Clean": study.pool, **{one.title: one.changed for one in sets}}.items():
-        before, after = verdicts(without, without.scores(group)), default.scores(group)
+        before = [share(verdicts(one, one.scores(group)) == "attacked") for one in (without, ungated)]
+        after = default.scores(group)
         attacked = [share(verdicts(default, after, alpha) == "attacked") for alpha in alphas]
         flagged = share(verdicts(default, after) != "clean")
-        rows.append([title, str(len(before)), share(before == "attacked"), *attacked, flagged])
-    columns = ["Images", "n", "No second model, 0.05", *(f"Default, {alpha}" for alpha in alphas)]
+        rows.append([title, str(after.shape[1]), *before, *attacked, flagged])
+    columns = [
+        "Images",
+        "n",
+        "No second model, 0.05",
+        "No gate, 0.05",
+        *(f"Default, {alpha}" for alpha in alphas),
+    ]
     table = Table(
         "Called attacked, by alpha", [*columns, "Default, not clean at 0.05"], rows, digits=0, scale=100
     )
@@ -213,7 +245,7 @@ def search(study: Study, evasion: Evasion, group: Arrays, levels: int, checkpoin
 
 def informed(case: Case, attacker: str, count: int) -> str:
     """One attacker who knows the detector, against sentries with each second model."""
-    _, levels, steps, has_file, is_random = ATTACKERS[attacker]
+    _, levels, steps, has_file, is_random, aims_at_gate = ATTACKERS[attacker]
     study, levels = case.study, sized(levels, 80)
     checkpoints = sized([steps // 8, steps // 4, steps // 2, 3 * steps // 4, steps], [1, 3])
     names = {"No second model": None} | ({} if has_file else {name: name for name in PUBLIC_SIDES})
@@ -221,9 +253,8 @@ def informed(case: Case, attacker: str, count: int) -> str:
     sentries = {title: case.sentry(name) for title, name in names.items()}
     target = list(sentries.values())[-1]
     key = b"experiments" if has_file else b"attacker"
-    evasion = Evasion(
-        target.detector, target.calibration, key, has_second=has_file, has_detail=False, is_random=is_random
-    )
+    aims = {"is_random": is_random, "aims_at_gate": aims_at_gate}
+    evasion = Evasion(target.detector, target.calibration, key, has_second=has_file, has_detail=False, **aims)
     # The attacker is even given the sentry's own clean images to fit its stand-ins on.
     stand_ins = [study.with_cache(case.second(name)) for name in PUBLIC_SIDES]
     evasion = evasion.with_stand_ins(
@@ -272,7 +303,7 @@ def main() -> None:
         name, _, part = section.partition(":")
         case = Case(name, arguments.data, arguments.cache, arguments.tuning)
         if part in ATTACKERS:
-            title, text = f"{case.title}: {ATTACKERS[part][0]}", informed(case, part, arguments.images)
+            title, text = f"{case.title}: {ATTACKERS[part].title}", informed(case, part, arguments.images)
         elif part:
             title, text = f"{case.title}: {PARTS[part][0]}", PARTS[part][1](case)
         else:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import linear
+from torch.nn.functional import conv2d, linear
 
 import toposentry
 from toposentry.compute import private_torch
@@ -76,7 +76,10 @@ def test_torch_has_every_private_name_that_the_wrappers_use():
     source = WRAPPERS.read_text()
     functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     # Each wrapper exists for a private name, so one in which none is found shows a gap in the search.
-    assert [one.name for one in functions if not private_paths(one)] == []
+    # oneDNN's int8 operators have no underscore, and their own tests below call them.
+    assert [
+        one.name for one in functions if not private_paths(one) and "ops.onednn" not in ast.unparse(one)
+    ] == []
     missing = missing_from_torch(source)
     if not torch.backends.mkldnn.is_available():
         missing = [path for path in missing if not path.startswith("torch.ops.mkldnn.")]
@@ -114,12 +117,23 @@ def test_the_search_finds_each_form_of_private_use(source, expected):
     assert private_torch_uses(source) == expected
 
 
-def test_int8_matmul_equals_the_product_of_wide_integers():
+@needs_onednn
+def test_int8_linear_equals_the_product_of_wide_integers():
     torch.manual_seed(0)
-    left, right = (torch.randint(-127, 128, (rows, 64), dtype=torch.int8) for rows in (19, 40))
-    found = private_torch.int8_matmul(left, right.T)
-    assert found.dtype == torch.int32
-    assert torch.equal(found.long(), left.long() @ right.long().T)
+    inputs, weight = torch.randint(256, (19, 64)), torch.randint(-64, 65, (40, 64))
+    packed, scales = private_torch.pack_int8_weight(weight.char()), torch.rand(40)
+    found = private_torch.int8_linear(inputs.byte(), 128, packed, scales)
+    torch.testing.assert_close(found, (inputs - 128) @ weight.T * scales)
+
+
+@needs_onednn
+def test_int8_conv2d_equals_the_convolution_of_floats():
+    torch.manual_seed(0)
+    inputs, weight = torch.randint(128, (2, 32, 9, 7)), torch.randint(-127, 128, (5, 32, 3, 2))
+    scales, window = torch.rand(5), ((2, 1), (1, 0), (1, 2))
+    packed = private_torch.pack_int8_kernel(weight.char(), scales, window)
+    expected = conv2d(inputs.float(), weight.float(), None, *window) * scales[:, None, None]
+    torch.testing.assert_close(private_torch.int8_conv2d(inputs.byte(), packed, scales, window), expected)
 
 
 @needs_onednn

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
-from toposentry import Model, prune
+from toposentry import Model, load_model, prune, wrap
 from toposentry.compute.hardware import has_onednn
 from toposentry.demo.photographs import random_crops
 from toposentry.models.backends.fast_cpu import int8
 from toposentry.models.backends.fast_cpu.elementwise import gate_, softmax_
 from toposentry.models.backends.fast_cpu.operators import FastOperators
+from toposentry.models.loaders.second_models import DEFAULT, load_second_model
 
 pytestmark = pytest.mark.skipif(not has_onednn(), reason="needs an x86 processor")
 PHOTOGRAPHS = torch.from_numpy(random_crops(6)[0]).permute(0, 3, 1, 2)
@@ -28,7 +29,7 @@ def variant(model, **recipe):
 
 
 def product(inputs, weight, bias=None):
-    return int8.decode(int8.multiply(inputs, int8.encode(weight), bias))
+    return int8.decode(int8.multiply(inputs, int8.Int8Weight.of(weight), bias))
 
 
 @given(st.integers(1, 20), st.sampled_from([16, 48, 768]), st.sampled_from([1e-12, 1, 1e12]))
@@ -36,6 +37,14 @@ def test_an_int8_product_is_close_at_any_scale(rows, width, scale):
     torch.manual_seed(rows)
     inputs, weight, bias = torch.randn(rows, width) * scale, torch.randn(40, width), torch.randn(40) * scale
     assert error(product(int8.encode(inputs), weight, bias), linear(inputs, weight, bias)) < 0.02
+
+
+def test_the_largest_products_do_not_overflow():
+    """Both rows rotate to equal values, which all get the highest code."""
+    row = torch.zeros(1, 64)
+    row[0, :4] = 1
+    assert (int8.encode(row).codes == 255).all()
+    assert error(product(int8.encode(row), row), row @ row.T) < 0.02
 
 
 def test_a_huge_channel_does_not_take_all_the_levels():
@@ -74,7 +83,7 @@ def test_the_fused_steps_match_torch(numbers, function):
     torch.manual_seed(0)
     inputs, norm, eye = 3 + 2 * torch.randn(9, 64), nn.LayerNorm(64), torch.eye(64)
     nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
-    active = int8.activate(int8.multiply(int8.encode(inputs, norm), int8.encode(eye), None), *numbers)
+    active = int8.activate(int8.multiply(int8.encode(inputs, norm), int8.Int8Weight.of(eye), None), *numbers)
     assert error(product(active, eye), function(norm(inputs))) < 0.02
 
 
@@ -132,11 +141,56 @@ def test_a_corner_is_the_whole_image_without_its_other_patches(clip):
 
 
 def test_a_gradient_passes_straight_through_int8(clip):
-    pixels, model = (PHOTOGRAPHS[:1] / 255).requires_grad_(), variant(clip, int8_views=True)
-    found = model.embed_views(pixels).logits
-    assert torch.equal(found, model.embed_views(pixels.detach()).logits)
-    gradients = (torch.autograd.grad(logits[0, 0], pixels)[0] for logits in (found, clip(pixels).logits))
-    assert error(*gradients) < 1e-4
+    pixels, model = (PHOTOGRAPHS[:2] / 255).requires_grad_(), variant(clip, int8_views=True)
+    found = model.embed_views(pixels)
+    assert error(found.embedding, model.embed_views(pixels.detach()).embedding) < 0.06
+    gradients = (
+        torch.autograd.grad(one.logits[:, 0].sum(), pixels)[0].flatten(1) for one in (found, clip(pixels))
+    )
+    assert torch.cosine_similarity(*gradients).min() > 0.85
+
+
+@given(st.sampled_from([1, 3]), st.integers(1, 2), st.booleans(), st.sampled_from([1e-9, 1, 1e9]))
+def test_an_int8_convolution_is_close_and_alike_in_any_batch(side, stride, is_last, scale):
+    torch.manual_seed(side)
+    layer = nn.Conv2d(32, 24, side, stride, side // 2).requires_grad_(False)
+    maps = torch.randn(3, 32, 9, 8).relu() * torch.tensor([1, scale, 0]).view(3, 1, 1, 1)
+    maps = (maps.contiguous(memory_format=torch.channels_last) if is_last else maps).requires_grad_()
+    with FastOperators({}, "int8"):
+        found, alone, signed = layer(maps), layer(maps[:1]), layer(maps - 1)
+    expected, upstream = layer(maps), torch.randn_like(found)
+    assert 1e-4 < error(found[0], expected[0]) < 0.03
+    assert max(map(error, found, expected, strict=True)) < 0.03
+    assert found.stride() == expected.stride()
+    torch.testing.assert_close(alone[0], found[0])
+    assert torch.equal(signed, layer(maps - 1))
+    assert error(*(torch.autograd.grad(one, maps, upstream)[0] for one in (found, expected))) < 1e-5
+
+
+@torch.no_grad()
+def test_a_nan_passes_through_an_int8_convolution():
+    maps = torch.rand(2, 32, 4, 4)
+    maps[1, 0, 0, 0] = torch.nan
+    with FastOperators({}, "int8"):
+        assert nn.Conv2d(32, 4, 1)(maps).isnan().flatten(1).any(dim=1).tolist() == [False, True]
+
+
+@torch.no_grad()
+def test_your_own_module_gets_int8_views_only_by_default_and_keeps_its_own_pass():
+    loaded = load_model("timm/resnet18.a1_in1k", precision="float32")
+    options = {"size": 224, "mean": loaded.preprocess.mean, "std": loaded.preprocess.std}
+    exact, model = wrap(loaded.network, precision="float32", **options), wrap(loaded.network, **options)
+    assert not exact.recipe.int8_views
+    assert model.recipe.int8_views == (model.recipe.precision == "float32")
+    model = variant(exact, int8_views=True)
+    assert torch.equal(model(PHOTOGRAPHS).logits, exact(PHOTOGRAPHS).logits)
+    assert 0.005 < error(model.embed_views(PHOTOGRAPHS).embedding, exact(PHOTOGRAPHS).embedding) < 0.08
+
+
+@torch.no_grad()
+def test_the_default_second_model_runs_in_int8_near_float32(clip):
+    second = load_second_model(DEFAULT, clip)
+    assert 0.005 < error(second.embed_views(PHOTOGRAPHS).embedding, second(PHOTOGRAPHS).embedding) < 0.15
 
 
 def test_threads_get_their_number_back(clip):

@@ -18,6 +18,9 @@ from toposentry.attacks.stand_ins import Opponent, standardised_rows
 from toposentry.attacks.task import AttackTask, as_saved, features_of
 from toposentry.detectors.default import DefaultDetector
 from toposentry.detectors.default.disagreement import confidences_of
+from toposentry.detectors.default.gate import DOUBTS
+from toposentry.detectors.default.opinions import Comparison
+from toposentry.detectors.default.passes import Tensors
 from toposentry.images.convert import to_levels
 from toposentry.models import Features, Model
 from toposentry.models.second import detail_preprocess
@@ -29,6 +32,8 @@ LOGIT_MARGIN = 0.25
 # The attack aims this many standard deviations below each score at which the detector flags an image, because
 # other views give other scores.
 SLACK = 1.0
+# The gate's signals do not depend on the key, and need less slack. Their excesses are multiplied by this.
+_GATE_GAIN = 2.0
 # This gives the results of the views, from the images' pixels, their own results and their seeds.
 ViewRunner = Callable[[Tensor, Features, Sequence[bytes]], Features]
 
@@ -77,6 +82,8 @@ class Knowledge:
         has_detail: Whether the second model reads the original image, as in a scan. In an evaluation it
             reads the guarded model's input.
         is_random: Whether each image must reach a random class, and not the easiest one.
+        aims_at_gate: Whether to aim at being cleared by the detector's gate, if it has one, and to ignore the
+            views. Otherwise the aim is to pass with all the evidence.
     """
 
     detector: DefaultDetector
@@ -87,6 +94,12 @@ class Knowledge:
     stand_ins: tuple[Opponent, ...] = ()
     has_detail: bool = True
     is_random: bool = False
+    aims_at_gate: bool = True
+
+    @property
+    def takes_gate(self) -> bool:
+        """Whether the detector has a gate, and the attacker aims at it."""
+        return self.aims_at_gate and self.detector.gate is not None
 
     @property
     def _known(self) -> Opponent | None:
@@ -119,34 +132,68 @@ class Knowledge:
         run_views: ViewRunner | None = None,
     ) -> Losses:
         """Run the models that the attacker has on `inputs`, which are (C, H, W) images in [0, 1]."""
-        model, detector, calibration = task.model, self.detector, self.calibration
+        model, detector = task.model, self.detector
         pixels = torch.stack([as_saved(model.preprocess, image) for image in inputs])
         seeds = [keyed_digest(self.key or b"", to_levels(image.detach()).cpu()) for image in pixels]
         own = model(pixels)
+        leads = task.goal.lead(own) if targets is None else -lead_of(task.goal.scores(own), targets)
+        seen, classes = None, classes_of(model, targets)
+        if (known := self._known) is not None:
+            seen = known.compare(model, own, self.crops(model, known.model, inputs))
+        doubts = [known.doubt(seen, classes, index) for index in (0, 1)] if known and seen else []
+        if self.takes_gate:
+            measured = detector.measure_first_stage(model, pixels, own, seeds)
+            return Losses(own, leads.cpu(), *self._gate_excesses(measured, doubts))
         views = None if run_views is None else run_views(pixels, own, seeds)
         measured = detector.measure_tensors(model, pixels, own, seeds, views)
+        return Losses(own, leads.cpu(), *self._score_excesses(measured, seen, doubts))
+
+    def _gate_excesses(self, measured: Tensors, doubts: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the `excesses` and `disputes` of an image that should be cleared without its views."""
+        detector, gate = self.detector, self.detector.gate
+        assert gate is not None
+        signals = {
+            **detector.standardised_evidence(measured, is_cleared=True),
+            **dict(zip(DOUBTS, doubts, strict=False)),
+        }
+        excesses = {
+            name: _GATE_GAIN * (signals[name] - gate.limits[name]) for name in gate.limits if name in signals
+        }
+        disputes = torch.empty(0, len(measured["predictions"]), dtype=torch.float64)
+        if doubts:
+            disputes = torch.stack([excesses.pop(name) for name in DOUBTS]).amax(dim=0, keepdim=True)
+        # Only the signs of noise are worth lowering before the prediction has changed.
+        altered = [
+            excesses.pop(kind.name) for kind in detector.evidence if kind.altered_sign and kind.gate_share
+        ]
+        attacked = detector.attacked_score(signals) - self.calibration.threshold(self.alpha, "attacked")
+        return torch.stack([torch.stack([attacked, *excesses.values()]).amax(dim=0), *altered]), disputes
+
+    def _score_excesses(
+        self, measured: Tensors, seen: Comparison | None, doubts: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the `excesses` and `disputes` of an image that should pass with all its evidence."""
+        detector, calibration, test = self.detector, self.calibration, self.detector.disagreement
         evidence = detector.standardised_evidence(measured)
         threshold = calibration.threshold(self.alpha, "attacked")
-        spread = float(calibration.scores[0].std()) or 1
+        # Behind a gate, most clean images' scores lack the views, and so vary less than the sum does.
+        spread = test.unit if test and detector.gate else float(calibration.scores[0].std()) or 1
         if not self.has_second:
             # The unknown second model may add to the sum, so the attack aims at the clean images' mean of 0.
             threshold = min(threshold, SLACK * spread)
         attacked = detector.attacked_score(evidence) - threshold
         altered = detector.altered_evidence(evidence) - calibration.threshold(self.alpha, "altered")
-        disputes = torch.empty(0, len(inputs), dtype=torch.float64)
-        if (known := self._known) is not None:
-            seen, test = known.compare(model, own, self.crops(model, known.model, inputs)), known.test
-            added = test.addition(test.doubts(seen), confidences_of(measured))
+        disputes = torch.empty(0, len(attacked), dtype=torch.float64)
+        if test is not None and seen is not None:
+            added, (first, second) = test.addition(test.doubts(seen), confidences_of(measured)), doubts
             attacked = attacked + added
-            first, second = (known.doubt(seen, classes_of(model, targets), index) for index in (0, 1))
             disputes = first[None] - test.limit(threshold)
             # The addition has no gradient. While it keeps the sum too high, both doubts count as too high.
             is_adding = (added > 0) & (attacked > -SLACK * spread)
             raised = (-SLACK / 2 - disputes.detach()).clamp(min=0) + (second - second.detach())
             disputes = disputes + raised * is_adding
         attacked = detector.with_own_tests(attacked + threshold, evidence) - threshold
-        leads = task.goal.lead(own) if targets is None else -lead_of(task.goal.scores(own), targets)
-        return Losses(own, leads.cpu(), torch.stack([attacked / spread, *altered]), disputes)
+        return torch.stack([attacked / spread, *altered]), disputes
 
     def crops(self, guarded: Model, second: Model, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the part of each image that both models see, in as much detail as `second` gets."""

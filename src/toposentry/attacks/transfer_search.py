@@ -2,7 +2,7 @@
 
 A perturbation transfers only after hundreds of steps on the stand-ins, whereas the guarded model and its
 evidence need a few dozen. So each step runs one stand-in, and every second step also runs the guarded model
-on the image and on one of its views.
+on the image and, unless the search aims at the gate, on one of its views.
 
 Adam sets the steps. The detector's evidence reacts to fine noise, and signed steps keep adding such noise.
 """

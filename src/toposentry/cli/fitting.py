@@ -26,6 +26,13 @@ def _graph_option(text: str, metavar: str) -> Any:
 class _DetectorOptions(options.LossOptions):
     """The options that `fit` passes to a built-in detector."""
 
+    cascade: Annotated[
+        bool | None,
+        typer.Option(
+            help="Skip the views of an image that the first two passes clear. Default: yes.",
+            show_default=False,
+        ),
+    ] = None
     layers: Annotated[
         list[str] | None,
         _graph_option("The layers to read, also for lid and mahalanobis. Default: detected.", "LIST"),

@@ -16,8 +16,8 @@ from toposentry.errors import ToposentryError, first_line
 ERROR = 2
 INTERRUPTED = 130
 VERDICT_STATUS = {"clean": 0, "attacked": 1, "incomplete": ERROR, "altered": 3}
-# Importing torch and the model libraries makes about a million objects that are never freed. At Python's usual
-# threshold, the garbage collector searches them again and again.
+# Importing torch and the model libraries makes about a million objects that are never freed. At Python's
+# usual threshold, the garbage collector searches them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 

@@ -19,6 +19,7 @@ from toposentry.detectors.saving import Saveable
 from toposentry.errors import ToposentryError
 from toposentry.models import Model
 from toposentry.stats import TwoSampleTest
+from toposentry.stats.extremes import FITTED_SHARE
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ class Scores:
     Attributes:
         attacked: The score for the verdict `attacked`, of shape (N,).
         altered: The score for the verdict `altered`, of shape (N,).
-        evidence: The measurements behind the scores, by name. Reports list them for each image.
+        evidence: The measurements behind the scores, by name. Reports list them for each image, and
+            leave out a NaN, which means that the measurement was skipped.
         clouds: Points for the HTML report to plot, of shape (N, points, d). Each image's own point comes
-            first, followed by the points that the detector compared it with.
+            first, followed by the points that the detector compared it with. An image without points has NaN.
         reasons: Why each image would be flagged, as a word for `ImageResult.reason`, under the name of each
             verdict. Without them, the reason is `unusual`.
         recovered: The class that each image most likely had before an attack, as indices of shape (N,). For a
@@ -147,6 +149,11 @@ class ImageDetector(_Detector):
     has_light_tail: bool = False
     reading_margins: tuple[float, float] = (0.0, 0.0)
     storage_margins: Mapping[str, tuple[float, float]] = MappingProxyType({})
+
+    @property
+    def tail_share(self) -> float:
+        """The fraction of the clean images' highest scores to which a light tail is fitted."""
+        return FITTED_SHARE
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         """Learn what clean images are like. It may be called again, and must then start afresh.

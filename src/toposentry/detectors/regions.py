@@ -20,11 +20,10 @@ _AREA_COST = 1.5
 _CONTENT_SHARE, PLAIN_EDGE, _CLEAR_EDGE = 0.05, 0.015, 0.045
 
 
-@torch.no_grad()
 def edge_map(pixels: Tensor) -> Tensor:
     """Return the mean difference between neighbouring pixels in each cell, as (N, MAP_SIDE, MAP_SIDE)."""
     values = to_unit_range(pixels.cpu())
-    edges = values[:, :, 1:].diff(dim=3).abs_() + values[:, :, :, 1:].diff(dim=2).abs_()
+    edges = values[:, :, 1:].diff(dim=3).abs() + values[:, :, :, 1:].diff(dim=2).abs()
     return adaptive_avg_pool2d(edges.mean(dim=1), MAP_SIDE)
 
 

@@ -43,6 +43,11 @@ class Features:
     outputs: Tensor | None = None
     token_distances: Tensor | None = None
 
+    def __getitem__(self, rows: Tensor) -> Features:
+        """Return the results of some of the images, given their indices."""
+        tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors, taps=tuple(tap[rows] for tap in self.taps))  # type: ignore[arg-type]
+
 
 @dataclass
 class Watch:

@@ -20,7 +20,7 @@ _SMALL_PIXELS = 64 * 64
 
 @torch.no_grad()
 def with_int8_views(model: Model, max_error: float = _MAX_ERROR) -> Model:
-    """Return `model` with `embed_views` in int8, if that is faster and moves embeddings by `max_error` at most."""
+    """Return `model` with `embed_views` in int8, if that is faster and its error is within `max_error`."""
     backend = model.backend
     if model.recipe.int8_views or not isinstance(backend, TorchBackend) or not backend.has_int8:
         return model

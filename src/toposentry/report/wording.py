@@ -91,6 +91,8 @@ EVIDENCE = {
     "embedding_opinion": "How far the model's view of it is from an estimate made from its pixels.",
     "disagreement": "How strongly the second model disputes the model's answer.",
     "pasted_region": "How much the model's answer changes when the part that stands out most is covered.",
+    "close_call": "How nearly the model chose another answer.",
+    "salience": "How much one small part of it stands out.",
     "plain_ground": "How much of it is plain background.",
     "colour_noise": "How much fine coloured noise its smoothest parts have.",
     "novelty": "How unlike the clean images it is, inside the model.",

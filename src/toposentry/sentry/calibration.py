@@ -24,7 +24,7 @@ from toposentry.detectors import ImageDetector
 from toposentry.errors import ToposentryError, is_number
 from toposentry.results import Verdict
 from toposentry.stats import conformal_p_values
-from toposentry.stats.extremes import FittedTail
+from toposentry.stats.extremes import FITTED_SHARE, FittedTail
 from toposentry.stats.tail import DEPTHS, TOLERANCE, Tail
 
 DEFAULT_ALPHA = 0.05
@@ -56,6 +56,7 @@ class Policy:
             way. It is copied from the `ImageDetector` too.
         storage_margins: The same for every reading of a palette or deep grey file, by `Frame.storage`. It is
             empty unless the clean images were mostly ordinary colour images.
+        tail_share: The fraction of the highest scores to which the tail is fitted.
         trusted_up_to: Scans do not flag a trusted image, which is one that recurred among the clean images,
             unless its score for `attacked` is above this. None means no limit.
     """
@@ -69,8 +70,11 @@ class Policy:
     reading_margins: tuple[float, float] = (0.0, 0.0)
     trusted_up_to: float | None = None
     storage_margins: dict[str, tuple[float, float]] = field(default_factory=dict)
+    tail_share: float = FITTED_SHARE
 
     def __post_init__(self) -> None:
+        if not 0 < self.tail_share <= 1:
+            raise ToposentryError(f"tail_share is {self.tail_share}; give a fraction above 0")
         if not 0 <= self.attacked_share <= 1:
             raise ToposentryError(f"attacked_share is {self.attacked_share}; give a number from 0 to 1")
         if len(self.leeway) != len(self.depths):
@@ -153,7 +157,7 @@ class Calibration:
     @property
     def smallest_alpha(self) -> float:
         """The lowest alpha that a scan accepts. Below `smallest_exact_alpha` it rests on the fitted tail."""
-        has_tail = self.size >= _LOW_ALPHA_SIZE and self._fitted_tail is not None
+        has_tail = self.size >= _LOW_ALPHA_SIZE and self.fitted_tail is not None
         return min(self.smallest_exact_alpha, _LOW_ALPHA if has_tail else math.inf)
 
     @property
@@ -181,7 +185,7 @@ class Calibration:
         kind = int((verdict or self.main_verdict) == "altered")
         rate = alpha * _ROUNDING * self.policy.shares[kind]
         if rate * (self.size + 1) < 1 and alpha * _ROUNDING >= self.smallest_alpha:
-            tail = self._fitted_tail if kind == 0 else None
+            tail = self.fitted_tail if kind == 0 else None
             return math.inf if tail is None else max(self._highest(0), tail.threshold(rate))
         ordered = (np.sort(scores[kind]) for scores in self._score_sets)
         return max(float(scores[-max(1, math.floor(rate * (len(scores) + 1)))]) for scores in ordered)
@@ -193,7 +197,7 @@ class Calibration:
         """
         flat = scores.ravel()
         p_values = np.max([conformal_p_values(flat, clean[kind]) for clean in self._score_sets], axis=0)
-        if kind == 0 and (tail := self._fitted_tail) is not None:
+        if kind == 0 and (tail := self.fitted_tail) is not None:
             p_values = np.minimum(p_values, np.where(flat > self._highest(0), tail.chances(flat), 1))
         return np.reshape(p_values, scores.shape)
 
@@ -221,14 +225,17 @@ class Calibration:
             leeway=policy.leeway if lenient else (),
         )
         tail = Tail(np.append(self._highest(kind), tail.thresholds[1:]), tail.bounds)
-        return tail.extended(self._fitted_tail if kind == 0 else None)
+        return tail.extended(self.fitted_tail if kind == 0 else None)
 
     def _highest(self, kind: int) -> float:
         return max(float(scores[kind].max()) for scores in self._score_sets)
 
     @cached_property
-    def _fitted_tail(self) -> FittedTail | None:
-        return FittedTail.of(self.scores[0], self._highest(0)) if self.policy.has_light_tail else None
+    def fitted_tail(self) -> FittedTail | None:
+        """The tail of the scores for `attacked`, if the policy has one and there are enough scores."""
+        if not self.policy.has_light_tail:
+            return None
+        return FittedTail.of(self.scores[0], self._highest(0), top=self.policy.tail_share)
 
 
 def check_rate(alpha: float) -> None:

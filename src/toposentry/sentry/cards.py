@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
 from PIL import ImageDraw
 from torch import Tensor
 
@@ -33,7 +34,8 @@ def make_cards(
     for index, (image, row) in enumerate(zip(images, rows, strict=True)):
         is_flagged, is_first = image.verdict != "clean", image is most_suspicious
         if is_flagged or is_first:
-            cloud = scores.clouds[row].copy() if is_first and scores.clouds is not None else None
+            has_cloud = is_first and scores.clouds is not None and np.isfinite(scores.clouds[row]).all()
+            cloud = scores.clouds[row].copy() if has_cloud and scores.clouds is not None else None
             pixels = measured.frames[index].readings[row - measured.starts[index]]
             cards.append(ImageCard(index, thumbnail(pixels, boxes[index]) if is_flagged else b"", cloud))
     return cards

@@ -162,6 +162,7 @@ def calibrate(
     harmless = {int(i): float(as_scanned[0, i]) for i in np.flatnonzero(~is_kept & layout.is_harmless)}
     scores[:, layout.is_trusted] = -np.inf
 
+    policy = replace(policy, tail_share=detector.tail_share)
     if raw.attacked is None or raw.altered is None:
         policy = replace(policy, attacked_share=float(raw.altered is None))
     others = np.setdiff1d(np.flatnonzero(is_kept), reference)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from toposentry.arrays import Floats, Integers, Mask
-from toposentry.detectors.default.detector import RESCALED
+from toposentry.detectors.default.rescaled import RESCALED
 from toposentry.errors import ToposentryError
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -22,7 +22,7 @@ from toposentry.sentry.measuring import nothing_usable
 from toposentry.sentry.missing import missing_evidence
 from toposentry.sentry.scanning import judge
 from toposentry.sentry.second_record import second_summary
-from toposentry.stats.extremes import FittedTail, outlier_limit
+from toposentry.stats.extremes import outlier_limit
 
 # The new images are refused if many of them score as high as this share of the old source does. Few of the
 # images that a scan flags by chance do. The share is lower for a small calibration, whose tail is uncertain.
@@ -100,7 +100,7 @@ def _screen(old: Calibration, scores: Floats, is_new: Mask, scenes: Integers, pa
     Many attacks would pass for a heavy tail among all the scores, so the old ones alone decide on a refusal.
     Setting clean images aside would raise the false positive rate, so that needs both tests to agree.
     """
-    if not old.policy.has_light_tail or (tail := FittedTail.of(old.scores[0], old.scores[0].max())) is None:
+    if (tail := old.fitted_tail) is None:
         return np.inf
     rare = tail.threshold(_RARE_SHARE * min(1, old.size / _RELIABLE_SIZE) ** 2)
     doubtful = tuple(np.flatnonzero(is_new & (scores > rare)).tolist())

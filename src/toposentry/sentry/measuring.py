@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toposentry.arrays import Arrays, Floats, Integers, Mask, take
+from toposentry.arrays import Arrays, Floats, Integers, take
 from toposentry.detectors import Detector
-from toposentry.detectors.default.detector import RESCALED, DefaultDetector, second_model_of
+from toposentry.detectors.default.detector import DefaultDetector, second_model_of
 from toposentry.detectors.default.disagreement import measure_second
+from toposentry.detectors.default.rescaled import RESCALED, find_rescaled
 from toposentry.errors import ToposentryError
-from toposentry.images import Frame, ImageStream, aliasing
+from toposentry.images import Frame, ImageStream
 from toposentry.images.convert import stack_images
 from toposentry.models import Features, Model
 from toposentry.models.model import Watch
@@ -118,7 +119,8 @@ def measure(
         images = [pixels for frame in batch for pixels in frame.readings]
         seeds = [keyed_digest(key, image) for image in images]
         pixels = stack_images(images)
-        arrays = detector.measure(model.watched(watch := Watch(pixels)), pixels, seeds)
+        details = [pixels for frame in batch for pixels in frame.details or frame.readings]
+        arrays = measure_batch(model.watched(watch := Watch(pixels)), detector, pixels, details, seeds)
         if watch.gave_nan and len(batch) > 1:
             # A detector may keep nothing that shows a NaN, so the frame that caused it is found by trial.
             for frame in batch:
@@ -131,10 +133,11 @@ def measure(
                 f"{type(detector).__name__}.measure must give arrays with one row per image, and among them "
                 "`predictions`, with one column of class indices per model pass"
             )
-        details = [pixels for frame in batch for pixels in frame.details or frame.readings]
-        arrays = {**arrays, **second_arrays(model, detector, details)}
         if isinstance(detector, DefaultDetector):
-            arrays[RESCALED] = _is_rescaled(model, detector, batch, arrays)
+            arrays = {
+                **arrays,
+                RESCALED: find_rescaled(model.recipe, bool(detector.protected), batch, arrays),
+            }
         counts = np.array([len(frame.readings) for frame in batch])
         finite = [np.isfinite(values).reshape(len(images), -1).all(1) for values in arrays.values()]
         starts = counts.cumsum() - counts
@@ -154,28 +157,16 @@ def measure(
             yield Measured(scored, digests, starts, sketch(pixels)[rows], take(arrays, rows), names, features)
 
 
-def _is_rescaled(model: Model, detector: DefaultDetector, frames: Sequence[Frame], arrays: Arrays) -> Mask:
-    """Return a mask of the readings that uncover a hidden picture with another answer from the model."""
-    names = [name for frame in frames for name in ("", *frame.other_readings)]
-    counts = np.array([len(frame.readings) for frame in frames])
-    usual = np.repeat(counts.cumsum() - counts, counts)
-    predictions, embeddings = arrays["predictions"][:, 0], arrays["embeddings"][:, 0]
-    is_changed = predictions != predictions[usual]
-    if model.recipe.task == "embedding":
-        is_changed = np.vecdot(embeddings, embeddings[usual]) < model.recipe.thresholds[0]
-    if detector.protected:
-        margins = arrays["margins"][:, 0]
-        is_changed = ((margins[usual] >= 0) & (margins < 0)).any(axis=1)
-    is_rescaled: Mask = is_changed & [aliasing.NAME in name for name in names]
-    return is_rescaled
-
-
 @torch.no_grad()
-def second_arrays(model: Model, detector: Detector, crops: Sequence[Tensor]) -> Arrays:
-    """Return the measurements of the detector's second model for (C, H, W) `crops`, or none without one."""
-    if (second := second_model_of(detector)) is None:
-        return {}
-    return {name: values.numpy() for name, values in measure_second(second, model.recipe, crops).items()}
+def measure_batch(
+    model: Model, detector: Detector, pixels: Tensor, details: Sequence[Tensor], seeds: Sequence[bytes]
+) -> Arrays:
+    """Return the detector's measurements of `pixels`, with those of any second model for their `details`."""
+    if not isinstance(detector, DefaultDetector) or detector.second_model is None:
+        return detector.measure(model, pixels, seeds)
+    tensors = measure_second(detector.second_model, model.recipe, details)
+    second = {name: values.numpy() for name, values in tensors.items()}
+    return {**detector.measure_through_gate(model, pixels, seeds, second), **second}
 
 
 @torch.no_grad()

@@ -54,5 +54,5 @@ def _as_list_of_evidence(settings: dict[str, Any], arrays: Arrays) -> tuple[dict
     names |= {f"detector.{name}": f"detector.novelty.{name}" for name in _NOVELTY_ARRAYS}
     names["detector.shares"] = "detector.view_weights"
     regrouped = {"views": settings["views"], "evidence": kinds, "protected": [], "flags_rescaled": True}
-    regrouped |= {"own_tests": {}, "allowance": None}
+    regrouped |= {"own_tests": {}, "allowance": None, "gate": None}
     return regrouped, {names[old]: arrays[old] for old in arrays}

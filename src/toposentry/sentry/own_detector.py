@@ -14,14 +14,14 @@ from toposentry.errors import ToposentryError, first_line
 from toposentry.images.convert import to_levels
 from toposentry.models import Model
 from toposentry.sentry.calibration import Calibration
-from toposentry.sentry.measuring import second_arrays
+from toposentry.sentry.measuring import measure_batch
 
 
 def probe_scores(model: Model, detector: ImageDetector) -> Floats:
     """Return the detector's scores for two fixed test images, with one row per verdict."""
     pixels = to_levels(model.preprocess.probe_images())
-    measured = detector.measure(model, pixels, [b"first", b"second"])
-    return checked_scores(detector, {**measured, **second_arrays(model, detector, list(pixels))}).both()
+    measured = measure_batch(model, detector, pixels, list(pixels), [b"first", b"second"])
+    return checked_scores(detector, measured).both()
 
 
 def check_restored(model: Model, detector: ImageDetector, calibration: Calibration, expected: Floats) -> None:

@@ -12,7 +12,8 @@ import torch
 
 from toposentry.arrays import Floats
 from toposentry.detectors import Scores
-from toposentry.detectors.default.detector import RESCALED, second_model_of
+from toposentry.detectors.default.detector import second_model_of
+from toposentry.detectors.default.rescaled import RESCALED
 from toposentry.detectors.protocol import checked_scores
 from toposentry.images import ImageStream
 from toposentry.models import Model
@@ -97,7 +98,11 @@ def judge(
                 frame=frame.frame,
                 attacked_p_value=own.attacked_p_value,
                 altered_p_value=own.altered_p_value,
-                evidence={name: float(values[row]) for name, values in scores.evidence.items()},
+                evidence={
+                    name: float(values[row])
+                    for name, values in scores.evidence.items()
+                    if not np.isnan(values[row])
+                },
                 reading=[None, *frame.other_readings][row - starts[index]],
                 trusted=bool(is_trusted[index]),
                 reason=_reason(scores, own.verdict(alpha), row),

@@ -14,8 +14,8 @@ from toposentry.arrays import Floats
 
 # No smaller probability is ever reported, because too few clean scores have been seen to check one.
 SMALLEST_CHANCE = 1e-5
-# The tail is fitted to this share of the highest scores, and needs at least this many.
-_FITTED_SHARE, _MIN_FITTED = 0.2, 8
+# By default the tail is fitted to this share of the highest scores, and needs at least this many.
+FITTED_SHARE, _MIN_FITTED = 0.2, 8
 # The generalised Pareto shape. An exponential tail has 0, and a larger value makes the tail heavier. The
 # second number is added in full for no scores at all, and not at all from `_RELIABLE_SIZE` scores on.
 _SHAPE, _EXTRA_SHAPE = 0.05, 0.1
@@ -49,13 +49,15 @@ class FittedTail:
     shape: float = _SHAPE
 
     @classmethod
-    def of(cls, clean: Floats, highest: float = -np.inf, shape: float | None = None) -> Self | None:
-        """Fit the top fifth of the (n,) `clean` scores. Return None if too few of those differ.
+    def of(
+        cls, clean: Floats, highest: float = -np.inf, shape: float | None = None, top: float = FITTED_SHARE
+    ) -> Self | None:
+        """Fit the fraction `top` of the (n,) `clean` scores. Return None if too few of those differ.
 
         The tail is then widened until a clean score as high as `highest` is plausible among n scores. By
         default, the `shape` depends on n.
         """
-        start = float(np.quantile(clean, min(1 - _FITTED_SHARE, max(0, 1 - 16 / len(clean))), method="lower"))
+        start = float(np.quantile(clean, min(1 - top, max(0, 1 - 16 / len(clean))), method="lower"))
         excesses = clean[clean > start] - start
         if len(excesses) < _MIN_FITTED or not np.isfinite(excesses).all():
             return None

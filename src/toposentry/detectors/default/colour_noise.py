@@ -29,6 +29,7 @@ class ColourNoise(Evidence):
     """Measures the variance of the finest colour detail in the image's smoothest parts, on a log scale."""
 
     name = "colour_noise"
+    stage = "first"
     altered_reason = "noisy"
     # JPEG files have almost no fine colour detail, and a sharper original must not stand out among them.
     min_spread = 0.4

@@ -17,6 +17,7 @@ class ConfidenceDrop(Evidence):
     """
 
     name = "confidence_drop"
+    stage = "gated"
     reason = "perturbed"
 
     def suits(self, model: Model) -> bool:

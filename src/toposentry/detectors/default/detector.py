@@ -4,9 +4,7 @@ A kind of evidence is one number per image that may reveal an attack, such as ho
 drops when the image is cropped or compressed.
 """
 
-import math
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import asdict
 from types import MappingProxyType
 from typing import Any, Self
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from toposentry.arrays import Arrays, Integers, add_prefix, strip_prefix, take
+from toposentry.detectors.default.close_call import CloseCall
 from toposentry.detectors.default.colour_noise import ColourNoise
 from toposentry.detectors.default.confidence_drop import ConfidenceDrop
 from toposentry.detectors.default.disagreement import (
@@ -26,50 +25,48 @@ from toposentry.detectors.default.disagreement import (
     confidences_of,
 )
 from toposentry.detectors.default.embedding_opinion import EmbeddingOpinion
-from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.detectors.default.evidence import Evidence
+from toposentry.detectors.default.gate import CLEARED, DOUBTS, TAIL_SHARE, Gate
 from toposentry.detectors.default.label_drop import LabelDrop
 from toposentry.detectors.default.label_flip import LabelFlip
 from toposentry.detectors.default.novelty import Novelty
-from toposentry.detectors.default.opinions import ClassOpinion
 from toposentry.detectors.default.own_test import OwnTest
+from toposentry.detectors.default.passes import OF_EACH_IMAGE, OF_EACH_PASS, Tensors
 from toposentry.detectors.default.pasted_region import PastedRegion
 from toposentry.detectors.default.plain_ground import PlainAllowance, PlainGround
 from toposentry.detectors.default.prediction_change import PredictionChange
-from toposentry.detectors.default.recovery import earlier_class, earlier_labels, with_answers
+from toposentry.detectors.default.recovery import with_answers
+from toposentry.detectors.default.rescaled import RESCALED, flag_rescaled, is_rare
+from toposentry.detectors.default.salience import Salience
 from toposentry.detectors.default.second_opinion import SecondOpinion
 from toposentry.detectors.default.stability import Stability
+from toposentry.detectors.default.tally import Tally
 from toposentry.detectors.default.view_agreement import ViewAgreement
 from toposentry.detectors.default.view_insertion import ViewInsertion
-from toposentry.detectors.log_probabilities import candidate_classes, narrow_classes
-from toposentry.detectors.protocol import Detector, ImageDetector, Scores
+from toposentry.detectors.default.weighing import WeighingDetector
+from toposentry.detectors.protocol import Detector, Scores
 from toposentry.detectors.views import (
     View,
-    check_views,
-    default_views,
-    view_distances,
-    view_features,
-    with_views,
+    is_small,
 )
 from toposentry.errors import ToposentryError
-from toposentry.models import Features, Model
+from toposentry.models import Model
 
-# A view flips a prediction if the model gives it another class than the image. `fit` drops a view whose rate
-# of flips on clean images exceeds the lowest view's rate by this much, plus a margin for sampling noise.
-_MAX_EXTRA_FLIPS = 0.1
-_MIN_SPREAD = 1e-3
-_OF_EACH_PASS = "predictions", "embeddings", "logs", "margins"
 # With protected classes, this is the lowest score, and that of every image which is still in those classes.
 _PROTECTED_SCORE = -10.0
-_MAX_MARGIN = 1e4
-# A scan adds this measurement. It marks a picture that was hidden in a larger one, and that changes the
-# model's answer. Such a picture may be an ordinary photograph, so it gets a fixed score far above clean ones.
-RESCALED, _RESCALED_SCORE = "rescaled", 100.0
-# The rule is turned off if it applies to more than this fraction of the clean images that a fit keeps.
-_MAX_RESCALED_SHARE = 0.005
-Tensors = Mapping[str, Tensor]
+_RESERVED_NAMES = (
+    *OF_EACH_PASS,
+    *OF_EACH_IMAGE,
+    *DOUBTS,
+    RESCALED,
+    CLEARED,
+    FEATURES,
+    SCORES,
+    Disagreement.name,
+)
 
 
-class DefaultDetector(ImageDetector):
+class DefaultDetector(WeighingDetector):
     """Compares an image with its views, which are harmless variations of it, and with the clean images.
 
     Each kind of evidence is standardised: it is converted to standard deviations from the clean images' mean.
@@ -80,10 +77,14 @@ class DefaultDetector(ImageDetector):
     With a second model, an image is also `attacked` if that model strongly disputes the guarded model's
     answer. The same goes for evidence that has a test of its own, such as that for a pasted region.
 
+    A classifier with a second model that often agrees also gets a gate. The views then run only on images
+    that the first two passes cannot clear.
+
     Args:
         views: The views to try. `fit` drops those that change too many predictions on clean images. By
             default they are a crop, a shrunk copy and a JPEG, with four more for inputs of at most 64 pixels
             a side.
+        cascade: Whether a fit may add that gate. Without it, every image gets every pass.
 
     Attributes:
         candidates: The kinds of evidence to try. To add a kind, extend this tuple in a subclass.
@@ -94,6 +95,7 @@ class DefaultDetector(ImageDetector):
         disagreement: The fitted test of the second model, or None.
         own_tests: The fitted tests of the evidence that has an `own_share`, by name.
         allowance: The fitted rule for small objects on a plain ground, or None.
+        gate: The fitted gate, or None if every image gets every pass.
         flags_rescaled: Whether a picture that is hidden in a large image makes that image `attacked`. A fit
             without screening turns this off if the clean images often look like that.
 
@@ -114,116 +116,72 @@ class DefaultDetector(ImageDetector):
         EmbeddingOpinion(weight=1.25),
         PastedRegion(own_share=0.05),
         PlainGround(),
-        ColourNoise(altered_sign=1),
-        Novelty(altered_sign=1),
+        CloseCall(gate_share=0.02),
+        Salience(gate_share=0.03),
+        ColourNoise(altered_sign=1, gate_share=0.015),
+        Novelty(altered_sign=1, gate_share=0.025),
         Stability(altered_sign=1),
     )
-    protected: tuple[int, ...] = ()
     second_model: Model | None = None
     disagreement: Disagreement | None = None
     own_tests: Mapping[str, OwnTest] = MappingProxyType({})
     allowance: PlainAllowance | None = None
-    flags_rescaled = True
+    gate: Gate | None = None
+    cascade = flags_rescaled = True
     has_light_tail = True
     reading_margins = (2.0, 2.0)
     # `novelty` cannot tell a palette's rounding and dithering from any other noise.
     storage_margins = MappingProxyType({"palette": (1.0, 7.5), "deep grey": (0.0, 3.0)})
-    _offsets: Tensor
-    _view_weights: Tensor
-    _moments: Tensor
 
-    def __init__(self, *, views: Sequence[View] | None = None) -> None:
-        self._chosen_views = None if views is None else check_views(views)
+    def __init__(self, *, views: Sequence[View] | None = None, cascade: bool = True) -> None:
+        super().__init__(views=views)
+        self.cascade = cascade
 
-    def protect(self, classes: Sequence[int]) -> None:
-        """Look only for images that were pushed out of some classes. Call this before `prepare`.
-
-        Args:
-            classes: The indices of those classes. Without any, every change of the prediction counts.
-        """
-        self.protected = tuple(classes)
+    @property
+    def tail_share(self) -> float:
+        """The fraction of the clean images' highest scores to which the tail is fitted."""
+        return TAIL_SHARE if self.gate else super().tail_share
 
     def prepare(self, model: Model, seed: int) -> None:
-        names = [
-            *_OF_EACH_PASS,
-            "recovered",
-            "on",
-            RESCALED,
-            FEATURES,
-            SCORES,
-            Disagreement.name,
-            *(kind.name for kind in self.candidates),
-        ]
+        names = [*_RESERVED_NAMES, *(kind.name for kind in self.candidates)]
         if len(set(names)) < len(names):
             raise ToposentryError(
                 f"the name '{max(names, key=names.count)}' is taken; give each Evidence its own"
             )
-        self._recipe = model.recipe
-        suitable = (kind for kind in self.candidates if kind.suits(model))
-        self._suitable = self.evidence = [kind.for_model(model, self.protected) for kind in suitable]
-        self._offer(self._chosen_views or default_views(model))
-
-    def _offer(self, views: tuple[View, ...]) -> None:
-        """Set the views that `fit` may choose from, and use all of them until it does."""
-        self._offered = views
-        self._keep_views(range(len(views)))
-
-    def _keep_views(self, indices: Sequence[int]) -> None:
-        """Use only the offered views with these indices."""
-        self.views = tuple(self._offered[index] for index in indices)
-        self._columns = [0, *(1 + index for index in indices)]
-        self.passes = len(self._columns) + sum(kind.passes for kind in self.evidence)
+        self.gate = None
+        super().prepare(model, seed)
 
     @torch.no_grad()
-    def measure(self, model: Model, pixels: Tensor, seeds: Sequence[bytes]) -> Arrays:
-        measured = self.measure_tensors(model, pixels, model(pixels), seeds)
-        return {name: values.numpy() for name, values in measured.items()}
-
-    def measure_tensors(
-        self,
-        model: Model,
-        pixels: Tensor,
-        features: Features,
-        seeds: Sequence[bytes],
-        views: Features | None = None,
-    ) -> Tensors:
-        """Do the work of `measure` in tensors that keep their gradients, for an attacker to optimise.
+    def measure_through_gate(
+        self, model: Model, pixels: Tensor, seeds: Sequence[bytes], second: Arrays
+    ) -> Arrays:
+        """Do the work of `measure`, but skip the costly passes of each image that the gate clears.
 
         Args:
             model: The model to guard.
             pixels: Images of shape (N, C, H, W), as uint8 or as floats in [0, 1].
-            features: The result of `model(pixels)`.
             seeds: A secret seed for each image.
-            views: The results of the images' views, with each image's views in consecutive rows. By default
-                the views are made and run here.
+            second: The second model's measurements of them.
 
         Returns:
-            Named tensors on the CPU, with one row per image.
+            Arrays with one row per image, which `score` treats exactly as it would the full measurements.
         """
-        views = views or view_features(model, self.views, pixels, seeds)
-        logits = with_views(features.logits, views.logits)
-        extras = {kind.name: kind.measure(model, pixels, features, seeds) for kind in self.evidence}
-        return {
-            "predictions": model.rule.indices(logits),
-            "embeddings": with_views(features.embedding, views.embedding),
-            **self._decisions(model, logits),
-            **{name: values.cpu() for name, values in extras.items() if values is not None},
+        if self.gate is None:
+            return self.measure(model, pixels, seeds)
+        first = self.measure_first_stage(model, pixels, features := model(pixels), seeds)
+        measured = {name: values.numpy().copy() for name, values in first.items()}
+        measured |= {
+            name: np.zeros((len(pixels), *shape), np.float32) for name, shape in self.gate.shapes.items()
         }
-
-    def _decisions(self, model: Model, logits: Tensor) -> Tensors:
-        """Return what the evidence and the results need of the (N, passes, classes) `logits`."""
-        protected = list(self.protected)
-        if model.recipe.task == "embedding":
-            return {}
-        if model.recipe.task == "multi-label":
-            margins, is_on = logits[:, :, protected or slice(None)], logits[:, 0] >= 0
-            return {"margins": margins, "recovered": earlier_labels(logits), "on": is_on}
-        measured = {"logs": candidate_classes(logits), "recovered": earlier_class(logits)}
-        if protected:
-            others = logits.index_fill(2, torch.tensor(protected), -torch.inf)
-            margins = logits[:, :, protected].amax(dim=2, keepdim=True) - others.amax(dim=2, keepdim=True)
-            measured["margins"] = margins.clamp(-_MAX_MARGIN, _MAX_MARGIN)
-        return measured
+        if not all(np.isfinite(values).all() for values in (measured | dict(second)).values()):
+            # The caller reports an image with a NaN as unscored. Until then, nothing in its batch is cleared.
+            return {**self.measure(model, pixels, seeds), CLEARED: np.zeros(len(pixels), bool)}
+        is_cleared = self._is_cleared(self._tensors(measured | dict(second)))
+        if len(rows := torch.nonzero(~is_cleared).flatten()):
+            examined = self.measure_tensors(model, pixels[rows], features[rows], [seeds[row] for row in rows])
+            for name, values in examined.items():
+                measured[name][rows.numpy()] = values.numpy()
+        return measured | {CLEARED: is_cleared.numpy()}
 
     def fit(self, reference: Arrays, attacked: Arrays | None = None) -> Self:
         if self.protected and (reference["margins"][:, 0] >= 0).all():
@@ -231,33 +189,21 @@ class DefaultDetector(ImageDetector):
                 "the clean images are nearly all in the protected classes, so every other image would be "
                 "flagged; fit on images like your traffic, of all classes"
             )
-        self.flags_rescaled, self.own_tests, self.allowance = True, {}, None
-        self.disagreement, predictions = None, reference["predictions"]
-        flips, count = (predictions[:, 1:] != predictions[:, :1]).sum(axis=0), len(predictions)
-        max_flips = flips.min() + _MAX_EXTRA_FLIPS * count + math.sqrt(count)
-        self._keep_views(np.flatnonzero(flips <= max_flips).tolist())
-        measured = self._tensors(reference)
-        # A view moves all embeddings in much the same direction, which says nothing about any one image.
-        self._offsets = measured["embeddings"].double().mean(dim=0)
-        weights = 1 / (view_distances(measured["embeddings"] - self._offsets).mean(dim=0) + _MIN_SPREAD)
-        self._view_weights = weights / weights.sum()
-
-        observed = self._observations(measured)
-        fitted = {kind: kind.fit(observed) for kind in deepcopy(self._suitable)}
-        self.evidence = [kind for kind, scores in fitted.items() if scores is not None]
-        raw = torch.stack([scores.double() for scores in fitted.values() if scores is not None])
-        spreads = raw.std(dim=1).clamp(min=raw.new_tensor([kind.min_spread for kind in self.evidence]))
-        self._moments = torch.stack([raw.mean(dim=1), spreads], dim=1)
-        return self
+        self.flags_rescaled, self.own_tests, self.allowance, self.gate = True, {}, None, None
+        self.disagreement = None
+        return super().fit(reference)
 
     def cross_fit(
         self, clean: Arrays, scenes: Integers, reference: Integers, calibration: Integers
     ) -> Arrays:
         rows = np.concatenate([reference, calibration])
-        clean = self._without_rescaled(clean, scenes, rows)
+        if RESCALED in clean:
+            # The fixed score of a hidden picture stays out of the calibration, where it would hide attacks.
+            self.flags_rescaled = is_rare(clean[RESCALED], scenes, rows)
+            clean = {**clean, RESCALED: np.zeros_like(clean[RESCALED])}
         if self.second_model is not None:
             clean = self._with_doubts(clean, scenes, rows, calibration)
-        self.own_tests, self.allowance, measured = {}, None, take(clean, calibration)
+        self.own_tests, self.allowance, self.gate, measured = {}, None, None, take(clean, calibration)
         scores, tensors = self.score(measured), self._tensors(measured)
         is_tested = self._is_tested(tensors).numpy()
         self.own_tests = {
@@ -269,6 +215,7 @@ class DefaultDetector(ImageDetector):
         }
         if PlainGround.name in scores.evidence and scores.altered is not None:
             self.allowance = PlainAllowance.fit(tensors[PlainGround.name], scores, is_tested)
+        self.gate = self._fit_gate(self._tensors(take(measured, is_tested)))
         # The scores have changed, which a new dict tells the caller.
         return dict(clean)
 
@@ -287,68 +234,77 @@ class DefaultDetector(ImageDetector):
         )
         return {**clean, Disagreement.name: doubts.numpy()}
 
-    def _without_rescaled(self, clean: Arrays, scenes: Integers, rows: Integers) -> Arrays:
-        """Keep the fixed score for hidden pictures out of the calibration, where it would hide attacks."""
-        if RESCALED not in clean or not clean[RESCALED].any():
-            return clean
-        self.flags_rescaled = bool(
-            np.isin(scenes[rows], scenes[clean[RESCALED]]).mean() <= _MAX_RESCALED_SHARE
-        )
-        return {**clean, RESCALED: np.zeros_like(clean[RESCALED])}
+    def _fit_gate(self, clean: Tensors) -> Gate | None:
+        """Return the gate for these clean images, or None if every image should get every pass."""
+        test = self.disagreement
+        if not self.cascade or test is None or not test.unit or self._recipe.task != "single-label":
+            return None
+        # The views of a small input cost little beside the second model, and a subclass's code may need them.
+        methods = "measure", "measure_tensors", "score"
+        is_needed = any(getattr(type(self), name) is not getattr(DefaultDetector, name) for name in methods)
+        is_needed |= any(kind.stage == "always" for kind in self.evidence)
+        if is_needed or is_small(self._recipe.preprocess.size):
+            return None
+        gated = [kind.name for kind in self.evidence if kind.stage == "gated"]
+        shapes = {name: list(clean[name].shape[1:]) for name in gated if name in clean}
+        shares = {kind.name: kind.gate_share for kind in self.evidence if kind.gate_share}
+        return Gate.fit(self._signals(clean), shares, test.agreement, shapes)
+
+    def _signals(self, measured: Tensors) -> Tensors:
+        """Return the standardised evidence and doubts that the gate reads."""
+        assert self.disagreement is not None
+        doubts = self.disagreement.doubts_in(measured)
+        signals = {name: self.disagreement.standardised(doubts[:, at], at) for at, name in enumerate(DOUBTS)}
+        return {**self.standardised_evidence(measured, is_cleared=True), **signals}
+
+    def _is_cleared(self, measured: Tensors) -> Tensor:
+        """Return a mask of the images whose costly evidence does not count."""
+        if self.gate is None:
+            return torch.zeros(len(measured["predictions"]), dtype=torch.bool)
+        if CLEARED in measured:
+            return measured[CLEARED]
+        return self.gate.clears(self._signals(measured)) | self._is_inside(measured)
 
     def score(self, measured: Arrays) -> Scores:
         tensors = self._tensors(measured)
-        evidence = dict(self.standardised_evidence(tensors))
-        scores, recovered = {"attacked": self.attacked_score(evidence)}, measured.get("recovered")
-        weighted = torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence])
-        heaviest, kinds = weighted.max(dim=0)
-        reasons = {"attacked": [self.evidence[index].reason for index in kinds.tolist()]}
-        if words := [kind.altered_reason for kind in self.evidence if kind.altered_sign]:
-            scores["altered"], strongest = self.altered_evidence(evidence).max(dim=0)
-            reasons["altered"] = [words[index] for index in strongest.tolist()]
+        is_cleared = self._is_cleared(tensors)
+        evidence = dict(self.standardised_evidence(tensors, is_cleared=bool(is_cleared.all())))
+        gated = [kind.name for kind in self.evidence if kind.stage == "gated"]
+        evidence |= {name: evidence[name].masked_fill(is_cleared, 0) for name in gated}
+        tally = self._sum_up(evidence, measured.get("recovered"))
+        evidence |= {name: evidence[name].masked_fill(is_cleared, torch.nan) for name in gated}
         if (test := self.disagreement) is not None:
-            seen = comparison_of(tensors)
-            # The clean images of a fit bring their doubts from `cross_fit`.
-            doubts = tensors[test.name] if test.name in tensors else test.doubts(seen)
+            test.add_to(tally, tensors, doubts := test.doubts_in(tensors))
             evidence[test.name] = test.standardised(doubts[:, 0])
-            added, alone = test.addition(doubts, confidences_of(tensors)), test.score(doubts)
-            is_disputed = ((added > heaviest) | (alone > scores["attacked"] + added)).numpy()
-            scores["attacked"] = torch.maximum(scores["attacked"] + added, alone)
-            reasons["attacked"] = np.where(is_disputed, "disputed", reasons["attacked"]).tolist()
-            if isinstance(test.opinion, ClassOpinion):
-                has_rival = (test.opinion.agreement(seen) == 0).numpy()
-                recovered = np.where(has_rival, test.opinion.rival(seen).numpy(), measured["recovered"])
-        scores["attacked"] = self.with_own_tests(scores["attacked"], evidence)
-        regions = np.full((len(heaviest), 4), np.nan)
-        for kind in (kind for kind in self.evidence if kind.name in self.own_tests):
-            is_telling = self.own_tests[kind.name].is_telling(evidence[kind.name]).numpy()
-            if (located := kind.locate(self._observations(tensors))) is not None:
-                is_telling &= located.is_local.numpy()
-                regions[is_telling] = located.boxes.numpy()[is_telling]
-                recovered = with_answers(recovered, located.answers.numpy(), is_telling, measured.get("on"))
-            reasons["attacked"] = np.where(is_telling, kind.reason, reasons["attacked"]).tolist()
+        self._add_own_tests(tally, tensors, evidence)
         if self.allowance is not None:
-            before = scores["attacked"], scores["altered"]
-            scores["attacked"], scores["altered"] = self.allowance.moved(tensors[PlainGround.name], *before)
-            is_moved = (scores["altered"] > before[1]).numpy()
-            reasons["altered"] = np.where(is_moved, Novelty.altered_reason, reasons["altered"]).tolist()
+            self.allowance.move(tally, tensors[PlainGround.name])
         if self.protected:
-            is_inside = self._is_inside(tensors)
-            for values in scores.values():
-                values.clamp_(min=_PROTECTED_SCORE).masked_fill_(is_inside, _PROTECTED_SCORE)
-        if self.flags_rescaled and (is_rescaled := tensors.get(RESCALED)) is not None:
-            scores["attacked"] = scores["attacked"].masked_fill(is_rescaled, _RESCALED_SCORE)
-            reasons["attacked"] = np.where(is_rescaled, RESCALED, reasons["attacked"]).tolist()
-            regions[is_rescaled.numpy()] = np.nan
+            tally.lower(self._is_inside(tensors), _PROTECTED_SCORE)
+        if self.flags_rescaled and RESCALED in tensors:
+            flag_rescaled(tally, tensors[RESCALED])
         return Scores(
-            attacked=scores["attacked"].numpy(),
-            altered=scores["altered"].numpy() if words else None,
+            **{verdict: scores.numpy() for verdict, scores in tally.scores.items()},  # type: ignore[arg-type]
             evidence={name: values.numpy() for name, values in evidence.items()},
-            clouds=(tensors["embeddings"] - self._offsets).numpy(),
-            reasons=reasons,
-            recovered=recovered,
-            regions=regions,
+            clouds=(tensors["embeddings"] - self._offsets)
+            .masked_fill(is_cleared[:, None, None], torch.nan)
+            .numpy(),
+            reasons={verdict: words.tolist() for verdict, words in tally.reasons.items()},
+            recovered=tally.recovered,
+            regions=tally.regions,
         )
+
+    def _add_own_tests(self, tally: Tally, measured: Tensors, evidence: Tensors) -> None:
+        """Apply the tests of single kinds of evidence. Evidence that is NaN was skipped, and has no say."""
+        tally.scores["attacked"] = self.with_own_tests(tally.scores["attacked"], evidence)
+        for kind in (kind for kind in self.evidence if kind.name in self.own_tests):
+            is_telling = self.own_tests[kind.name].is_telling(evidence[kind.name])
+            if is_telling.any() and (located := kind.locate(self._observations(measured))) is not None:
+                rows = (is_telling := is_telling & located.is_local).numpy()
+                is_on = measured["on"].numpy() if "on" in measured else None
+                tally.regions[rows] = located.boxes.numpy()[rows]
+                tally.recovered = with_answers(tally.recovered, located.answers.numpy(), rows, is_on)
+            tally.blame("attacked", is_telling, kind.reason)
 
     def with_own_tests(self, scores: Tensor, evidence: Tensors) -> Tensor:
         """Raise the scores for `attacked` wherever one kind of evidence alone gives a higher one.
@@ -375,95 +331,24 @@ class DefaultDetector(ImageDetector):
             return torch.zeros(len(measured["predictions"]), dtype=torch.bool)
         return (measured["margins"][:, 0] >= 0).all(dim=1)
 
-    def standardised_evidence(self, measured: Tensors) -> Tensors:
-        """Score each kind of evidence, in standard deviations from the clean images' mean.
-
-        Args:
-            measured: What `measure_tensors` gave for N images.
-
-        Returns:
-            A tensor of shape (N,) under each kind's name.
-        """
-        observed = self._observations(measured)
-        pairs = zip(self.evidence, self._moments.tolist(), strict=True)
-        return {kind.name: (kind.score(observed).double() - mean) / spread for kind, (mean, spread) in pairs}
-
-    def attacked_score(self, evidence: Tensors) -> Tensor:
-        """Combine the evidence into the score for `attacked`.
-
-        Args:
-            evidence: What `standardised_evidence` gave for N images.
-
-        Returns:
-            The weighted sum, of shape (N,).
-        """
-        return torch.stack([kind.weight * evidence[kind.name] for kind in self.evidence]).sum(dim=0)
-
-    def altered_evidence(self, evidence: Tensors) -> Tensor:
-        """Collect the evidence for `altered`, with signs such that higher is more suspicious.
-
-        Args:
-            evidence: What `standardised_evidence` gave for N images.
-
-        Returns:
-            A tensor of shape (kinds, N). An image's score for `altered` is the maximum of its column.
-        """
-        signed = torch.stack([kind.altered_sign * evidence[kind.name] for kind in self.evidence])
-        return signed[[bool(kind.altered_sign) for kind in self.evidence]]
-
-    def _tensors(self, measured: Arrays) -> Tensors:
-        """Return the measurements as tensors, leaving out the views that `fit` has since dropped."""
-        tensors = {name: torch.tensor(values) for name, values in measured.items()}
-        if tensors["predictions"].shape[1] > len(self._columns):
-            for name in tensors.keys() & _OF_EACH_PASS:
-                tensors[name] = tensors[name][:, self._columns]
-        return tensors
-
-    def _observations(self, measured: Tensors) -> Observations:
-        embeddings = measured["embeddings"]
-        nothing = embeddings[:, :, :0].double()
-        margins = measured.get("margins", nothing).double()
-        return Observations(
-            predictions=measured["predictions"],
-            embeddings=embeddings,
-            centred=embeddings - self._offsets,
-            log_probabilities=narrow_classes(measured["logs"]) if "logs" in measured else nothing,
-            view_weights=self._view_weights,
-            measured=measured,
-            margins=margins,
-            is_watched=(margins[:, 0] < 0) | (not self.protected),
-        )
-
     def state(self) -> tuple[dict[str, Any], Arrays]:
-        learnt = {"offsets": self._offsets, "view_weights": self._view_weights, "moments": self._moments}
-        kinds, arrays = {}, {name: values.numpy() for name, values in learnt.items()}
-        for kind in self.evidence:
-            kinds[kind.name], own = kind.state()
-            arrays |= add_prefix(kind.name, own)
-        settings: dict[str, Any] = {"views": list(map(asdict, self.views)), "evidence": kinds}
-        settings |= {"protected": self.protected, "flags_rescaled": self.flags_rescaled}
+        settings, arrays = super().state()
+        settings["flags_rescaled"] = self.flags_rescaled
         settings["allowance"] = self.allowance and asdict(self.allowance)
+        settings["gate"] = self.gate and asdict(self.gate)
         settings["own_tests"] = {name: asdict(test) for name, test in self.own_tests.items()}
         if (test := self.disagreement) is not None:
             settings[test.name], own = test.state()
-            arrays |= add_prefix(test.name, own)
+            arrays = {**arrays, **add_prefix(test.name, own)}
         return settings, arrays
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], arrays: Arrays) -> Self:
-        detector, known = cls.__new__(cls), {kind.name: kind for kind in cls.candidates}
-        detector._chosen_views = check_views(settings["views"])
-        detector.protect(settings["protected"])
+        detector = super().restore(settings, arrays)
         detector.flags_rescaled = settings["flags_rescaled"]
-        detector.evidence = [
-            known[name].restore(own, strip_prefix(name, arrays)) for name, own in settings["evidence"].items()
-        ]
-        detector._offer(detector._chosen_views)
-        detector.own_tests = {name: OwnTest(**own) for name, own in settings["own_tests"].items()}
         detector.allowance = settings["allowance"] and PlainAllowance(**settings["allowance"])
-        detector._offsets, detector._view_weights, detector._moments = (
-            torch.tensor(arrays[name]) for name in ("offsets", "view_weights", "moments")
-        )
+        detector.gate = settings["gate"] and Gate(**settings["gate"])
+        detector.own_tests = {name: OwnTest(**own) for name, own in settings["own_tests"].items()}
         if (name := Disagreement.name) in settings:
             detector.disagreement = Disagreement.restore(settings[name], strip_prefix(name, arrays))
         return detector

@@ -22,12 +22,14 @@ from toposentry.arrays import Array, Arrays, Floats, Integers, add_prefix, strip
 from toposentry.detectors.default.opinions import (
     OPINIONS,
     ClassHead,
+    ClassOpinion,
     Comparison,
     EmbeddingHead,
     LabelHead,
     Opinion,
     OwnScores,
 )
+from toposentry.detectors.default.tally import Tally
 from toposentry.models import Model, ModelRecipe
 from toposentry.models.labels import plain_name
 from toposentry.models.second import second_features
@@ -193,6 +195,20 @@ class Disagreement:
     def doubts(self, seen: Comparison) -> Tensor:
         """Return the two doubts of each image, with their gradients."""
         return torch.stack([opinion.doubt(seen) for opinion in self.opinions], dim=1)
+
+    def doubts_in(self, measured: Mapping[str, Tensor]) -> Tensor:
+        """Return the doubts of measured images. The clean images of a fit bring theirs with them."""
+        return measured[self.name] if self.name in measured else self.doubts(comparison_of(measured))
+
+    def add_to(self, tally: Tally, measured: Mapping[str, Tensor], doubts: Tensor) -> None:
+        """Raise the scores for `attacked` by the `doubts`, and recover the second model's answer."""
+        added, alone = self.addition(doubts, confidences_of(measured)), self.score(doubts)
+        summed = tally.scores["attacked"] + added
+        tally.scores["attacked"] = torch.maximum(summed, alone)
+        tally.blame("attacked", (added > tally.heaviest) | (alone > summed), "disputed")
+        if isinstance(opinion := self.opinion, ClassOpinion) and tally.recovered is not None:
+            seen = comparison_of(measured)
+            tally.recovered = np.where(opinion.agreement(seen) == 0, opinion.rival(seen), tally.recovered)
 
     def standardised(self, doubts: Tensor, index: int = 0) -> Tensor:
         """Return the (N,) `doubts` of the opinion at `index`, in standard deviations from the clean mean."""

@@ -9,7 +9,7 @@ once on each view, and each of those runs is called a pass.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -80,12 +80,17 @@ class Evidence(Saveable, ABC):
             -1 if low values do, and 0 if neither.
         own_share: The fraction of the false positive rate for `attacked` that goes to a test of this evidence
             alone. That suits evidence for one kind of attack. Only scores above 0 count in such a test.
+        gate_share: For evidence of the `first` stage, the fraction of clean images that it sends on to the
+            views. Those are the images with its highest scores.
 
     Attributes:
         name: The key under which reports and files hold this evidence.
         reason: The word for `ImageResult.reason` when this evidence does the most to make an image
             `attacked`.
         altered_reason: The same for `altered`.
+        stage: When this evidence is taken. `"first"` means that it needs no views and no further pass.
+            `"gated"` means that it does, and may be skipped for an image that the first stage clears. The
+            default, `"always"`, makes the detector run everything on every image.
         passes: How many further model passes `measure` makes for each image.
         min_spread: The lowest standard deviation that the clean images' scores are taken to have.
 
@@ -106,12 +111,19 @@ class Evidence(Saveable, ABC):
     reason: ClassVar[str] = "unusual"
     altered_reason: ClassVar[str] = "unusual"
     min_spread: ClassVar[float] = 1e-3
-    passes, own_share = 0, 0.0
+    stage: ClassVar[Literal["first", "gated", "always"]] = "always"
+    passes, own_share, gate_share = 0, 0.0, 0.0
 
-    def __init__(self, *, weight: float = 0.0, altered_sign: int = 0, own_share: float = 0.0) -> None:
-        if not 0 <= own_share < 1:
-            raise ToposentryError(f"own_share is {own_share}; give a fraction from 0 up, below 1")
-        self.weight, self.altered_sign, self.own_share = weight, altered_sign, own_share
+    def __init__(
+        self, *, weight: float = 0.0, altered_sign: int = 0, own_share: float = 0.0, gate_share: float = 0.0
+    ) -> None:
+        for name, share in {"own_share": own_share, "gate_share": gate_share}.items():
+            if not 0 <= share < 1:
+                raise ToposentryError(f"{name} is {share}; give a fraction from 0 up, below 1")
+        if gate_share and self.stage != "first":
+            raise ToposentryError('only evidence whose stage is "first" can have a gate_share')
+        self.weight, self.altered_sign = weight, altered_sign
+        self.own_share, self.gate_share = own_share, gate_share
 
     def suits(self, model: Model) -> bool:
         """Say whether this evidence can be taken from a model. If not, the detector goes without it.

@@ -22,6 +22,7 @@ class LabelDrop(Evidence):
     """
 
     name = "label_drop"
+    stage = "gated"
     reason = "perturbed"
     # The drop is measured from this share of the image's own margin.
     _kept_share = 1.0

@@ -20,6 +20,7 @@ class Novelty(Evidence):
     """
 
     name = "novelty"
+    stage = "first"
     altered_reason = "unfamiliar"
 
     def suits(self, model: Model) -> bool:

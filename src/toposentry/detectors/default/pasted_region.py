@@ -38,6 +38,7 @@ class PastedRegion(Evidence):
     """
 
     name = "pasted_region"
+    stage = "gated"
     reason = "pasted"
     protected: Sequence[int] = ()
     similarity = 0.0
@@ -50,7 +51,7 @@ class PastedRegion(Evidence):
 
     def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
         """Return each image's score, the index of its new answer, and its box."""
-        edges, results = edge_map(pixels), []
+        edges, results = edge_map(pixels.detach()), []
         for boxes in best_boxes(suspicion_map(edges, features.token_distances), self.passes).unbind(dim=1):
             leads, answers = self._change(model, features, model.embed_views(hidden(pixels, boxes)))
             scores = torch.where(leads.cpu() > 0, leads.cpu() * other_content(edges, boxes), leads.cpu())

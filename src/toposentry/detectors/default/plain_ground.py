@@ -15,6 +15,8 @@ from torch import Tensor
 
 from toposentry.arrays import Mask
 from toposentry.detectors.default.evidence import Evidence, Observations
+from toposentry.detectors.default.novelty import Novelty
+from toposentry.detectors.default.tally import Tally
 from toposentry.detectors.protocol import Scores
 from toposentry.detectors.regions import PLAIN_EDGE, edge_map
 from toposentry.models import Features, Model
@@ -34,9 +36,10 @@ class PlainGround(Evidence):
     """Measures the fraction of the image that has no edges. It has no weight in either score."""
 
     name = "plain_ground"
+    stage = "first"
 
     def measure(self, model: Model, pixels: Tensor, features: Features, seeds: Sequence[bytes]) -> Tensor:
-        return (edge_map(pixels) < PLAIN_EDGE).float().mean(dim=(1, 2))
+        return (edge_map(pixels.detach()) < PLAIN_EDGE).float().mean(dim=(1, 2))
 
     def score(self, observed: Observations) -> Tensor:
         return observed.measured[self.name]
@@ -62,10 +65,12 @@ class PlainAllowance:
         limit = max(_MIN_PLAIN_SHARE, float(np.quantile(plain_shares, _USUAL_QUANTILE)))
         return cls(limit, *(rarity_line(row[is_tested], _MATCHED_RATE) for row in scores.both()))
 
-    def moved(self, plain_shares: Tensor, attacked: Tensor, altered: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the new scores for `attacked` and for `altered`."""
+    def move(self, tally: Tally, plain_shares: Tensor) -> None:
+        """Lower the unusually plain images' scores for `attacked`, and raise those for `altered`."""
+        attacked, altered = tally.scores["attacked"], tally.scores["altered"]
         is_plain, (offset, slope) = plain_shares > self.limit, self.attacked_line
         as_altered = self.altered_line[0] + self.altered_line[1] * ((attacked - offset) / slope + _SHIFT)
-        return attacked - is_plain * _ALLOWANCE * slope, torch.where(
-            is_plain, altered.maximum(as_altered), altered
-        )
+        is_moved = is_plain & (as_altered > altered)
+        tally.scores["attacked"] = attacked - is_plain * _ALLOWANCE * slope
+        tally.scores["altered"] = torch.where(is_moved, as_altered, altered)
+        tally.blame("altered", is_moved, Novelty.altered_reason)

@@ -16,6 +16,7 @@ class PredictionChange(Evidence):
     """
 
     name = "prediction_change"
+    stage = "gated"
     reason = "perturbed"
 
     def suits(self, model: Model) -> bool:

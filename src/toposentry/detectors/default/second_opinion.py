@@ -34,6 +34,7 @@ class SecondOpinion(Evidence):
     """
 
     name = "second_opinion"
+    stage = "first"
     reason = "disputed"
 
     def suits(self, model: Model) -> bool:

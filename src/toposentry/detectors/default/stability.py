@@ -16,6 +16,7 @@ class Stability(Evidence):
     """
 
     name = "stability"
+    stage = "gated"
     altered_reason = "too-stable"
 
     def score(self, observed: Observations) -> Tensor:

@@ -20,6 +20,7 @@ class ViewAgreement(Evidence):
     """
 
     name = "view_agreement"
+    stage = "gated"
     reason = "perturbed"
 
     def suits(self, model: Model) -> bool:

@@ -17,6 +17,7 @@ class ViewInsertion(Evidence):
     """
 
     name = "view_insertion"
+    stage = "gated"
     reason, altered_reason = "perturbed", "too-stable"
 
     def score(self, observed: Observations) -> Tensor:

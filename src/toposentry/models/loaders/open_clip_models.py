@@ -65,7 +65,9 @@ def load_image_tower(checkpoint: Checkpoint) -> nn.Module:
     is_ordinary = config.keys() <= _ORDINARY_SETTINGS
     if is_ordinary and not config["vision_cfg"].get("timm_model_name"):
         with building(checkpoint):
-            visual = _build_vision_tower(config["embed_dim"], config["vision_cfg"], config.get("quick_gelu", False))
+            visual = _build_vision_tower(
+                config["embed_dim"], config["vision_cfg"], config.get("quick_gelu", False)
+            )
             if _read_weights(visual, checkpoint):
                 _speed_up(for_inference(visual))
                 return cast(nn.Module, visual)
@@ -79,7 +81,9 @@ def _read_weights(visual: nn.Module, checkpoint: Checkpoint) -> bool:
         wanted = visual.state_dict()
         if any(stored.get(f"visual.{name}") != values.shape for name, values in wanted.items()):
             return False
-        weights = {name: file.get_tensor(f"visual.{name}").to(values.dtype) for name, values in wanted.items()}
+        weights = {
+            name: file.get_tensor(f"visual.{name}").to(values.dtype) for name, values in wanted.items()
+        }
     visual.load_state_dict(weights, assign=True)
     return True
 

@@ -30,7 +30,8 @@ _IMAGENET_CLASSES = 1_000
 # These timm checkpoints run on smaller images than they were trained on, to cost less. An attacker who lacks
 # the second model aims at all of them.
 PUBLIC_SIDES = {DEFAULT: 126, IMAGENET_DEFAULT: 160, "timm/resnet50.a1_in1k": 128}
-# The second model only has to recognise the subject, and so bears more rounding than the guarded model's views.
+# The second model only has to recognise the subject, and so bears more rounding than the guarded model's
+# views.
 _MAX_INT8_ERROR = 0.2
 _CHOICES = "name your own with --second-model, or give --second-model none (second_model= in Python)"
 
@@ -53,7 +54,11 @@ def load_second_model(given: SecondModel, guarded: Model, **preprocessing: Any) 
     if given is None or is_off:
         return None
     try:
-        return given if isinstance(given, Model) else with_int8_views(_load(given, guarded, preprocessing), _MAX_INT8_ERROR)
+        return (
+            given
+            if isinstance(given, Model)
+            else with_int8_views(_load(given, guarded, preprocessing), _MAX_INT8_ERROR)
+        )
     except ToposentryError as error:
         if is_name and given in PUBLIC_SIDES:
             cause = str(error).partition(";")[0]

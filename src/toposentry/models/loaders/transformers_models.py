@@ -87,7 +87,7 @@ class ZeroShot:
 
 
 def load_image_tower(checkpoint: Checkpoint) -> nn.Module:
-    """Return a zero-shot checkpoint's image tower. transformers maps the file, and so never reads the rest."""
+    """Return a zero-shot checkpoint's image tower."""
     return ZeroShot(checkpoint).network
 
 

@@ -51,6 +51,16 @@ def gated(value: np.float32, slope: np.float32, curve: np.float32) -> np.float32
 
 
 @compiled(inline="always")
+def largest_size(values: Floats) -> np.float32:
+    """Return the largest absolute value, or a tiny one if all are zero, so that it can be divided by."""
+    # Absolute values are compared by their bits as integers, which vectorises and keeps a NaN.
+    largest = _INT(1 << 27)
+    for index in range(len(values)):
+        largest = max(largest, _INT(_FLOAT(values[index]).view(_INT) & 0x7FFFFFFF))
+    return _FLOAT(_INT(largest).view(_FLOAT))
+
+
+@compiled(inline="always")
 def _from_bfloat16(bits: np.int16) -> np.float32:
     """Return the float32 value of the bfloat16 with these `bits`."""
     return _FLOAT(_INT(_INT(bits) << 16).view(_FLOAT))

@@ -4,9 +4,6 @@ Each token and each row of weights has its own scale, so an image gets the same 
 channels of a transformer are far larger than the rest, and would use up the whole int8 range. Inputs and
 weights are therefore first rotated by the same Hadamard matrix, which spreads out those channels and leaves
 the product unchanged.
-
-AVX2 adds each two neighbouring products in 16 bits, which can overflow and is then clipped. After the rotation
-that is rare, and changes the result far less than the rounding does.
 """
 
 from typing import NamedTuple
@@ -18,7 +15,7 @@ from torch import Tensor, nn
 from toposentry.arrays import Floats, Integers
 from toposentry.compute.compiling import compiled
 from toposentry.compute.private_torch import int8_linear, pack_int8_weight
-from toposentry.models.backends.fast_cpu.elementwise import FAST_MATH, gated, to_bfloat16
+from toposentry.models.backends.fast_cpu.elementwise import FAST_MATH, gated, largest_size, to_bfloat16
 
 # This is the order of the Hadamard matrix. A vector's length must be a multiple of it.
 HADAMARD_ORDER = 16
@@ -48,8 +45,10 @@ class Int8Weight(NamedTuple):
     @classmethod
     def of(cls, weight: Tensor) -> Int8Weight:
         """Quantise a `weight` of shape (outputs, inputs)."""
-        codes, scales = map(torch.from_numpy, encode(weight))
-        return cls(pack_int8_weight((codes ^ _ZERO).view(torch.int8)), scales / HADAMARD_ORDER)
+        rows = weight.detach().contiguous().numpy()
+        codes, scales = torch.empty(rows.shape, dtype=torch.int8, device="cpu"), np.empty(len(rows), _FLOAT)
+        _encode_weight(rows, codes.numpy(), scales)
+        return cls(pack_int8_weight(codes), torch.from_numpy(scales / HADAMARD_ORDER))
 
 
 class Product(NamedTuple):
@@ -74,7 +73,9 @@ def encode(values: Tensor, norm: nn.LayerNorm | None = None) -> Int8Rows:
     return quantised
 
 
-def multiply(inputs: Int8Rows, weight: Int8Weight, bias: Tensor | None, gains: Tensor | None = None) -> Product:
+def multiply(
+    inputs: Int8Rows, weight: Int8Weight, bias: Tensor | None, gains: Tensor | None = None
+) -> Product:
     """Return `(inputs @ weight.T + bias) * gains`, with the rows' scales and the bias still to be applied."""
     scales, biases = weight.scales, torch.zeros_like(weight.scales) if bias is None else bias.detach()
     if gains is not None:
@@ -125,25 +126,41 @@ def _hadamard4(source: Floats, target: Floats) -> None:
         g[index], h[index] = plus[0] - plus[1], minus[0] - minus[1]
 
 
-@compiled(error_model="numpy")
-def _encode_row(values: Floats, scratch: Floats, codes: Integers) -> np.float32:
-    """Rotate and quantise one row into `codes`, and return its scale.
-
-    `scratch` has two rows of working memory, and `values` may be the second of them.
-    """
+@compiled(inline="always")
+def _rotate(values: Floats, scratch: Floats) -> Floats:
+    """Return the rotated row. `scratch` has two rows of working memory, and `values` may be the second."""
     width, half_rotated, rotated = len(values), scratch[0], scratch[1]
     _hadamard4(values, half_rotated)
     for start in range(0, width, width // 4):
         _hadamard4(half_rotated[start : start + width // 4], rotated[start:])
-    # Absolute values are compared by their bits as integers, which vectorises and keeps a NaN. The starting
-    # value is a tiny float, so that a row of zeros causes no division by zero.
-    largest = _INT(1 << 27)
-    for index in range(width):
-        largest = max(largest, _INT(_FLOAT(rotated[index]).view(_INT) & 0x7FFFFFFF))
-    gain = _FLOAT(127) / _INT(largest).view(_FLOAT)
-    for index in range(width):
+    return rotated
+
+
+@compiled(error_model="numpy")
+def _encode_row(values: Floats, scratch: Floats, codes: Integers) -> np.float32:
+    """Rotate and quantise one row into `codes`, and return its scale."""
+    rotated = _rotate(values, scratch)
+    gain = _FLOAT(127) / largest_size(rotated)
+    for index in range(len(rotated)):
         codes[index] = _INT(np.rint(rotated[index] * gain)) + _ZERO
     return _FLOAT(1) / gain
+
+
+@compiled(error_model="numpy")
+def _encode_weight(rows: Floats, codes: Integers, scales: Floats) -> None:
+    """Rotate and quantise each row, so that no two neighbouring codes add up to more than 128.
+
+    AVX2 adds each two neighbouring products in 16 bits, and this keeps that sum from overflowing.
+    """
+    scratch, pairs = np.empty((2, rows.shape[1]), _FLOAT), np.empty(rows.shape[1] // 2, _FLOAT)
+    for row in range(len(rows)):
+        rotated, own_codes = _rotate(rows[row], scratch), codes[row]
+        for index in range(len(pairs)):
+            pairs[index] = rotated[2 * index] + rotated[2 * index + 1]
+        gain = _FLOAT(127) / max(largest_size(rotated), largest_size(pairs))
+        for index in range(len(rotated)):
+            own_codes[index] = _INT(np.rint(rotated[index] * gain))
+        scales[row] = _FLOAT(1) / gain
 
 
 @compiled()

@@ -13,6 +13,7 @@ from torch import Tensor
 from toposentry.arrays import Floats, Integers
 from toposentry.compute.compiling import compiled
 from toposentry.compute.private_torch import int8_conv2d, pack_int8_kernel
+from toposentry.models.backends.fast_cpu.elementwise import largest_size
 
 # A window is a convolution's stride, padding and dilation, each for the two axes.
 Window = tuple[Sequence[int], Sequence[int], Sequence[int]]
@@ -45,7 +46,11 @@ def _balanced_rounding(weight: Tensor) -> Tensor:
     groups = weight.flatten(2 if weight.shape[2:] != (1, 1) else 1)
     remainders = groups - groups.floor()
     ranks = remainders.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
-    return (groups.floor() + (ranks < remainders.sum(dim=-1, keepdim=True).round())).reshape(weight.shape).contiguous()
+    return (
+        (groups.floor() + (ranks < remainders.sum(dim=-1, keepdim=True).round()))
+        .reshape(weight.shape)
+        .contiguous()
+    )
 
 
 def convolve(maps: Tensor, kernel: Int8Kernel, bias: Tensor | None) -> Tensor:
@@ -61,12 +66,8 @@ def convolve(maps: Tensor, kernel: Int8Kernel, bias: Tensor | None) -> Tensor:
 @compiled(error_model="numpy")
 def _encode(images: Floats, codes: Integers, scales: Floats) -> None:
     for number in range(len(images)):
-        # Values are compared by their bits as integers, which vectorises and keeps a NaN. The starting value
-        # is a tiny float, so that an image of zeros causes no division by zero.
-        values, own_codes, largest = images[number], codes[number], _INT(1 << 27)
-        for index in range(len(values)):
-            largest = max(largest, _INT(_FLOAT(values[index]).view(_INT) & 0x7FFFFFFF))
-        gain = _FLOAT(_MAX_CODE) / _INT(largest).view(_FLOAT)
+        values, own_codes = images[number], codes[number]
+        gain = _FLOAT(_MAX_CODE) / largest_size(values)
         for index in range(len(values)):
             own_codes[index] = _INT(np.rint(values[index] * gain))
         scales[number] = _FLOAT(1) / gain

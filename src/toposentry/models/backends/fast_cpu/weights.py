@@ -55,7 +55,7 @@ class CachedWeight:
         return self._kernels[window]
 
     def times(self, inputs: Tensor, bias: Tensor | None, in_int8: bool) -> Tensor:
-        """Return `inputs @ weight.T + bias`, in int8 if that is wanted and possible, or else in their dtype."""
+        """Return `inputs @ weight.T + bias`, in int8 if wanted and possible, or else in the inputs' dtype."""
         if in_int8 and inputs.shape[-1] % int8.HADAMARD_ORDER == 0:
             product = int8.multiply(int8.encode(inputs), self.quantised, bias)
             return int8.decode(product).unflatten(0, inputs.shape[:-1]).detach()
@@ -74,7 +74,9 @@ class Linear(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: CachedWeight, bias: Tensor | None, in_int8: bool) -> Tensor:
+    def forward(
+        context: Any, inputs: Tensor, weight: CachedWeight, bias: Tensor | None, in_int8: bool
+    ) -> Tensor:
         context.weight, context.in_int8 = weight, in_int8
         return weight.times(inputs, bias, in_int8)
 
@@ -88,7 +90,9 @@ class Int8Convolution(torch.autograd.Function):
     """A convolution in int8, whose gradient is that of the float32 convolution."""
 
     @staticmethod
-    def forward(context: Any, maps: Tensor, weight: CachedWeight, bias: Tensor | None, window: Window) -> Tensor:
+    def forward(
+        context: Any, maps: Tensor, weight: CachedWeight, bias: Tensor | None, window: Window
+    ) -> Tensor:
         context.saved = maps.shape, weight.values, window
         return convolve(maps, weight.kernel(window), bias)
 
