@@ -56,7 +56,7 @@ def with_gradient(loss: Callable, x: torch.Tensor, max_dim: int) -> tuple[torch.
 
 def losses() -> Iterator[Pair]:
     # One cluster is the hard case in degree 1, as its loops are born late.
-    for max_dim, clusters, target in ((0, 100, 20), (1, 100, 1), (1, 1, 1)):
+    for max_dim, clusters, target in ((0, 100, 20), (1, 100, 4), (1, 1, 4)):
         for count in sized((1_050, 3_100), [60]):
             points = embeddings(count, clusters)
             peer = partial(peer_loss, points, max_dim)

@@ -40,6 +40,22 @@ def test_a_sphere_has_one_long_bar_that_outlives_every_birth(dimension):
     assert_same_bars(bars, gudhi_diagrams(points, dimension - 1)[-1])
 
 
+@pytest.mark.parametrize(("count", "dimension"), [(140, 2), (140, 4), (130, 64)])
+@pytest.mark.parametrize("has_ties", [False, True])
+def test_loops_among_more_points_than_a_word_has_bits_equal_gudhis(count, dimension, has_ties):
+    points = np.random.default_rng(dimension).normal(size=(count, dimension))
+    points = (2 * points).round() if has_ties else points
+    assert_same_bars(rips_diagrams(points, max_dim=1)[1], gudhi_diagrams(points, 1)[1])
+
+
+def test_ripser_takes_over_when_the_annotations_grow_too_long(monkeypatch):
+    points = np.random.default_rng(0).normal(size=(40, 8))
+    expected = rips_diagrams(points, max_dim=1)[1]
+    monkeypatch.setattr("toposentry.topology.cycles.loop_edges", lambda _: None)
+    assert len(expected) > 10
+    torch.testing.assert_close(rips_diagrams(points, max_dim=1)[1], expected)
+
+
 def test_the_tree_spans_several_blocks_of_distances():
     points = np.random.default_rng(0).normal(size=(450, 20))
     np.testing.assert_allclose(rips_diagrams(points)[0][:, 1], gudhi_deaths(points), rtol=1e-7)

@@ -22,7 +22,7 @@ def rips_diagrams(points: Points, *, max_dim: int = 0) -> list[Tensor]:
     features are connected components in degree 0, loops in degree 1, and enclosed voids in degree 2.
 
     Degree 0 has n - 1 bars: each is born at 0 and dies at the length of an edge of the minimum spanning tree.
-    Higher degrees are computed by gudhi's Ripser with coefficients modulo 2, and their bars of length zero
+    Higher degrees are computed with coefficients modulo 2, and their bars of length zero
     are left out. Infinite bars are left out in every degree.
 
     Each birth and death is the length of one edge, computed from `points`, so gradients reach them. An edge
