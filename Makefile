@@ -3,7 +3,7 @@ BIN := .venv/bin
 # An environment that another version of Python made counts as missing, and is made again.
 VENV := $(if $(shell .ci/find-python $(VERSION) $(BIN)/python 2>/dev/null),,new-venv)
 
-.PHONY: install demo test lint docs wheel benchmark new-venv
+.PHONY: install demo test lint docs wheel benchmark cuda new-venv
 
 install: .venv/.installed
 
@@ -30,11 +30,17 @@ wheel: .venv/.installed-dev
 benchmark: .venv/.installed-dev .venv-peers/.installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
+cuda: .venv/.installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'error: PyTorch finds no GPU')"
+	$(BIN)/pytest -k cuda tests/sentry tests/topology
+	$(BIN)/python benchmarks/speed_cuda.py
+
 # Two peers get an environment of their own. giotto-ph has no build past Python 3.12 and is under the AGPL, and
-# alibi-detect needs an older torch and is not open source.
+# alibi-detect needs an older torch and is not open source. OpenVINO is installed without its telemetry package.
 .venv-peers/.installed: benchmarks/peers.txt
 	@python="$$(.ci/find-python 3.12 $(PEERS_PYTHON))" && "$$python" -m venv --clear .venv-peers
 	.venv-peers/bin/pip install --requirement $<
+	.venv-peers/bin/pip install --no-deps openvino
 	touch $@
 
 new-venv:

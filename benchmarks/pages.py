@@ -15,7 +15,7 @@ from toposentry.files import write_atomically
 from toposentry.models.loaders.second_models import VARIABLE
 from toposentry.report.tables import ExperimentResult
 
-# Only second_model.py measures the second model, which it names. The variable also reaches child processes.
+# A benchmark that measures a second model names it. The variable also reaches child processes.
 os.environ[VARIABLE] = "none"
 ROOT = Path(tiny.FOLDER or Path(__file__).parents[1])
 # A heading, the experiment, its settings, and the name of its picture if the docs show it.

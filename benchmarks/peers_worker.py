@@ -1,4 +1,4 @@
-"""Runs torch-topological and alibi-detect for `peers.py`, in their own environment with Python 3.12.
+"""Runs torch-topological, alibi-detect and OpenVINO for `peers.py`, in an environment with Python 3.12.
 
 Each request on standard input is a pickled function name with its arguments. The reply holds the answer, and
 the seconds and megabytes that it took. Arrays travel as tensors, which both environments pickle alike.
@@ -7,7 +7,9 @@ the seconds and megabytes that it took. Arrays travel as tensors, which both env
 import pickle
 import sys
 from contextlib import redirect_stdout
+from functools import cache
 
+import openvino
 import torch
 from alibi_detect.cd.pytorch.mmd import MMDDriftTorch
 from torch_topological.nn import SummaryStatisticLoss, VietorisRipsComplex
@@ -29,6 +31,16 @@ def mmd_statistic(x: torch.Tensor, y: torch.Tensor, permutations: int, bandwidth
     sigma = None if bandwidth is None else torch.tensor([bandwidth], dtype=torch.float64).numpy()
     test = MMDDriftTorch(x.numpy(), device="cpu", sigma=sigma, n_permutations=permutations)
     return float(test.score(y.numpy())[1])
+
+
+@cache
+def _compiled(path: str) -> openvino.CompiledModel:
+    return openvino.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": torch.get_num_threads()})
+
+
+def run_openvino(path: str, inputs: torch.Tensor) -> torch.Tensor:
+    """The output of an ONNX file. OpenVINO chooses bfloat16 by itself where the processor has it."""
+    return torch.cat([torch.tensor(_compiled(path)(part.numpy())[0]) for part in inputs.split(16)])
 
 
 def torch_version() -> str:

@@ -17,6 +17,8 @@ from pathlib import Path
 import torch
 
 import peers
+import speed_engines
+import speed_guarding
 import speed_models
 import speed_topology
 import speed_use
@@ -28,8 +30,8 @@ INTRODUCTION = """# Speed
 `make benchmark` writes this page. MB is the peak memory beyond what was held at the start, so it leaves out
 the weights. For commands it is the peak of the whole process.
 """
-PARTS = ("models", "avx2", "topology", "commands", "functions", "scale")
-HEADLINE = "Precision", "The peer: one pass per image", "toposentry: four passes", "Times as fast"
+PARTS = ("models", "guarding", "engines", "avx2", "topology", "start-up", "commands", "functions", "scale")
+HEADLINE = "Precision", "The peer: one pass per image", "toposentry", "Times as fast"
 
 
 def compare(pairs: Iterable[Pair]) -> Iterator[str]:
@@ -56,26 +58,42 @@ def main(folder: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cpu", help="where the models run, such as cuda")
+    parser.add_argument(
+        "--data", type=Path, help="scan Imagenette from this folder, as `splits.py` describes it"
+    )
     arguments = parser.parse_args()
     torch.manual_seed(0)
     instructions = torch.backends.cpu.get_cpu_capability()
     device = torch.cuda.get_device_name(arguments.device) if "cuda" in arguments.device else instructions
     sections = {
-        "models": (f"Scans and attacks, on {device}", compare(speed_models.pairs(folder, arguments.device))),
+        "models": (
+            f"Scans and attacks, on {device}",
+            compare(speed_models.pairs(folder, arguments.data, arguments.device)),
+        ),
+        "guarding": (
+            f"The cost of guarding, on {device}",
+            speed_guarding.costs(folder, arguments.data, arguments.device),
+        ),
+        "engines": (f"int8 engines, on {instructions}", speed_engines.engines(folder, arguments.data)),
         "topology": ("Topology and statistics", compare(speed_topology.pairs())),
+        "start-up": ("Start-up", speed_use.start_up(folder)),
         "commands": ("Commands", speed_use.commands(folder)),
         "functions": ("Functions", speed_use.functions()),
         "scale": ("Ten times the usual size", speed_use.scale(folder)),
     }
     for name in (name for name in PARTS if name in arguments.only):
         if name in sections:
-            title, lines = sections[name][0], []
+            source = "Imagenette's photographs" if arguments.data else "crops of the built-in photographs"
+            title, lines = sections[name][0], [f"The images are {source}.\n"] * (name in PARTS[:3])
             for line in sections[name][1]:
                 print(line, flush=True)
                 lines.append(line)
             write_section("speed", INTRODUCTION, title, "\n".join(lines))
         elif instructions == "AVX512":
-            subprocess.run([sys.executable, __file__, "--only", "models"], env=os.environ | AVX2, check=True)
+            data = ["--data", arguments.data] * bool(arguments.data)
+            subprocess.run(
+                [sys.executable, __file__, *data, "--only", *PARTS[:3]], env=os.environ | AVX2, check=True
+            )
 
 
 if __name__ == "__main__":

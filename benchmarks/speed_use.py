@@ -14,18 +14,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from speed_models import LABELS, checkpoint_folder, save_photographs
+from speed_models import LABELS, load_second, save_photographs
 from speed_topology import TEXTS, embeddings, with_gradient
 from timing import AVX2, MISSED, duration, heading, median_seconds, row, with_memory
 from tiny import sized
 from toposentry import Monitor, Sentry, induced_graph, load_model, prune, stats, topology, wrap
 from toposentry.demo.digits import digit_images, trained_model
 from toposentry.demo.photographs import MODEL
+from toposentry.models.loaders.second_models import DEFAULT
 from toposentry.papers.goibert.networks import lenet
 from toposentry.report.html import render_html
 
 PHOTOGRAPHS = sized(700, 120)
-LOAD = "import open_clip, toposentry.sentry; open_clip.create_model('local-dir:%s')"
+SECOND = "--second-model", sized(DEFAULT, "none")
+_MAX_HELP, _MAX_IMPORTS, _MAX_MEGABYTES = 0.3, 3, 1_024
 
 
 def process(arguments: list[object], folder: Path, **environment: str) -> tuple[float, float, str]:
@@ -61,11 +63,11 @@ def commands(folder: Path) -> Iterator[str]:
             Path(made, path.name).symlink_to(path)
         return made
 
-    run("fit", *paths[:110], *clip, "-o", "a.sentry")
+    run("fit", *paths[:110], *clip, *SECOND, "-o", "a.sentry")
     yield "With CLIP ViT-B/32 unless stated, start-up included. With Ray, the memory is the caller's.\n"
     yield heading("Command", "Time", "Peak MB")
     for count in sized((110, 500), [110]):
-        yield timed(f"`fit`, {count} images", "fit", *paths[:count], *clip, "-o", "a.sentry")
+        yield timed(f"`fit`, {count} images", "fit", *paths[:count], *clip, *SECOND, "-o", "a.sentry")
     for count in sized((64, 700), [10]):
         scan = "scan", "a.sentry", *paths[-count:]
         yield timed(f"`scan`, {count} images", *scan, "--json", "plain.json")
@@ -81,25 +83,48 @@ def commands(folder: Path) -> Iterator[str]:
     yield timed("`demo`", "demo")
     yield timed("`demo --offline`", "demo", "--offline")
 
-    helping, load = np.median([run("--help")[0] for _ in range(5)]), ["-c", LOAD % checkpoint_folder()]
-    rounds = [(process(load, folder)[0], run("scan", "a.sentry", paths[-1])[0]) for _ in range(sized(3, 1))]
-    loading, scanning = np.median(rounds, axis=0)
-    log = run("scan", "a.sentry", paths[-1], NUMBA_DEBUG_CACHE="1")[2]
-    loaded, compiled, count = log.count("data loaded"), log.count("data saved"), sized(200, 10)
+    count = sized(200, 10)
     run("scan", "a.sentry", *paths[-count:], "--json", "avx2.json", **AVX2)
     plain, ray, avx2 = (
         np.array([image["verdict"] for image in json.loads((folder / f"{name}.json").read_text())["images"]])
         for name in ("plain", "ray", "avx2")
     )
-    yield f"\n- `--help` takes {duration(helping)}. The target is 0.3 s."
-    yield f"- `scan` of one image takes {duration(scanning)}, and the imports and model {duration(loading)}."
-    yield f"- It takes {loaded} compiled functions from the cache, and compiles {compiled}."
-    yield f"- Ray gives {(plain == ray).sum()} of {len(ray)} images the same verdict as one process does."
+    yield f"\n- Ray gives {(plain == ray).sum()} of {len(ray)} images the same verdict as one process does."
     yield (
         f"- Of {count} images outside the fit, {(plain[-count:] != 'clean').sum()} are flagged. With AVX2, "
         f"{(avx2 != 'clean').sum()} are, and {(plain[-count:] == avx2).sum()} get the same verdict."
     )
-    if helping > 0.3 or scanning - loading > 1.5 or compiled or not loaded:
+
+
+def start_up(folder: Path) -> Iterator[str]:
+    paths, program = save_photographs(folder / "photographs", 110)[:110], ["-m", "toposentry"]
+    (folder / "labels.txt").write_text("\n".join(LABELS))
+    process(
+        [*program, "fit", *paths, "--model", MODEL, "--labels", "labels.txt", *SECOND, "-o", "one.sentry"],
+        folder,
+    )
+    scan = [*program, "scan", "one.sentry", paths[-1]]
+    log = process(scan, folder, NUMBA_DEBUG_CACHE="1")[2]
+    works = {
+        "`--help`": [*program, "--help"],
+        "Importing torch": ["-c", "import torch"],
+        "Importing torch, timm and open_clip": ["-c", "import torch, timm, open_clip"],
+        "`scan` of one image, with CLIP and the default second model": scan,
+    }
+    rounds = [[process(work, folder)[:2] for work in works.values()] for _ in range(sized(3, 1))]
+    (helping, importing, _, scanning), memories = np.median(rounds, axis=0).T
+    yield heading("Process", "Time", "Times that of importing torch", "Peak MB")
+    for title, (taken, memory) in zip(works, np.median(rounds, axis=0), strict=True):
+        yield row(title, duration(taken), f"{taken / importing:.2f}", f"{memory:,.0f}")
+    yield f"\nThe target for `--help` is {_MAX_HELP} s."
+    yield f"Those for `scan` are {_MAX_IMPORTS} times the import of torch, and {_MAX_MEGABYTES:,} MB."
+    yield f"It loads {log.count('data loaded')} compiled functions, and compiles {log.count('data saved')}."
+    if (
+        helping > _MAX_HELP
+        or scanning > _MAX_IMPORTS * importing
+        or memories[-1] > _MAX_MEGABYTES
+        or "data saved" in log
+    ):
         MISSED.append("Start-up")
 
 
@@ -182,7 +207,10 @@ def scale(folder: Path) -> Iterator[str]:
         save_photographs(folder / "photographs", PHOTOGRAPHS),
         digit_images()[0][:, 0].numpy(),
     )
-    sentry, clip_sentry = Sentry(small).fit(digits[: sized(1_000, 110)]), Sentry(clip).fit(photographs[:110])
+    sentry, clip_sentry = (
+        Sentry(small).fit(digits[: sized(1_000, 110)]),
+        Sentry(clip, second_model=load_second(clip)).fit(photographs[:110]),
+    )
     (many := folder / "many").mkdir()
     files, random = [many / f"{number}.png" for number in range(sized(20_000, 6))], np.random.default_rng(0)
     for path in files:

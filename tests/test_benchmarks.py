@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from onnxruntime import InferenceSession
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -147,6 +148,8 @@ def in_place_of_the_peers(name, *arguments):
         return loss.detach(), torch.autograd.grad(loss, x)[0]
     if name == "mmd_statistic":
         return mmd_test(*arguments[:2], permutations=arguments[2], bandwidth=arguments[3]).statistic
+    if name == "run_openvino":
+        return torch.from_numpy(InferenceSession(arguments[0]).run(None, {"images": arguments[1].numpy()})[0])
     return torch.__version__
 
 
@@ -167,10 +170,13 @@ def test_the_speed_benchmark_writes_its_tables(folder, monkeypatch):
     monkeypatch.setattr("peers.call", in_place_of_the_peers)
     monkeypatch.setattr("speed_use.process", in_this_process)
     monkeypatch.setattr(
-        sys, "argv", ["speed", "--only", "models", "topology", "commands", "functions", "scale"]
+        sys,
+        "argv",
+        ["speed", "--only", *(part for part in importlib.import_module("speed").PARTS if part != "avx2")],
     )
     runpy.run_path(ROOT / "benchmarks/speed.py")["main"](scratch)
-    assert len(tables_in((folder / "docs/tables/speed.md").read_text())) == 5
+    run("speed_cuda", "--device", "cpu")
+    assert len(tables_in((folder / "docs/tables/speed.md").read_text())) == 9
     assert tables_in((folder / "README.md").read_text())[-1][2][0].startswith("Both in")
 
 

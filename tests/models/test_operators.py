@@ -187,9 +187,52 @@ def test_your_own_module_gets_int8_views_only_by_default_and_keeps_its_own_pass(
     assert 0.005 < error(model.embed_views(PHOTOGRAPHS).embedding, exact(PHOTOGRAPHS).embedding) < 0.08
 
 
+class Unusual(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.head, self.body = (
+            head,
+            nn.Sequential(nn.Conv2d(3, 32, 8, 8), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()),
+        )
+        self.last = nn.Linear(32, 5)
+
+    def forward(self, images):
+        return self.head(self.body(images).amax(dim=(2, 3)), self.last)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda x, last: torch.autocast("cpu", torch.bfloat16)(last)(x).float(),
+        lambda x, last: last(x) + linear(x, last.weight[0])[:, None],
+        lambda x, last: last(x) + linear(x, last.weight, last.bias[None]),
+        lambda x, last: last(x) + linear(x, last.weight, last.bias[:1]),
+        lambda x, last: last(x) + last(x[:0]).sum(),
+    ],
+    ids=["autocast", "vector weight", "row bias", "scalar bias", "empty batch"],
+)
+def test_unusual_calls_in_your_own_module_keep_their_meaning_in_int8(head):
+    torch.manual_seed(0)
+    model = variant(
+        wrap(Unusual(head), size=96, mean=0.5, std=0.25, outputs="logits", precision="float32"),
+        int8_views=True,
+    )
+    assert error(model.embed_views(PHOTOGRAPHS).logits, model(PHOTOGRAPHS).logits) < 0.05
+
+
+@torch.no_grad()
+def test_a_negative_value_in_one_image_changes_no_other():
+    maps, layer = torch.rand(2, 32, 4, 4), nn.Conv2d(32, 4, 1)
+    maps[1, 0, 0, 0] = -1
+    with FastOperators({}, "int8"):
+        torch.testing.assert_close(layer(maps), torch.cat([layer(maps[:1]), layer(maps[1:])]))
+
+
 @torch.no_grad()
 def test_the_default_second_model_runs_in_int8_near_float32(clip):
-    second = load_second_model(DEFAULT, clip)
+    assert not load_second_model(DEFAULT, clip).recipe.int8_views
+    second = load_second_model(DEFAULT, variant(clip, is_precision_named=False))
     assert 0.005 < error(second.embed_views(PHOTOGRAPHS).embedding, second(PHOTOGRAPHS).embedding) < 0.15
 
 

@@ -34,6 +34,17 @@ def test_only_a_float32_file_moves_to_another_kind_of_device(digits, clean, tmp_
         Sentry.load(tmp_path / "bfloat16", digits.model)
 
 
+def test_a_file_with_a_second_model_in_int8_stays_on_its_kind_of_device(digits, tmp_path, monkeypatch):
+    second = wrap(tiny_network(), **OPTIONS)
+    second = Model(second.network, replace(second.recipe, int8_views=True))
+    sentry = Sentry(on("cpu", digits.model), second_model=second).fit(digits.images[:120])
+    assert sentry.fitted.default_device() == "cpu"
+    sentry.save(tmp_path / "a.sentry")
+    monkeypatch.setattr("toposentry.sentry.fingerprint.device_kind", lambda _: "mps")
+    with pytest.raises(ToposentryError, match=r"fitted in int8 .* on mps"):
+        Sentry.load(tmp_path / "a.sentry", digits.model, second_model=second)
+
+
 def test_loading_never_takes_a_functions_own_network_off_its_gpu(tmp_path, monkeypatch):
     moved = []
 

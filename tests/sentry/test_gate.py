@@ -53,7 +53,7 @@ def fooling(model, digits):
 
 
 def is_examined(report):
-    return np.array(["view_insertion" in image.evidence for image in report.images])
+    return np.array([image.evidence["view_insertion"] is not None for image in report.images])
 
 
 def test_only_the_examined_images_cost_further_passes(model, gated, clean):
@@ -96,7 +96,7 @@ def test_the_gate_survives_the_file_and_the_reports_show_what_was_measured(model
     report = Sentry.load(tmp_path / "a.sentry", model, second_model=gated.second_model).scan(clean)
     assert report == gated.scan(clean)
     cleared = clean[~is_examined(report)][:1]
-    header, first, *_ = gated.scan([cleared, clean]).to_csv().splitlines()
+    header, first, *_ = gated.scan(cleared).to_csv().splitlines()
     assert first.split(",")[header.split(",").index('"view_insertion"')] == '""'
     assert "Persistence of" not in render_html(gated.scan(cleared))
 

@@ -24,7 +24,7 @@ def direct_search(known: Knowledge, task: AttackTask, submissions: int) -> Itera
     """Take signed steps with momentum, and yield the attempts before the first step and after every step.
 
     The search aims at any gate first. If that has not cleared every image after half of the steps, the
-    others aim at the views instead.
+    remaining images are optimised against the views instead.
     """
     bounds = [task.bounds(original) for original in task.originals]
     images = [original.to(task.model.device, torch.float32) for original in task.originals]

@@ -153,7 +153,7 @@ class Knowledge:
         detector, gate = self.detector, self.detector.gate
         assert gate is not None
         signals = {
-            **detector.standardised_evidence(measured, is_cleared=True),
+            **detector.first_stage_evidence(measured),
             **dict(zip(DOUBTS, doubts, strict=False)),
         }
         excesses = {

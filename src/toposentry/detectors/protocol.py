@@ -32,8 +32,8 @@ class Scores:
     Attributes:
         attacked: The score for the verdict `attacked`, of shape (N,).
         altered: The score for the verdict `altered`, of shape (N,).
-        evidence: The measurements behind the scores, by name. Reports list them for each image, and
-            leave out a NaN, which means that the measurement was skipped.
+        evidence: The measurements behind the scores, by name. Reports list them for each image. A
+            NaN means that the measurement was skipped.
         clouds: Points for the HTML report to plot, of shape (N, points, d). Each image's own point comes
             first, followed by the points that the detector compared it with. An image without points has NaN.
         reasons: Why each image would be flagged, as a word for `ImageResult.reason`, under the name of each

@@ -8,12 +8,16 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from toposentry.models.backends.fast_cpu.backend import CheckpointBackend
 from toposentry.models.backends.pytorch import TorchBackend
 from toposentry.models.model import Model
 
+# Rounding may move the unit embeddings of two test patterns by this distance.
 _MAX_ERROR = 0.1
+# It may also move their embeddings and their outputs by this fraction of the distance between the two.
+_MAX_RELATIVE_ERROR = 0.4
 # On inputs with up to this many pixels, a pass is too short to gain from int8.
 _SMALL_PIXELS = 64 * 64
 
@@ -31,10 +35,28 @@ def with_int8_views(model: Model, max_error: float = _MAX_ERROR) -> Model:
         return model
     faster = Model(backend, replace(model.recipe, int8_views=True), model.class_vectors)
     probe = model.preprocess.probe_images()
-    exact = model.embed_views(probe).embedding
+    exact = model.embed_views(probe)
     try:
-        error = (faster.embed_views(probe).embedding - exact).norm(dim=1).mean()
-    except RuntimeError:
-        # A user's module may rely on how PyTorch's own operators lay out their results.
+        rounded = faster.embed_views(probe)
+    except Exception:  # A user's module may rely on any detail of PyTorch's own operators.
         return model
-    return faster if 0 < error <= max_error else model
+    pairs = (rounded.embedding, exact.embedding), (rounded.outputs, exact.outputs)
+    is_close = all(
+        _distance(found, wanted) <= _MAX_RELATIVE_ERROR * _distance(wanted[:1], wanted[1:])
+        for found, wanted in pairs
+        if found is not None and wanted is not None
+    )
+    return faster if is_close and 0 < _distance(*pairs[0]) <= max_error else model
+
+
+def with_precision_choice(model: Model, precision: str) -> Model:
+    """Return `model` with int8 views if `precision` is `auto` and they suit it, and otherwise without."""
+    if precision == "auto":
+        return with_int8_views(model)
+    recipe = replace(model.recipe, int8_views=False, is_precision_named=True)
+    return Model(model.backend, recipe, model.class_vectors)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    """Return the mean distance between rows. Equal infinities, as for a ruled-out class, count as 0."""
+    return float((first - second).masked_fill(first == second, 0).norm(dim=1).mean())

@@ -71,6 +71,7 @@ class ModelRecipe:
         thresholds: The probability at which each label of a multi-label model is on. A classifier with a
             single output may have one too. For an embedding model it is the cosine similarity below which an
             attack has moved the embedding away.
+        is_precision_named: Whether the user named the precision. A second model then uses no int8 either.
     """
 
     source: ModelSource
@@ -86,6 +87,7 @@ class ModelRecipe:
     is_settled: bool = False
     task: Task = "single-label"
     thresholds: tuple[float, ...] = ()
+    is_precision_named: bool = field(default=False, compare=False, repr=False)
 
     @property
     def output_summary(self) -> str:

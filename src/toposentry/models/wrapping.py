@@ -25,7 +25,7 @@ from toposentry.models.labels import Labels, read_labels
 from toposentry.models.model import Model
 from toposentry.models.outputs import OutputFormat, OutputProbe, Outputs, is_headless, unknown_outputs
 from toposentry.models.preprocess import Interpolation, Preprocess, ResizeMode
-from toposentry.models.quantising import with_int8_views
+from toposentry.models.quantising import with_precision_choice
 from toposentry.models.recipe import Layers, ModelRecipe, ModelSource
 from toposentry.models.settling import Stated, settle
 from toposentry.models.thresholds import Threshold
@@ -102,8 +102,7 @@ def wrap(
     sides, means, stds = _read_inputs(network, size, mean, std)
     preprocess = Preprocess((sides[0], sides[-1]), means, stds, interpolation, resize_mode, crop_fraction)
     if isinstance(network, nn.Module):
-        model = wrap_network(network, source, preprocess, stated, precision)
-        return with_int8_views(model) if precision == "auto" else model
+        return with_precision_choice(wrap_network(network, source, preprocess, stated, precision), precision)
     choose_precision(precision, torch.device("cpu"))
     if isinstance(network, Backend):
         if outputs is None:
@@ -115,7 +114,8 @@ def wrap(
         layers = Layers(*("" if key is None else str(key) for key in (embedding, hidden)))
         backend = CallableBackend(network, inputs := _probe_inputs(preprocess), layers)
         found = backend.output_probe(inputs).output_format(outputs, output, len(stated.labels or ()), source)
-    return settle(Model(backend, ModelRecipe(source, preprocess, layers, (), None, "float32")), found, stated)
+    model = Model(backend, ModelRecipe(source, preprocess, layers, (), None, "float32"))
+    return with_precision_choice(settle(model, found, stated), precision)
 
 
 def as_runnable(

@@ -52,7 +52,8 @@ class ImageResult:
             compares directly with alpha.
         altered_p_value: The p-value for `altered`, scaled in the same way.
         evidence: The detector's separate measurements by name, in standard deviations from the mean of clean
-            images. `lid` and `mahalanobis` give one for each layer.
+            images. `lid` and `mahalanobis` give one for each layer. A value is None if the default detector
+            skipped that measurement, because its first two passes cleared the image.
         reading: None, unless the image was flagged for another reading than its usual one. A reading is one
             way to decode a file, such as with or without its EXIF orientation. `prediction` and `evidence`
             then belong to that reading.
@@ -91,7 +92,7 @@ class ImageResult:
     frame: int = 0
     attacked_p_value: float | None = None
     altered_p_value: float | None = None
-    evidence: Mapping[str, float] = field(default_factory=dict)
+    evidence: Mapping[str, float | None] = field(default_factory=dict)
     reading: str | None = None
     trusted: bool = False
     reason: str | None = None

@@ -167,9 +167,8 @@ class Report:
         rows = [row | {"region": row["region"] and " ".join(map(str, row["region"]))} for row in rows]
         rows += [{**vars(file), "verdict": "unreadable"} for file in self.unreadable]
         own = [column.name for column in fields(ImageResult) if column.name not in (*ARRAYS, "reason")]
-        kinds = max((image.evidence for image in self.images), key=len, default={})
         cut = own.index("evidence")
-        names = [*own[:cut], *kinds, "reason", *own[cut + 1 :]]
+        names = [*own[:cut], *(self.images[0].evidence if self.images else ()), "reason", *own[cut + 1 :]]
         return {name: [row.get(name) for row in rows] for name in names}
 
 

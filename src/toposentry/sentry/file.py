@@ -77,6 +77,11 @@ class FittedSentry:
         """The indices of the protected classes."""
         return self.detector.protected if isinstance(self.detector, DefaultDetector) else ()
 
+    def default_device(self) -> str:
+        """Return the device to load the models onto, which is `cpu` if either of them must stay there."""
+        models = [self.fingerprint, *([] if self.second is None else [self.second.fingerprint])]
+        return "cpu" if any(model.stays_on_cpu for model in models) else "auto"
+
     def per_image(self, alpha: float | None = None) -> tuple[ImageDetector, Calibration]:
         """Return the per-image detector and its calibration, or raise an error for a batch detector.
 

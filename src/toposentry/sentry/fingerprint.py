@@ -48,20 +48,26 @@ class Fingerprint:
             )
         return cls(model.recipe, weights, probe, device_kind(model.device))
 
-    def default_device(self) -> str:
-        """Return the device to load onto: `cpu` after a fit in bfloat16 on a CPU, and otherwise `auto`."""
-        if self.recipe.precision == "float32":
-            return "auto"
-        return "cpu" if self.device in ("x86", "cpu") else "auto"
+    @property
+    def _arithmetic(self) -> str:
+        """The coarsest number format that the model uses."""
+        return (
+            "int8" if self.recipe.int8_views and self.recipe.precision == "float32" else self.recipe.precision
+        )
+
+    @property
+    def stays_on_cpu(self) -> bool:
+        """Whether the model was fitted on a CPU, with rounding that a GPU would not repeat."""
+        return self._arithmetic != "float32" and self.device in ("x86", "cpu")
 
     def check_device(self, model: Model) -> None:
-        """Raise an error if `model` runs in bfloat16 on another kind of device than at the fit.
+        """Raise an error if `model` runs in bfloat16 or int8, on another kind of device than at the fit.
 
         Devices round differently, which shifts the scores. Only in float32 is that shift too small to matter.
         """
-        if self.recipe.precision != "float32" and (found := device_kind(model.device)) != self.device:
+        if self._arithmetic != "float32" and (found := device_kind(model.device)) != self.device:
             raise ToposentryError(
-                f"this sentry was fitted in {self.recipe.precision} on {self.device}, and would not keep its "
+                f"this sentry was fitted in {self._arithmetic} on {self.device}, and would not keep its "
                 f"false-alarm rate on {found}; fit again here, or with --precision float32 for any device"
             )
 

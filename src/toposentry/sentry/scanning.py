@@ -99,9 +99,8 @@ def judge(
                 attacked_p_value=own.attacked_p_value,
                 altered_p_value=own.altered_p_value,
                 evidence={
-                    name: float(values[row])
+                    name: None if np.isnan(values[row]) else float(values[row])
                     for name, values in scores.evidence.items()
-                    if not np.isnan(values[row])
                 },
                 reading=[None, *frame.other_readings][row - starts[index]],
                 trusted=bool(is_trusted[index]),

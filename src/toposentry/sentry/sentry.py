@@ -309,7 +309,7 @@ class Sentry:
             second_model: The same for the second model.
             detector: The class of your own detector, or the text `package.module:Class`.
             device: Where to run the model. By default that is CUDA, if it is available. A sentry that was
-                fitted in bfloat16 on a CPU stays on the CPU, because other devices round differently.
+                fitted in bfloat16 or int8 on a CPU stays on the CPU, because other devices round differently.
 
         Returns:
             The sentry, ready to scan.
@@ -324,7 +324,7 @@ class Sentry:
             'default'
         """
         fitted = read_sentry(path, detector)
-        device = fitted.fingerprint.default_device() if device == "auto" else device
+        device = fitted.default_device() if device == "auto" else device
         restored, given = fitted.fingerprint.restore(fitted.class_vectors, model, device), None
         if fitted.second is not None and isinstance(fitted.detector, DefaultDetector):
             fitted.detector.second_model = fitted.second.restore(second_model, restored.device)

@@ -81,7 +81,7 @@ def scan_on_ray(
     (fitted, content), stream = _read_once(file, detector), as_stream(images)
     fitted.per_image(alpha)
     with connected(address) as ray:
-        wanted = fitted.fingerprint.default_device() if device == "auto" else device
+        wanted = fitted.default_device() if device == "auto" else device
         workers, cores, on_gpus = plan_workers(ray, wanted)
         # Ray makes only a worker's own GPU visible to it, so any index in `cuda:N` is dropped.
         options = {

@@ -10,7 +10,7 @@ from toposentry.models import Model
 
 
 class CloseCall(Evidence):
-    """Measures the lead of the runner-up over the predicted class, in logits. It is never positive."""
+    """Measures the runner-up's logit minus the predicted class's."""
 
     name = "close_call"
     stage = "first"

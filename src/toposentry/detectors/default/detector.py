@@ -170,9 +170,7 @@ class DefaultDetector(WeighingDetector):
             return self.measure(model, pixels, seeds)
         first = self.measure_first_stage(model, pixels, features := model(pixels), seeds)
         measured = {name: values.numpy().copy() for name, values in first.items()}
-        measured |= {
-            name: np.zeros((len(pixels), *shape), np.float32) for name, shape in self.gate.shapes.items()
-        }
+        measured |= self.gate.placeholders(len(pixels))
         if not all(np.isfinite(values).all() for values in (measured | dict(second)).values()):
             # The caller reports an image with a NaN as unscored. Until then, nothing in its batch is cleared.
             return {**self.measure(model, pixels, seeds), CLEARED: np.zeros(len(pixels), bool)}
@@ -240,22 +238,24 @@ class DefaultDetector(WeighingDetector):
         if not self.cascade or test is None or not test.unit or self._recipe.task != "single-label":
             return None
         # The views of a small input cost little beside the second model, and a subclass's code may need them.
-        methods = "measure", "measure_tensors", "score"
+        methods = "measure", "measure_tensors", "standardised_evidence", "score"
         is_needed = any(getattr(type(self), name) is not getattr(DefaultDetector, name) for name in methods)
         is_needed |= any(kind.stage == "always" for kind in self.evidence)
         if is_needed or is_small(self._recipe.preprocess.size):
             return None
         gated = [kind.name for kind in self.evidence if kind.stage == "gated"]
-        shapes = {name: list(clean[name].shape[1:]) for name in gated if name in clean}
+        layouts = {
+            name: (clean[name].numpy().dtype.name, clean[name].shape[1:]) for name in gated if name in clean
+        }
         shares = {kind.name: kind.gate_share for kind in self.evidence if kind.gate_share}
-        return Gate.fit(self._signals(clean), shares, test.agreement, shapes)
+        return Gate.fit(self._signals(clean), shares, test.agreement, layouts)
 
     def _signals(self, measured: Tensors) -> Tensors:
         """Return the standardised evidence and doubts that the gate reads."""
         assert self.disagreement is not None
         doubts = self.disagreement.doubts_in(measured)
         signals = {name: self.disagreement.standardised(doubts[:, at], at) for at, name in enumerate(DOUBTS)}
-        return {**self.standardised_evidence(measured, is_cleared=True), **signals}
+        return {**self.first_stage_evidence(measured), **signals}
 
     def _is_cleared(self, measured: Tensors) -> Tensor:
         """Return a mask of the images whose costly evidence does not count."""
@@ -268,7 +268,9 @@ class DefaultDetector(WeighingDetector):
     def score(self, measured: Arrays) -> Scores:
         tensors = self._tensors(measured)
         is_cleared = self._is_cleared(tensors)
-        evidence = dict(self.standardised_evidence(tensors, is_cleared=bool(is_cleared.all())))
+        evidence = dict(
+            (self.first_stage_evidence if is_cleared.all() else self.standardised_evidence)(tensors)
+        )
         gated = [kind.name for kind in self.evidence if kind.stage == "gated"]
         evidence |= {name: evidence[name].masked_fill(is_cleared, 0) for name in gated}
         tally = self._sum_up(evidence, measured.get("recovered"))

@@ -12,18 +12,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from toposentry.arrays import Arrays
 from toposentry.detectors.default.passes import Tensors
 
 # This measurement marks the images whose costly passes were skipped.
 CLEARED = "cleared"
 # These name the second model's two doubts among the signals.
 DOUBTS = "answer_doubt", "embedding_doubt"
-# The first doubt opens the gate for as many clean images as the two models disagree on, plus the first
-# fraction. The second doubt opens it for the second fraction.
-_EXTRA_SHARE, _EMBEDDING_SHARE = 0.07, 0.03
+# The doubt about the answer opens the gate for as many clean images as the two models disagree on, and for
+# this fraction more.
+_EXTRA_SHARE = 0.07
+# The doubt about the embedding opens it for this fraction of them.
+_EMBEDDING_SHARE = 0.03
 # Cleared images have low scores, so the tail is fitted to a smaller fraction of the scores than without a
 # gate.
 TAIL_SHARE = 0.07
@@ -35,12 +39,12 @@ class Gate:
 
     Attributes:
         limits: The highest value of each signal at which an image can be cleared, in standard deviations.
-        shapes: The shape of each gated evidence's measurement of one image. A cleared image gets zeros.
+        layouts: The dtype and the shape of each gated evidence's measurement of one image.
         open_share: The fraction of the calibration images that were examined in full.
     """
 
     limits: Mapping[str, float]
-    shapes: Mapping[str, Sequence[int]]
+    layouts: Mapping[str, tuple[str, Sequence[int]]]
     open_share: float
 
     @classmethod
@@ -49,7 +53,7 @@ class Gate:
         clean: Tensors,
         shares: Mapping[str, float],
         agreement: float,
-        shapes: Mapping[str, Sequence[int]],
+        layouts: Mapping[str, tuple[str, Sequence[int]]],
     ) -> Self:
         """Set the limits from the `clean` images' signals.
 
@@ -57,12 +61,16 @@ class Gate:
             clean: Their standardised evidence and doubts, by name.
             shares: The fraction of them for which each kind of evidence may open the gate.
             agreement: The fraction on which the two models agree.
-            shapes: The value of the attribute.
+            layouts: The dtype and the shape of each gated evidence's measurement of one image.
         """
         shares = {**shares, DOUBTS[0]: 1 - agreement + _EXTRA_SHARE, DOUBTS[1]: _EMBEDDING_SHARE}
         limits = {name: float(clean[name].quantile(1 - share)) for name, share in shares.items()}
-        return cls(limits, shapes, float((~cls(limits, shapes, 1).clears(clean)).double().mean()))
+        return cls(limits, layouts, float((~cls(limits, layouts, 1).clears(clean)).double().mean()))
 
     def clears(self, signals: Tensors) -> Tensor:
         """Return a mask of the images whose signals are all within their limits. A NaN is not."""
         return torch.stack([signals[name] <= limit for name, limit in self.limits.items()]).all(dim=0)
+
+    def placeholders(self, count: int) -> Arrays:
+        """Return zeros in place of the gated evidence's measurements of `count` images."""
+        return {name: np.zeros((count, *shape), dtype) for name, (dtype, shape) in self.layouts.items()}

@@ -145,21 +145,32 @@ class WeighingDetector(ImageDetector):
         self._moments = torch.stack([raw.mean(dim=1), spreads], dim=1)
         return self
 
-    def standardised_evidence(self, measured: Tensors, *, is_cleared: bool = False) -> Tensors:
+    def standardised_evidence(self, measured: Tensors) -> Tensors:
         """Score each kind of evidence, in standard deviations from the clean images' mean.
 
         Args:
             measured: What `measure_tensors` gave for N images.
-            is_cleared: Whether to give 0 for all gated evidence, as for images that the gate clears.
 
         Returns:
             A tensor of shape (N,) under each kind's name.
         """
+        return self._standardised(measured, ())
+
+    def first_stage_evidence(self, measured: Tensors) -> Tensors:
+        """Do the same for images that skip the gated evidence, which then counts as 0.
+
+        Args:
+            measured: What `measure_first_stage` or `measure_tensors` gave for N images.
+
+        Returns:
+            A tensor of shape (N,) under each kind's name.
+        """
+        return self._standardised(measured, ("gated",))
+
+    def _standardised(self, measured: Tensors, skipped: Sequence[str]) -> Tensors:
         observed, average = self._observations(measured), torch.zeros(len(measured["predictions"])).double()
         return {
-            kind.name: average
-            if is_cleared and kind.stage == "gated"
-            else (kind.score(observed).double() - mean) / spread
+            kind.name: average if kind.stage in skipped else (kind.score(observed).double() - mean) / spread
             for kind, (mean, spread) in zip(self.evidence, self._moments.tolist(), strict=True)
         }
 

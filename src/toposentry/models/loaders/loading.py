@@ -23,7 +23,7 @@ from toposentry.models.labels import Labels, read_labels
 from toposentry.models.loaders.checkpoints import Checkpoint, Library, find_checkpoint
 from toposentry.models.model import Model
 from toposentry.models.outputs import OutputFormat, Outputs
-from toposentry.models.quantising import with_int8_views
+from toposentry.models.quantising import with_precision_choice
 from toposentry.models.recipe import ModelRecipe, ModelSource
 from toposentry.models.settling import Stated, settle
 from toposentry.models.thresholds import Threshold
@@ -108,10 +108,11 @@ def load_model(
             built = wrap(built, precision=precision, **options)
         recipe = replace(built.recipe, source=source)
         if precision != "auto" and isinstance(built.backend, TorchBackend):
-            recipe = replace(recipe, precision=choose_precision(precision, target), int8_views=False)
+            recipe = replace(recipe, precision=choose_precision(precision, target))
         if source.kind == "file":
             _check_file_options(built, device, precision)
-        return Model(built.backend, recipe, built.class_vectors)
+        model = Model(built.backend, recipe, built.class_vectors)
+        return model if precision == "auto" else with_precision_choice(model, precision)
 
     _refuse_options("a checkpoint, which brings its own preprocessing", **preprocessing)
     checkpoint = find_checkpoint(source)
@@ -127,7 +128,7 @@ def load_model(
         if names is None and outputs != "embedding":
             stated = replace(stated, labels=own_names)
         model = wrap_network(network, checkpoint.source, preprocess, stated, precision)
-    return with_int8_views(model) if precision == "auto" else model
+    return with_precision_choice(model, precision)
 
 
 def _check_file_options(model: Model, device: str | torch.device, precision: str) -> None:

@@ -30,7 +30,7 @@ _IMAGENET_CLASSES = 1_000
 # These timm checkpoints run on smaller images than they were trained on, to cost less. An attacker who lacks
 # the second model aims at all of them.
 PUBLIC_SIDES = {DEFAULT: 126, IMAGENET_DEFAULT: 160, "timm/resnet50.a1_in1k": 128}
-# The second model only has to recognise the subject, and so bears more rounding than the guarded model's
+# The second model only has to recognise the subject, and so tolerates more rounding than the guarded model's
 # views.
 _MAX_INT8_ERROR = 0.2
 _CHOICES = "name your own with --second-model, or give --second-model none (second_model= in Python)"
@@ -54,11 +54,10 @@ def load_second_model(given: SecondModel, guarded: Model, **preprocessing: Any) 
     if given is None or is_off:
         return None
     try:
-        return (
-            given
-            if isinstance(given, Model)
-            else with_int8_views(_load(given, guarded, preprocessing), _MAX_INT8_ERROR)
-        )
+        if isinstance(given, Model):
+            return given
+        second = _load(given, guarded, preprocessing)
+        return second if guarded.recipe.is_precision_named else with_int8_views(second, _MAX_INT8_ERROR)
     except ToposentryError as error:
         if is_name and given in PUBLIC_SIDES:
             cause = str(error).partition(";")[0]

@@ -44,7 +44,9 @@ class Answer(BaseModel):
     altered_p_value: float = Field(description="The p-value for `altered`, scaled in the same way.")
     alpha: float = Field(description="The service's false positive rate.")
     score: float = Field(description="The detector's score. Higher means more suspicious.")
-    evidence: dict[str, float] = Field(description="The separate measurements, in standard deviations.")
+    evidence: dict[str, float | None] = Field(
+        description="The separate measurements, in standard deviations. A skipped one is null."
+    )
     path: str = Field(description="Always `upload`. The name of an uploaded file is not read.")
     frame: int = Field(description="The index of the frame that this answer describes.")
     frames: int = Field(description="The number of frames in the file. All of them were scored.")

@@ -39,7 +39,7 @@ def check_file(settings: Settings) -> str:
     """Check that the file suits the settings, without loading its model. Return its usual device."""
     fitted = read_sentry(settings.file, settings.detector)
     Alarm(fitted.per_image(settings.alpha)[1], settings.run_length)
-    return fitted.fingerprint.default_device()
+    return fitted.default_device()
 
 
 class SentryFile:

@@ -56,10 +56,10 @@ def _balanced_rounding(weight: Tensor) -> Tensor:
 def convolve(maps: Tensor, kernel: Int8Kernel, bias: Tensor | None) -> Tensor:
     """Convolve float32 (N, C, H, W) `maps` that are not negative. The result has their memory format."""
     values = maps.detach().permute(0, 2, 3, 1).contiguous()
-    codes, scales = torch.empty_like(values, dtype=torch.uint8), torch.empty(len(maps), 1, 1, 1)
+    codes, scales = torch.empty_like(values, dtype=torch.uint8), maps.new_empty(len(maps), 1, 1, 1)
     _encode(values.flatten(1).numpy(), codes.flatten(1).numpy(), scales.flatten().numpy())
     sums = int8_conv2d(codes.permute(0, 3, 1, 2), *kernel)
-    outputs = torch.mul(sums, scales, out=torch.empty(sums.shape) if maps.is_contiguous() else sums)
+    outputs = torch.mul(sums, scales, out=sums.new_empty(sums.shape) if maps.is_contiguous() else sums)
     return outputs if bias is None else outputs.add_(bias.detach().view(-1, 1, 1))
 
 

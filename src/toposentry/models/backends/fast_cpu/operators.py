@@ -81,11 +81,17 @@ class FastOperators(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = self._replacements[func](*args, **kwargs) if func in self._replacements else None
+        is_replaced = not torch.compiler.is_compiling() and func in self._replacements
+        result = self._replacements[func](*args, **kwargs) if is_replaced else None
         return func(*args, **kwargs) if result is None else result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if input.ndim < 2 or not input.numel() or (cached := self._cached(weight, bias)) is None:
+        if (
+            input.ndim < 2
+            or weight.ndim != 2
+            or not self._can_take(input)
+            or not (cached := self._cached(weight, bias))
+        ):
             return None
         if self._arithmetic == "int8" and input.shape[-1] % int8.HADAMARD_ORDER == 0:
             outputs: Tensor = Linear.apply(input, cached, bias, True)
@@ -102,13 +108,20 @@ class FastOperators(TorchFunctionMode):
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor | None:
-        if groups != 1 or input.ndim != 4 or padding == "same" or not (cached := self._cached(weight, bias)):
+        is_plain = groups == 1 and input.ndim == 4 and padding != "same" and self._can_take(input)
+        if not is_plain or not (cached := self._cached(weight, bias)):
             return None
         window: Window = _pair(stride), _pair(0 if padding == "valid" else padding), _pair(dilation)
         if self._arithmetic == "int8" and input.shape[1] >= _MIN_INT8_CHANNELS:
-            # A NaN fails this comparison too, and so stays a NaN.
-            is_possible = input.detach().amin() >= 0
-            return Int8Convolution.apply(input, cached, bias, window) if is_possible else None
+            # Only an image without negative values runs in int8. A NaN fails this comparison too.
+            if not (is_possible := input.detach().amin(dim=(1, 2, 3), keepdim=True) >= 0).any():
+                return None
+            rounded: Tensor = Int8Convolution.apply(input, cached, bias, window)
+            return (
+                rounded
+                if is_possible.all()
+                else rounded.where(is_possible, conv2d(input, weight, bias, *window))
+            )
         is_tiled = window == (weight.shape[2:], (0, 0), (1, 1))
         return self._patch_embedding(input, cached, bias) if is_tiled else None
 
@@ -145,6 +158,11 @@ class FastOperators(TorchFunctionMode):
         int8.add_to(tokens, layer(3, hidden, block.gains[1]))
         return tokens
 
+    def _can_take(self, inputs: Tensor) -> bool:
+        """Return whether a layer's `inputs` are usable. In int8, a module's own autocast rules them out."""
+        is_float32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        return inputs.numel() > 0 and (is_float32 or self._arithmetic != "int8")
+
     def _cached(self, weight: Tensor, bias: Tensor | None) -> CachedWeight | None:
         """Return the cached form of `weight`, which is rebuilt if the weight has changed.
 
@@ -154,6 +172,8 @@ class FastOperators(TorchFunctionMode):
         requires_grad = weight.requires_grad or (bias is not None and bias.requires_grad)
         is_trained = requires_grad and torch.is_grad_enabled()
         if not isinstance(view_base(weight), nn.Parameter) or is_trained or weight.dtype != torch.float32:
+            return None
+        if bias is not None and bias.shape != weight.shape[:1]:
             return None
         key = weight.data_ptr(), weight.shape, weight.stride()
         if (cached := self._weights.get(key)) is None or cached.version != change_count(weight):
