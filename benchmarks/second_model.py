@@ -82,7 +82,7 @@ ATTACKERS = {
         f"{name}-views": one._replace(title=f"{one.title}, through the views", aims_at_gate=False)
         for name, one in _WITHOUT_FILE.items()
     },
-    "file": Attacker("an attacker with the file", steps=60, has_file=True),
+    "file": Attacker("an attacker with the file", steps=160, has_file=True),
 }
 ALPHAS = sized((0.05, 0.01, 0.001), (0.05,))
 GROUP = sized(8, 2)

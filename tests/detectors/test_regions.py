@@ -21,6 +21,7 @@ from toposentry.detectors.default.colour_noise import ColourNoise
 from toposentry.detectors.default.own_test import OwnTest
 from toposentry.detectors.default.pasted_region import PastedRegion
 from toposentry.detectors.default.plain_ground import PlainAllowance
+from toposentry.detectors.default.tally import Tally
 from toposentry.detectors.regions import best_boxes, hidden, inside
 from toposentry.images import ImageStream
 from toposentry.models.backends.tokens import token_distances, token_grid
@@ -112,7 +113,11 @@ def test_an_unusually_plain_image_is_altered_where_it_would_be_attacked():
         (0.75, ["clean", "attacked", "attacked"]),
         (0.9, ["clean", "altered", "attacked"]),
     ):
-        moved = torch.stack(rule.moved(torch.full((3,), plain), scores, torch.zeros(3))).numpy()
+        tally = Tally(
+            {"attacked": scores, "altered": torch.zeros(3)}, {"altered": np.full(3, "")}, None, None, None
+        )
+        rule.move(tally, torch.full((3,), plain))
+        moved = torch.stack(list(tally.scores.values())).numpy()
         assert [one.verdict(0.05) for one in calibration.judge_images(moved)] == expected
 
 

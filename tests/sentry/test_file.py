@@ -58,7 +58,7 @@ def test_scan_follows_the_precision_of_the_fit(tmp_path):
 
 def test_new_defaults_do_not_change_an_old_file(fitted, path, monkeypatch):
     expected = fitted.scan(INCOMING)
-    monkeypatch.setattr(default.detector, "default_views", lambda _: (View(mirror=True),))
+    monkeypatch.setattr(default.weighing, "default_views", lambda _: (View(mirror=True),))
     heavier = [type(kind)(weight=9) for kind in reversed(default.DefaultDetector.candidates)]
     monkeypatch.setattr(default.DefaultDetector, "candidates", heavier)
     assert Sentry.load(path, tiny_network()).scan(INCOMING) == expected

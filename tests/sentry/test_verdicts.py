@@ -254,7 +254,7 @@ def test_a_version_1_file_forgets_its_attacked_images(small, plain, photographs,
     old = [
         kind
         for kind in DefaultDetector.candidates
-        if kind.name not in ("pasted_region", "plain_ground", "colour_noise")
+        if kind.name not in ("pasted_region", "plain_ground", "colour_noise", "close_call", "salience")
     ]
     monkeypatch.setattr(DefaultDetector, "candidates", old)
     unscreened = Sentry(small, key=b"tests").fit([plain[:5], [plain[0]] * 9, photographs[:200]], screen=False)

@@ -1,7 +1,6 @@
 """The search of an attacker who has the gradients of everything that the detector runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,25 +20,18 @@ _WEIGHT_FACTOR, _WEIGHT_LIMITS = 1.3, (0.05, 5.0)
 
 
 def direct_search(known: Knowledge, task: AttackTask, submissions: int) -> Iterator[Sequence[Attempts]]:
-    """Take signed steps with momentum, and yield the attempts before the first step and after every step.
-
-    The search aims at any gate first. If that has not cleared every image after half of the steps, the
-    remaining images are optimised against the views instead.
-    """
+    """Take signed steps with momentum, and yield the attempts before the first step and after every step."""
     bounds = [task.bounds(original) for original in task.originals]
     images = [original.to(task.model.device, torch.float32) for original in task.originals]
     attempts, targets = list(map(Attempts.of, task.originals)), known.targets(task)
     momenta, weights = [torch.zeros_like(image) for image in images], torch.ones(2, len(images))
-    recent, cleared = None, set[int]()
+    recent = None
     for step in range(task.steps + 1):
-        if known.takes_gate and step == task.steps // 2 + 1:
-            cleared = {row for row, one in enumerate(attempts) if one.checked[0] < 0}
-            known = replace(known, aims_at_gate=len(cleared) == len(images))
         inputs = [(image / 255).requires_grad_() for image in images]
         losses = known.losses(task, inputs, targets)
         worst = losses.worst
         recent = worst if recent is None else (recent + worst) / 2
-        for row in set(losses.fooling_rows) - cleared:
+        for row in losses.fooling_rows:
             saved = to_levels(inputs[row].detach()).cpu()
             attempts[row].add(saved, float(worst[row]), float(recent[row]), submissions)
         yield attempts

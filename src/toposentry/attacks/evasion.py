@@ -79,7 +79,9 @@ class Evasion(Knowledge):
 
         `submissions` is the number of candidates to keep for each image.
         """
-        yield from (transfer_search if self.stand_ins else direct_search)(self, task, submissions)
+        yield from (transfer_search if self.stand_ins or self.detector.gate else direct_search)(
+            self, task, submissions
+        )
 
 
 def evasion_batch_size(model: Model, detector: DefaultDetector) -> int:

@@ -5,6 +5,7 @@ evidence need a few dozen. So each step runs one stand-in, and every second step
 on the image and, unless the search aims at the gate, on one of its views.
 
 Adam sets the steps. The detector's evidence reacts to fine noise, and signed steps keep adding such noise.
+For that reason, an attacker who has the second model also searches in this way if the detector has a gate.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,7 +38,11 @@ _STAND_IN_PREFERENCE, _DOUBT_SMOOTHING = 0.3, 0.1
 
 
 def transfer_search(known: Knowledge, task: AttackTask, submissions: int) -> Iterator[Sequence[Attempts]]:
-    """Yield the attempts before the first step and after every step."""
+    """Yield the attempts before the first step and after every step.
+
+    An attacker who has the second model can tell whether the gate clears an image. Those that it has not
+    cleared after half of the steps are optimised against the views instead.
+    """
     model, bounds = task.model, [task.bounds(original) for original in task.originals]
     images = [original.to(model.device, torch.float32, copy=True) for original in task.originals]
     attempts, targets = list(map(Attempts.of, task.originals)), known.targets(task)
@@ -45,21 +50,28 @@ def transfer_search(known: Knowledge, task: AttackTask, submissions: int) -> Ite
     # An attacker with the file can check each version exactly, which takes all the views.
     run_views = None if known.has_second else _OneViewAtATime(model, known.detector.views)
     classes, recent, usual_doubts = classes_of(model, targets), None, None
-    for step, stand_in in zip(range(task.steps + 1), cycle(known.stand_ins), strict=False):
+    cleared = set[int]()
+    for step, stand_in in zip(range(task.steps + 1), cycle(known.stand_ins or [None]), strict=False):
+        if known.has_second and known.takes_gate and step == task.steps // 2 + 1:
+            cleared = {row for row, one in enumerate(attempts) if one.checked[0] < 0}
+            known = replace(known, aims_at_gate=len(cleared) == len(images))
         inputs = [(image / 255).requires_grad_() for image in images]
-        if is_guarded := step == 0 or (task.steps - step) % 2 == 0:
+        if is_guarded := stand_in is None or step == 0 or (task.steps - step) % 2 == 0:
             losses = known.losses(task, inputs, targets, run_views)
             own = replace(
                 losses.own, logits=losses.own.logits.detach(), embedding=losses.own.embedding.detach()
             )
-        crops = [random_crop(crop, task.generator) for crop in known.crops(model, stand_in.model, inputs)]
-        doubts = stand_in.doubt(stand_in.compare(model, own, crops), classes)
+        if stand_in is None:
+            doubts = softplus(losses.disputes[0] + SLACK, beta=2)
+        else:
+            crops = [random_crop(crop, task.generator) for crop in known.crops(model, stand_in.model, inputs)]
+            doubts = stand_in.doubt(stand_in.compare(model, own, crops), classes)
         usual_doubts = _smoothed(usual_doubts, doubts.detach(), _DOUBT_SMOOTHING)
         if is_guarded:
             worst = losses.worst
             recent = _smoothed(recent, worst.clamp(min=-SLACK / 2), 0.5)
             merits = recent + _STAND_IN_PREFERENCE * usual_doubts
-            for row in losses.fooling_rows:
+            for row in set(losses.fooling_rows) - cleared:
                 saved = to_levels(inputs[row].detach()).cpu()
                 attempts[row].add(saved, float(worst[row]), float(merits[row]), submissions)
         yield attempts
@@ -69,7 +81,12 @@ def transfer_search(known: Knowledge, task: AttackTask, submissions: int) -> Ite
         # Without a target class, a stand-in's gradient favours the guarded model's current answer. It is
         # therefore used only once that answer is wrong.
         is_aimed = (losses.leads < 0) | (classes is not None)
-        directions = list(map(unit, gradients_of(doubts * is_aimed, inputs)))
+        directions = list(map(unit, gradients_of(doubts * is_aimed, inputs, retain=stand_in is None)))
+        if stand_in is None:
+            # The real second model needs convincing only up to its limit.
+            directions = [
+                one * float(need) for one, need in zip(directions, doubts.detach().clamp(max=1), strict=True)
+            ]
         if is_guarded:
             weights = (weights * (_WEIGHT_RATE * _shortfall(losses)).exp()).clamp(*_WEIGHT_LIMITS)
             for row, gradient in enumerate(gradients_of(_guarded_loss(losses), inputs)):

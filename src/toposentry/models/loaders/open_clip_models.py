@@ -163,7 +163,7 @@ class _CornerTransformer(VisionTransformer):  # type: ignore[misc]
         positions = self.positional_embedding[1:].unflatten(0, self.grid_size)
         patches = patches + positions[: patches.shape[1], : patches.shape[2]].to(patches.dtype)
         token = (self.class_embedding + self.positional_embedding[0]).to(patches.dtype)
-        return self.ln_pre(torch.cat([token.expand(len(images), 1, -1), patches.flatten(1, 2)], dim=1))
+        return self.ln_pre(torch.cat([token.expand(images.shape[0], 1, -1), patches.flatten(1, 2)], dim=1))
 
 
 def _speed_up(visual: Any) -> None:
