@@ -1,6 +1,7 @@
 """What the default detector adds to the model's own pass, in a batch and for one image."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +12,10 @@ from speed_models import FITTED, load_second, photographs, read_pixels
 from subjects import RESNET
 from timing import MISSED, Pair, duration, heading, row, seconds, take_turns
 from tiny import sized
-from toposentry import Sentry, attack, load_model
+from toposentry import Model, Sentry, attack, load_model
 from toposentry.demo.photographs import MODEL
 
-CLEAN, ATTACKED, CHECKED = sized((256, 32, 60), (8, 4, 2))
+CLEAN, ATTACKED, CHECKED = sized((256, 24, 30), (8, 4, 2))
 _MAX_ADDED, _MAX_CHECK = 0.7, 2
 
 
@@ -34,6 +35,12 @@ def costs(folder: Path, data: Path | None, device: str) -> Iterator[str]:
     for title, name in sized({"CLIP ViT-B/32": MODEL, "ResNet-18": RESNET}, {"CLIP": MODEL}).items():
         model = load_model(name, default_labels=labels, device=device)
         pixels = torch.stack(list(map(model.preprocess.resize, read_pixels(paths))))
+        # Without a crop margin, an image at the input size has one reading, as a file of another size has.
+        model = Model(
+            model.backend,
+            replace(model.recipe, preprocess=replace(model.preprocess, crop_fraction=1.0)),
+            model.class_vectors,
+        )
         sentry, clean = Sentry(model, second_model=load_second(model)).fit(pixels[:FITTED]), pixels[FITTED:]
         results = attack(model, clean[:ATTACKED], steps=3)
         attacked = torch.stack([torch.from_numpy(np.array(one.image)).permute(2, 0, 1) for one in results])
