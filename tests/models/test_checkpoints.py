@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from skimage import data as photographs
 from timm.models._hub import save_for_hf
 
-from helpers import CIFAR_CLASSES, RESNET, assert_outputs_survive_saving, noise_images
+from helpers import CIFAR_CLASSES, RESNET, assert_outputs_survive_saving, noise_images, save_small_clip
 from toposentry import Model, Sentry, ToposentryError, load_model
 from toposentry.demo.photographs import MODEL
 
@@ -185,3 +185,13 @@ def test_clip_without_labels_gives_open_clips_embedding(folder, tmp_path):
 def test_timms_label_names_may_be_a_mapping_with_gaps(tmp_path):
     save_timm(tmp_path, 4, label_names={3: "owl", 0: "wren", 1: "rook"})
     assert load_model(tmp_path).labels == ("wren", "rook", "2", "owl")
+
+
+def test_opening_a_clip_sentry_builds_no_text_tower(tmp_path, monkeypatch):
+    save_small_clip(tmp_path / "clip")
+    sentry = Sentry(load_model(tmp_path / "clip", labels=["cat", "dog"])).fit(noise_images(110))
+    sentry.save(tmp_path / "a.sentry")
+    monkeypatch.setattr(open_clip, "create_model", Mock(side_effect=AssertionError))
+    assert Sentry.load(tmp_path / "a.sentry").scan(noise_images(3, seed=1)) == sentry.scan(
+        noise_images(3, seed=1)
+    )

@@ -60,7 +60,7 @@ def test_only_the_examined_images_cost_further_passes(model, gated, clean):
     model.network.seen = 0
     examined = is_examined(report := gated.scan(clean))
     assert model.network.seen == len(clean) + examined.sum() * (gated.fitted.detector.passes - 1)
-    assert examined.mean() == pytest.approx(gated.fitted.detector.gate.open_share, abs=0.1)
+    assert 1 - examined.mean() == pytest.approx(gated.summary.second_model.cleared, abs=0.1)
     assert 0.05 < examined.mean() < 0.35
     assert len(report.flagged()) <= 0.1 * len(clean)
 
@@ -108,6 +108,18 @@ def test_an_image_with_a_nan_is_never_cleared(model, gated, clean):
     with model.network.register_forward_hook(spoil):
         report = gated.scan([clean[:3], clean[3:4] * 0 + 9])
     assert (len(report.images), len(report.unreadable)) == (3, 1)
+
+
+def test_an_image_that_is_still_in_a_protected_class_is_cleared_and_one_pushed_out_is_caught(
+    model, digits, clean
+):
+    protect = ["0", "1", "2", "3", "4"]
+    sentry = fitted(model, digits, protect=protect)
+    is_inside = np.isin([image.prediction for image in sentry.scan(clean).images], protect)
+    assert not is_examined(sentry.scan(clean[is_inside])).any()
+    results = attack(model, clean[is_inside][:20], eps=digits.eps, protect=protect)
+    report = sentry.scan([one.image for one in results if one.success])
+    assert report.count("attacked") >= max(5, 0.8 * len(report.images))
 
 
 def test_your_own_evidence_is_never_skipped_unless_it_says_so(model, digits):

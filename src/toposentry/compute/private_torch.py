@@ -11,6 +11,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
+# These are the last arguments of an int8 operator: an unscaled float32 result, and no activation function.
+_AS_FLOAT32: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
+
 
 def pack_int8_weight(weight: Tensor) -> Tensor:
     """Return a linear layer's int8 `weight` in the layout that `int8_linear` takes."""
@@ -19,9 +22,10 @@ def pack_int8_weight(weight: Tensor) -> Tensor:
 
 def int8_linear(inputs: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Tensor:
     """Return `(inputs - zero) @ weight.T * scales` as float32, for uint8 `inputs` and a packed `weight`."""
-    zeros, output = torch.zeros_like(scales, dtype=torch.int64), (1.0, 0, torch.float32, "none", [], "")
+    zeros = torch.zeros_like(scales, dtype=torch.int64)
     return cast(
-        Tensor, torch.ops.onednn.qlinear_pointwise(inputs, 1.0, zero, weight, scales, zeros, None, *output)
+        Tensor,
+        torch.ops.onednn.qlinear_pointwise(inputs, 1.0, zero, weight, scales, zeros, None, *_AS_FLOAT32),
     )
 
 
@@ -36,10 +40,12 @@ def int8_conv2d(inputs: Tensor, weight: Tensor, scales: Tensor, window: Sequence
     `window` holds the stride, the padding and the dilation. The result is float32, with its channels last in
     memory.
     """
-    zeros, output = torch.zeros_like(scales, dtype=torch.int64), (1.0, 0, torch.float32, "none", [], "")
+    zeros = torch.zeros_like(scales, dtype=torch.int64)
     return cast(
         Tensor,
-        torch.ops.onednn.qconv_pointwise(inputs, 1.0, 0, weight, scales, zeros, None, *window, 1, *output),
+        torch.ops.onednn.qconv_pointwise(
+            inputs, 1.0, 0, weight, scales, zeros, None, *window, 1, *_AS_FLOAT32
+        ),
     )
 
 

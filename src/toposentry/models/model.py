@@ -46,7 +46,7 @@ class Features:
     def __getitem__(self, rows: Tensor) -> Features:
         """Return the results of some of the images, given their indices."""
         tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors, taps=tuple(tap[rows] for tap in self.taps))  # type: ignore[arg-type]
+        return replace(self, **tensors, taps=tuple(tap[rows] for tap in self.taps))
 
 
 @dataclass

@@ -82,6 +82,8 @@ def _second_model_lines(second: SecondModelSummary | None) -> Iterator[str]:
         else:
             meaning += "it can dispute most changed predictions."
     yield f"Second model: {second.name}. {meaning}"
+    if second.cleared:
+        yield f"Scans will clear about {second.cleared:.0%} of such images after one pass of each model."
     if second.is_public:
         yield (
             "This second model is public, so an attacker who knows toposentry can fool it too. A private one "

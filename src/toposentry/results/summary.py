@@ -36,12 +36,15 @@ class SecondModelSummary:
         agreement: The share of clean images on which the two models give the same class or the same labels.
             For embeddings, it is the share of their variance that the second model predicts. Each image is
             judged by a head that was fitted without it.
+        cleared: The share of clean images that skip the views, because the first two passes clear them. It is
+            0 for a sentry without that gate.
     """
 
     name: str
     is_public: bool
     compares: str
     agreement: float
+    cleared: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,9 @@ def second_summary(detector: Detector) -> SecondModelSummary | None:
     if not isinstance(detector, DefaultDetector) or not (detector.second_model and detector.disagreement):
         return None
     second, test = detector.second_model, detector.disagreement
+    cleared = 0.0 if detector.gate is None else 1 - detector.gate.open_share
     return SecondModelSummary(
-        second.recipe.source.name, is_public(second), test.opinion.compares, test.agreement
+        second.recipe.source.name, is_public(second), test.opinion.compares, test.agreement, cleared
     )
 
 

@@ -56,7 +56,8 @@ def loop_edges(squared: Floats) -> Integers | None:
 def _pair_edges(rows: Integers, columns: Integers, count: int) -> tuple[Integers, bool]:
     """Return the (loops, 2) numbers of the edges at which loops are born and die, and whether that is all."""
     # The last entry is no edge. It holds the difference between two triangles.
-    difference, pool, used = len(rows), np.empty(1024, np.int32), 0
+    pool: Integers = np.empty(1024, np.int32)
+    difference, used = len(rows), 0
     size = difference + 1
     known = _Annotations(
         np.zeros(size, np.int64),
@@ -67,7 +68,8 @@ def _pair_edges(rows: Integers, columns: Integers, count: int) -> tuple[Integers
     )
     neighbours, numbers = np.zeros((count, (count + 63) // 64), np.uint64), np.empty((count, count), np.int32)
     sets, parts = np.empty((2, neighbours.shape[1]), np.uint64), np.empty(count, np.int64)
-    components, pairs, open_loops = np.arange(count), [0][:0], 0
+    # Numba infers the type of an empty list only from an item.
+    components, pairs, open_loops = np.arange(count), [np.int64(0)][:0], 0
     for edge in range(len(rows)):
         if used > _MAX_TERMS_PER_DISTANCE * count * count:
             return np.empty((0, 2), np.int64), False
@@ -97,7 +99,7 @@ def _pair_edges(rows: Integers, columns: Integers, count: int) -> tuple[Integers
                     youngest, loops[place] = loops[place], loops[-1]
                     known.starts[youngest], known.sizes[youngest] = used - len(loops), len(loops) - 1
                     known.is_open[youngest] = False
-                    pairs += [np.int64(youngest), edge]
+                    pairs += [np.int64(youngest), np.int64(edge)]
                     open_loops -= 1
     return np.array(pairs).reshape(-1, 2), True
 
@@ -136,7 +138,7 @@ def _pop(points: Any) -> Any:
         bits = points[word]
         if bits:
             points[word] = bits & (bits - _ONE)
-            return 64 * word + np.int64(trailing_zeros(bits))
+            return 64 * word + np.int64(trailing_zeros(bits))  # type: ignore[call-arg]
     return -1
 
 
@@ -161,7 +163,7 @@ def _simplify(
 ) -> tuple[Integers, int]:
     """Rewrite the `wanted` edge, and every edge that it depends on, as a sum of open loops alone."""
     starts, sizes, is_open, deaths_seen, is_odd = known
-    waiting = [wanted]
+    waiting = [np.int64(wanted)]
     while waiting:
         edge, depth = waiting[-1], len(waiting)
         terms, total, is_simple = pool[starts[edge] : starts[edge] + sizes[edge]], 0, True

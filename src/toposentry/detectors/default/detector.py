@@ -286,7 +286,7 @@ class DefaultDetector(WeighingDetector):
         if self.flags_rescaled and RESCALED in tensors:
             flag_rescaled(tally, tensors[RESCALED])
         return Scores(
-            **{verdict: scores.numpy() for verdict, scores in tally.scores.items()},  # type: ignore[arg-type]
+            **{verdict: scores.numpy() for verdict, scores in tally.scores.items()},
             evidence={name: values.numpy() for name, values in evidence.items()},
             clouds=(tensors["embeddings"] - self._offsets)
             .masked_fill(is_cleared[:, None, None], torch.nan)

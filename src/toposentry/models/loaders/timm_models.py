@@ -4,7 +4,8 @@ from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
-from timm.layers import Attention, Mlp
+from timm.layers.attention import Attention
+from timm.layers.mlp import Mlp
 from timm.models import vision_transformer
 from torch import Tensor, nn
 

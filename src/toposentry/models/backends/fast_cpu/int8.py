@@ -129,7 +129,8 @@ def _hadamard4(source: Floats, target: Floats) -> None:
 @compiled(inline="always")
 def _rotate(values: Floats, scratch: Floats) -> Floats:
     """Return the rotated row. `scratch` has two rows of working memory, and `values` may be the second."""
-    width, half_rotated, rotated = len(values), scratch[0], scratch[1]
+    rotated: Floats = scratch[1]
+    width, half_rotated = len(values), scratch[0]
     _hadamard4(values, half_rotated)
     for start in range(0, width, width // 4):
         _hadamard4(half_rotated[start : start + width // 4], rotated[start:])

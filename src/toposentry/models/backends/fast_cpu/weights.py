@@ -58,7 +58,7 @@ class CachedWeight:
         """Return `inputs @ weight.T + bias`, in int8 if wanted and possible, or else in the inputs' dtype."""
         if in_int8 and inputs.shape[-1] % int8.HADAMARD_ORDER == 0:
             product = int8.multiply(int8.encode(inputs), self.quantised, bias)
-            return int8.decode(product).unflatten(0, inputs.shape[:-1]).detach()
+            return int8.decode(product).view(*inputs.shape[:-1], -1).detach()
         weight = self._matrix if inputs.dtype == torch.float32 else self._rounded
         bias = None if bias is None else bias.to(inputs.dtype).to(weight.dtype)
         return inner_products(inputs.to(weight.dtype), weight, bias).to(inputs.dtype)
@@ -100,4 +100,4 @@ class Int8Convolution(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         shape, weight, window = context.saved
-        return conv2d_input(shape, weight, upstream, *window), None, None, None  # type: ignore[no-untyped-call]
+        return conv2d_input(shape, weight, upstream, *window), None, None, None
