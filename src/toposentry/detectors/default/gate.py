@@ -26,6 +26,9 @@ DOUBTS = "answer_doubt", "embedding_doubt"
 # The doubt about the answer opens the gate for as many clean images as the two models disagree on, and for
 # this fraction more.
 _EXTRA_SHARE = 0.07
+# If that comes to more than this fraction, more attacks get past the second model. Every other signal's
+# fraction then grows in proportion.
+_USUAL_SHARE = 0.1
 # The doubt about the embedding opens it for this fraction of them.
 _EMBEDDING_SHARE = 0.03
 # Cleared images have low scores, so the tail is fitted to a smaller fraction of the scores than without a
@@ -63,7 +66,9 @@ class Gate:
             agreement: The fraction on which the two models agree.
             layouts: The dtype and the shape of each gated evidence's measurement of one image.
         """
-        shares = {**shares, DOUBTS[0]: 1 - agreement + _EXTRA_SHARE, DOUBTS[1]: _EMBEDDING_SHARE}
+        doubted = 1 - agreement + _EXTRA_SHARE
+        widening, others = max(1, doubted / _USUAL_SHARE), {**shares, DOUBTS[1]: _EMBEDDING_SHARE}
+        shares = {**{name: min(1, widening * share) for name, share in others.items()}, DOUBTS[0]: doubted}
         limits = {name: float(clean[name].quantile(1 - share)) for name, share in shares.items()}
         return cls(limits, layouts, float((~cls(limits, layouts, 1).clears(clean)).double().mean()))
 
