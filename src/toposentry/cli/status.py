@@ -35,8 +35,6 @@ def run_program(program: Callable[[], object]) -> NoReturn:
     except BaseException as error:  # A panic in a Rust library is not an Exception.
         _print_error(error)
         status = ERROR
-    # Python would otherwise search all those objects for garbage several times as it exits.
-    gc.freeze()
     sys.exit(ERROR if any(stream.has_failed for stream in streams) else status)
 
 
