@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 import peers
-from speed_models import export_onnx, load_second, photographs, read_pixels
+from speed_models import export_onnx, photographs, read_pixels
 from timing import duration, heading, median_seconds, row, seconds
 from tiny import sized
 from toposentry import Model, load_model
 from toposentry.demo.photographs import MODEL
 
-IMAGES = sized(32, 4)
+IMAGES = sized(16, 4)
 Run = Callable[[Tensor], Tensor]
 
 
@@ -80,8 +80,5 @@ def engines(folder: Path, data: Path | None) -> Iterator[str]:
     pixels, clip = read_pixels(photographs(folder, data, IMAGES)[0]), load_model(MODEL, device="cpu")
     yield f"{IMAGES} images. The error is the mean distance from the unit embedding in float32.\n"
     yield heading("Model", "Engine", "Times as fast as float32 PyTorch", "Error", "Until the first result")
-    models = {"CLIP ViT-B/32": clip} | sized({"DINOv2-S": load_second(clip)}, {})
     with warnings.catch_warnings(action="ignore"):
-        for number, (title, model) in enumerate(models.items()):
-            (own := folder / f"engine-{number}").mkdir()
-            yield from rows(title, model, torch.stack(list(map(model.preprocess.resize, pixels))), own)
+        yield from rows("CLIP ViT-B/32", clip, clip.preprocess.conform(pixels), folder)
